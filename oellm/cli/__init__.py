@@ -1,0 +1,71 @@
+"""The `oellm` command. Each subcommand is a module here, imported only when it runs."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+
+import click
+
+from oellm import __version__
+from oellm.errors import RunError, UserError, suggestion
+
+COMMANDS = {
+    "tokenize": "Turn text into token files.",
+    "data": "Inspect, verify, shuffle or pack token files.",
+    "check": "Resolve and check a job without training.",
+    "schedule": "Plot a job's learning rate.",
+    "train": "Train, or resume training.",
+    "build": "Build the Apptainer image for a cluster.",
+    "demo": "Train a tiny model on Python's own sources.",
+    "version": "Show the versions here, and the image's.",
+}
+_TRAINING_SIDE = ("torch", "torchtitan", "tokenizers", "orjson", "backports", "pyarrow", "datasets")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in COMMANDS:
+            ctx.fail(f"No such command '{cmd_name}'.{suggestion(cmd_name, COMMANDS)}")
+        return importlib.import_module(f"oellm.cli.{cmd_name}").command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group(cls=_Commands, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="oellm %(version)s")
+@click.pass_context
+def _oellm(context: click.Context) -> None:
+    """Train language models on HPC clusters from one Apptainer image."""
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
+
+
+def main() -> None:
+    try:
+        _oellm(prog_name="oellm")
+    except (UserError, RunError) as error:
+        _fail(str(error), error.exit_code)
+    except ModuleNotFoundError as error:
+        if (error.name or "").split(".")[0] not in _TRAINING_SIDE:
+            raise
+        _fail(
+            f"This command needs {error.name}, which the login-node installation leaves out. "
+            "Run it in the image (`apptainer run titan.sif ...`), or `pip install '.[train]'` in the repository.",
+            UserError.exit_code,
+        )
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else str(error)
+        is_mistake = isinstance(error, (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError))
+        _fail(f"{error.filename}: {reason}." if error.filename else f"{reason}.", 2 if is_mistake else 1)
+
+
+def _fail(message: str, exit_code: int) -> None:
+    click.echo(f"error: {message}", err=True)
+    sys.exit(exit_code)

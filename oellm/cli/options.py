@@ -1,0 +1,18 @@
+"""What several commands share."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import click
+
+# Job keys are parsed by `job_from_arguments`, so click must let flags that it does not know through.
+TAKES_OVERRIDES = {"ignore_unknown_options": True}
+job_arguments = click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="CONFIG [--section.key=value ...]")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value and nothing else.")
+COUNT = click.IntRange(min=1)
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value))

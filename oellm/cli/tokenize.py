@@ -1,0 +1,137 @@
+from __future__ import annotations
+
+import errno
+import os
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from oellm import console
+from oellm.cli.options import COUNT, json_option, print_json
+from oellm.data.text.chunk import VALIDATION, Settings
+from oellm.data.text.inputs import FORMATS, find_inputs
+from oellm.data.text.readers import TEXT_UNITS, ReadOptions
+from oellm.data.text.tokenize import SKIPPED, tokenize
+from oellm.data.tokenizer import Tokenizer, find_tokenizer
+from oellm.errors import RunError, UserError
+from oellm.processes import usable_cores
+
+MEGABYTES = click.FloatRange(min=0.001, max=1 << 20)
+
+
+@click.command("tokenize", context_settings={"show_default": True})
+@click.argument("names", nargs=-1, required=True, metavar="INPUT...")
+@click.option("--tokenizer", "tokenizer_name", required=True, help="A folder, or a name on the Hugging Face hub.")
+@click.option("--output", required=True, type=click.Path(path_type=Path), help="A new or empty folder.")
+@click.option("--text-key", default="text", help="The field or column that holds the text.")
+@click.option("--text-unit", type=click.Choice(TEXT_UNITS), default="file", help="A document, in plain text.")
+@click.option("--format", type=click.Choice(FORMATS), help="For files whose names do not tell.")
+@click.option("--subset", help="The configuration of a Hugging Face dataset.")
+@click.option("--split", help="Its split.  [default: train]")
+@click.option("--eos-token", help="Ends each document.  [default: the tokenizer's]")
+@click.option("--eos-id", type=click.IntRange(min=0), help="The same, by id.")
+@click.option("--bos", is_flag=True, help="Begin each document with the tokenizer's BOS.")
+@click.option("--bos-token", help="Begin each document with this token.")
+@click.option(
+    "--validation-fraction",
+    type=click.FloatRange(0, 1, max_open=True),
+    default=0.0,
+    help="Hold this share of the documents out, in OUTPUT/validation.",
+)
+@click.option("--skip-bad", is_flag=True, help=f"Leave broken records out, and list them in OUTPUT/{SKIPPED}.")
+@click.option("--max-record-mb", type=MEGABYTES, default=64, help="A larger record counts as broken.")
+@click.option("--chunk-mb", type=MEGABYTES, default=256, help="Input for each chunk, as it lies on disk.")
+@click.option("--workers", type=COUNT, help="Cores to use.  [default: all]")
+@click.option("--shard", default="0/1", metavar="I/N", help="Do share I of N, counting from 0.")
+@json_option
+def command(names: tuple[str, ...], tokenizer_name: str, output: Path, as_json: bool, **flags: Any) -> None:
+    """Turn text into Megatron token files, each document ending in one EOS.
+
+    An INPUT is a file, a folder or a glob of JSONL, plain text (either may be compressed), Parquet or
+    Arrow, or a Hugging Face dataset. After a kill, the same command finishes the job.
+
+    \b
+    Example:
+      oellm tokenize 'corpus/*.jsonl.gz' --tokenizer openai-community/gpt2 --output tokens
+    """
+    began, shard = time.monotonic(), _shard(flags["shard"])
+    inputs = find_inputs(names, flags["format"], flags["text_unit"], flags["subset"], flags["split"])
+    tokenizer = find_tokenizer(tokenizer_name, download=True)
+    settings = Settings(
+        output=output.expanduser().absolute(),
+        tokenizer=tokenizer,
+        eos_id=_eos_id(tokenizer, flags["eos_token"], flags["eos_id"]),
+        bos_id=_bos_id(tokenizer, flags["bos_token"]) if flags["bos"] or flags["bos_token"] else None,
+        reading=ReadOptions(flags["text_key"], flags["text_unit"], int(flags["max_record_mb"] * 2**20)),
+        validation_fraction=flags["validation_fraction"],
+        chunk_bytes=int(flags["chunk_mb"] * 2**20),
+        skip_bad=flags["skip_bad"],
+    )
+    try:
+        manifest = tokenize(inputs, settings, flags["workers"] or usable_cores(), shard)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise RunError(
+            f"Cannot write to {output}: {os.strerror(error.errno)}. Make room, and run the same command again."
+        ) from None
+    if manifest is None:
+        console.note(f"Shard {shard[0]} of {shard[1]} is done. The last one to end writes the manifest.")
+    else:
+        _report(manifest, output, time.monotonic() - began)
+    if as_json:
+        print_json(manifest)
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise UserError(f"--shard must be I/N with I from 0 to N - 1, as in --array=0-7 and 3/8, not {text}.")
+    return int(match[1]), int(match[2])
+
+
+def _id_of(tokenizer: Tokenizer, token: str, flag: str) -> int:
+    token_id = tokenizer.id_of(token)
+    if token_id is None:
+        raise UserError(f'{flag}: the tokenizer {tokenizer.name} has no token "{token}".')
+    return token_id
+
+
+def _eos_id(tokenizer: Tokenizer, token: str | None, eos_id: int | None) -> int:
+    if token is not None and eos_id is not None:
+        raise UserError("Give --eos-token or --eos-id, not both.")
+    if token is not None:
+        return _id_of(tokenizer, token, "--eos-token")
+    eos_id = tokenizer.eos_id if eos_id is None else eos_id
+    if eos_id is None:
+        raise UserError(
+            f"The files of the tokenizer {tokenizer.name} name no single EOS that it has. "
+            "Say which token ends a document, with --eos-token TEXT or --eos-id N."
+        )
+    if eos_id >= tokenizer.vocab_size:
+        raise UserError(f"--eos-id {eos_id} is beyond the tokenizer's highest id, {tokenizer.vocab_size - 1}.")
+    return eos_id
+
+
+def _bos_id(tokenizer: Tokenizer, token: str | None) -> int:
+    if token is not None:
+        return _id_of(tokenizer, token, "--bos-token")
+    if tokenizer.bos_id is None:
+        raise UserError(f"The files of the tokenizer {tokenizer.name} name no BOS. Give --bos-token TEXT.")
+    return tokenizer.bos_id
+
+
+def _report(manifest: dict[str, Any], output: Path, seconds: float) -> None:
+    console.note(
+        f"{output}: {manifest['documents']:,} documents, {manifest['tokens']:,} tokens, "
+        f"{len(manifest['chunks']):,} chunk(s), in {seconds:.1f} s."
+    )
+    if manifest["options"]["validation_fraction"]:
+        console.note(f"The held-out documents are in {output / VALIDATION}.")
+    if manifest["empty_records"]:
+        console.note(f"Left out {manifest['empty_records']:,} record(s) with an empty text.")
+    if manifest["skipped_records"]:
+        console.warn(f"skipped {manifest['skipped_records']:,} broken record(s), listed in {output / SKIPPED}.")

@@ -1,0 +1,20 @@
+from __future__ import annotations
+
+import click
+
+from oellm.cli.options import COUNT, TAKES_OVERRIDES, job_arguments
+from oellm.config.load import job_from_arguments
+from oellm.training.launch import train
+
+
+@click.command("train", context_settings=TAKES_OVERRIDES)
+@job_arguments
+@click.option("--nproc", type=COUNT, help="Ranks on this node. Default: one for each visible GPU, else one.")
+def command(arguments: tuple[str, ...], nproc: int | None) -> None:
+    """Train under torchrun. The same command resumes; Ctrl-C saves and stops.
+
+    \b
+    Example:
+      oellm train job.toml --nproc 2 --optimizer.lr=1e-3
+    """
+    train(job_from_arguments(arguments), nproc)

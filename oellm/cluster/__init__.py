@@ -1,0 +1,1 @@
+"""Cluster profiles and image building. Nothing here imports torch."""

@@ -1,0 +1,144 @@
+"""The keys that take effect. TorchTitan's keep their type and default unless stated here."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from oellm.config.key import Key
+
+TITAN_KEYS = {
+    name: Key(name, **{**facts, "choices": tuple(facts.get("choices", ()))})
+    for name, facts in json.loads(Path(__file__).with_name("titan_keys.json").read_text()).items()
+}
+CURVES = ("linear", "cosine", "sqrt", "exp")
+
+
+def _titan(name: str, help: str, **changes: Any) -> Key:
+    return replace(TITAN_KEYS[name], help=help, **changes)
+
+
+def _unset(name: str, kind: str, help: str, **limits: Any) -> Key:
+    return Key(name, kind, None, help, optional=True, **limits)
+
+
+_SOURCE = (
+    Key("name", "str", None),
+    Key("path", "paths", None),
+    _unset("weight", "float", "", minimum=0),
+)
+_MIX_CHANGE = (Key("step", "int", None, minimum=1), Key("weights", "weights", None))
+
+# fmt: off
+_KEYS = (
+    _titan("job.dump_folder", "The run folder."),
+    _titan("job.description", "A note for yourself, kept in the run folder."),
+    _titan("job.print_config", "Print the resolved job at the start."),
+
+    _titan("model.name", "The architecture.", default="qwen3_custom", choices=("qwen3_custom",)),
+    _titan("model.flavor", "A named shape. The keys below override it where you write them."),
+    _titan("model.tokenizer_path", "A tokenizer folder, or a hub name that is already in the cache."),
+    _unset("model.vocab_size", "int", "Unset: the tokenizer's.", minimum=1),
+    _unset("model.dim", "int", "Width of the residual stream.", minimum=1),
+    _unset("model.n_layers", "int", "Transformer blocks.", minimum=1),
+    _unset("model.n_heads", "int", "Query heads.", minimum=1),
+    _unset("model.n_kv_heads", "int", "Key and value heads.", minimum=1),
+    _unset("model.head_dim", "int", "Width of a head.", minimum=2),
+    _unset("model.hidden_dim", "int", "Width of the feed-forward layer.", minimum=1),
+    _unset("model.enable_weight_tying", "bool", "One matrix for the embedding and the output."),
+    _unset("model.qk_norm", "bool", "RMS-normalise queries and keys."),
+    _unset("model.rope_theta", "float", "Base of the rotary embedding.", above=0),
+    _unset("model.norm_eps", "float", "Epsilon of every RMS norm.", above=0),
+    _unset("model.depth_init", "bool", "Scale a block's output weights by its depth, not the model's."),
+
+    Key("data.chunks_dir", "paths", [], "Folders of `chunk_*.bin/.idx` files, pooled as one source."),
+    Key("data.data_prefix", "paths", [], "Token files, each named without `.bin` or `.idx`."),
+    Key("data.sources", "tables", [], "Sources to mix: `name`, `path`, `weight`.", columns=_SOURCE),
+    Key("data.mix", "tables", [], "Changes of the mix: `step`, `weights`.", columns=_MIX_CHANGE),
+    Key("data.packing", "str", "concat", "How documents fill rows.", choices=("concat", "best_fit")),
+    Key("data.seed", "int", 42, "Seed of the data order.", minimum=0),
+    Key("data.min_doc_len", "int", 1, "Skip documents with fewer stored tokens.", minimum=0),
+    Key("data.eos_id", "int", -1, "Ends documents that lack it. -1: the tokenizer's. `None`: add nothing.",
+        optional=True, minimum=-1),
+    Key("data.mask_eot_loss", "bool", False, "Leave positions whose label is the EOS out of the loss."),
+    _unset("data.cache_dir", "str", "Where indexes go. Unset: beside the data, else the user's cache."),
+
+    _titan("training.steps", "Optimiser updates in all.", minimum=1),
+    _titan("training.seq_len", "Tokens in a row.", minimum=1, maximum=1 << 24),
+    _titan("training.local_batch_size", "Rows in one forward pass of one rank.", minimum=1),
+    _titan("training.global_batch_size", "Rows in an update. -1: one forward pass of every rank.",
+           minimum=-1),
+    _titan("training.max_norm", "Gradients are clipped to this norm.", above=0),
+    Key("training.device", "str", "auto", "`auto` fails if the job has GPUs that it cannot use.",
+        choices=("auto", "cuda", "cpu")),
+    _titan("training.mixed_precision_param", "Type of the arithmetic. Unset: bf16 on GPUs, float32 on CPUs.",
+           default=None, optional=True),
+    _titan("training.mixed_precision_reduce", "Type in which ranks sum gradients."),
+    _unset("training.loss_chunk_tokens", "int",
+           "Tokens whose logits exist at once. Unset: 4,096 on GPUs, 256 on CPUs.", minimum=1),
+    _titan("training.gc_freq", "Steps between Python's garbage collections.", minimum=1),
+
+    _titan("optimizer.name", "The optimiser.", choices=("AdamW", "Adam")),
+    _titan("optimizer.lr", "The peak learning rate.", above=0),
+    _titan("optimizer.beta1", "Decay of the first moment.", minimum=0, below=1),
+    _titan("optimizer.beta2", "Decay of the second moment.", minimum=0, below=1),
+    _titan("optimizer.eps", "Added to the denominator.", minimum=0),
+    _titan("optimizer.weight_decay", "Applies to every parameter.", minimum=0),
+    _titan("optimizer.implementation", "Which of torch's kernels to use."),
+
+    Key("lr_scheduler.warm_steps", "int", 0, "Length of the warm phase.", minimum=0),
+    Key("lr_scheduler.warm_ratio", "float", 0.0, "The same as a share of the schedule.",
+        minimum=0, maximum=1),
+    Key("lr_scheduler.warm_direction", "str", "up", "From the floor, or from `warm_start_ratio`.",
+        choices=("up", "down")),
+    Key("lr_scheduler.warm_type", "str", "linear", "Curve of the warm phase.", choices=CURVES),
+    Key("lr_scheduler.warm_start_ratio", "float", 2.0, "First rate over the peak, for `down`.", minimum=0),
+    Key("lr_scheduler.main_decay_type", "str", "const", "Curve of the main phase.",
+        choices=("const", *CURVES)),
+    Key("lr_scheduler.main_decay_ratio", "float", 0.2, "Last rate of a decaying main phase over the peak.",
+        minimum=0),
+    Key("lr_scheduler.cooldown_steps", "int", 0, "Length of the cooldown.", minimum=0),
+    Key("lr_scheduler.cooldown_ratio", "float", 0.0, "The same as a share of the schedule.",
+        minimum=0, maximum=1),
+    Key("lr_scheduler.cooldown_type", "str", "cosine", "Curve of the cooldown.", choices=CURVES),
+    _titan("lr_scheduler.min_lr_factor", "The floor over the peak.", minimum=0, maximum=1),
+    _unset("lr_scheduler.lr_min_absolute", "float", "The floor as a rate. Beats `min_lr_factor`.", minimum=0),
+    _unset("lr_scheduler.lr_steps", "int", "Length of the schedule. Unset or 0: `training.steps`.",
+           minimum=0),
+
+    _titan("parallelism.data_parallel_shard_degree", "Ranks that share one copy. -1: all that are left.",
+           minimum=-1),
+    _titan("parallelism.data_parallel_replicate_degree", "Copies of the model.", minimum=1),
+    _titan("parallelism.fsdp_reshard_after_forward", "`never` keeps gathered weights for the backward pass."),
+
+    _titan("activation_checkpoint.mode", "What the backward pass recomputes.",
+           choices=("selective", "full", "none")),
+    _titan("activation_checkpoint.selective_ac_option", "`op`, or N for every Nth block."),
+
+    _titan("compile.enable", "Use `torch.compile`. Unset: on GPUs only.", default=None, optional=True),
+    _titan("compile.components", "Any of `model` and `loss`."),
+    _titan("compile.backend", "The backend of `torch.compile`.", choices=("inductor", "aot_eager", "eager")),
+
+    _titan("checkpoint.enable", "Save checkpoints. Existing ones are resumed either way.", default=True),
+    _titan("checkpoint.interval", "Steps between saves. The last step and a stop are saved too.", minimum=1),
+    _titan("checkpoint.keep_latest_k", "Checkpoints to keep. 0: all.", minimum=0),
+    Key("checkpoint.extra_steps", "list[int]", [], "Further steps to save. They are never removed."),
+
+    _titan("metrics.log_freq", "Steps between lines on the screen and points in TensorBoard.", minimum=1),
+    _titan("metrics.enable_tensorboard", "Write TensorBoard events.", default=True),
+    _titan("metrics.save_tb_folder", "Their folder, inside the run folder."),
+
+    _titan("debug.seed", "Seed of the initial weights.", default=42, optional=False, minimum=0),
+    _titan("debug.deterministic", "Use deterministic kernels only. Exact repeats on GPUs need this."),
+    _titan("debug.deterministic_warn_only", "Warn, rather than fail, where there is no such kernel."),
+
+    _titan("comm.init_timeout_seconds", "How long ranks wait for each other at the start.", minimum=1),
+    _titan("comm.train_timeout_seconds", "The same after the first step. It must cover a save.",
+           default=600, minimum=1),
+    _titan("comm.trace_buf_size", "Collectives that NCCL's flight recorder keeps. 0: none.", minimum=0),
+)
+# fmt: on
+
+KEYS = {key.name: key for key in _KEYS}

@@ -1,0 +1,66 @@
+"""Packing by concatenation: the epochs form one endless stream, which is cut into rows.
+
+An epoch permutes blocks of documents and then shuffles the documents within each window of blocks.
+Finding a row takes one search over the windows and one over that window's documents.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+
+from oellm.data.documents import BLOCK_DOCUMENTS, Documents, Pieces, spread
+from oellm.data.permutation import shuffled
+
+WINDOW_BLOCKS = 64
+
+
+class Concatenation:
+    def __init__(self, documents: Documents, row_tokens: int, seed: int) -> None:
+        self._documents, self._row_tokens, self._seed = documents, row_tokens, seed
+        self.rows_per_epoch = documents.tokens / row_tokens
+        self._epoch = lru_cache(2)(self._shuffle_epoch)
+        self._window = lru_cache(2)(self._shuffle_window)
+
+    def pieces(self, rows: np.ndarray, places: np.ndarray) -> Pieces:
+        """`rows` ascend. Each begins at its entry of `places`."""
+        found = []
+        # What is left of each row, as the stretch [begin, end) of the stream.
+        begin, end = rows * self._row_tokens, (rows + 1) * self._row_tokens
+        shift = places - begin
+        while len(begin):
+            documents, edges = self._window_at(int(begin[0]))
+            count = np.searchsorted(begin, edges[-1])
+            low, high = begin[:count], np.minimum(end[:count], edges[-1])
+            first = np.searchsorted(edges, low, side="right") - 1
+            row, nth = spread(np.searchsorted(edges, high) - first)
+            slot = first[row] + nth
+            start, stop = np.maximum(edges[slot], low[row]), np.minimum(edges[slot + 1], high[row])
+            found.append((start + shift[row], documents[slot], start - edges[slot], stop - start))
+            begin[:count] = high
+            unfinished = begin < end
+            begin, end, shift = begin[unfinished], end[unfinished], shift[unfinished]
+        return Pieces(*map(np.concatenate, zip(*found)))
+
+    def _window_at(self, position: int) -> tuple[np.ndarray, np.ndarray]:
+        epoch, within = divmod(position, self._documents.tokens)
+        return self._window(epoch, int(np.searchsorted(self._epoch(epoch)[1], within, side="right")) - 1)
+
+    def _shuffle_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The order of the blocks, and where in the epoch each window begins."""
+        block_tokens = self._documents.block_tokens
+        blocks = shuffled(len(block_tokens), "blocks", self._seed, epoch)
+        in_order = block_tokens[blocks]
+        return blocks, (np.cumsum(in_order) - in_order)[::WINDOW_BLOCKS]
+
+    def _shuffle_window(self, epoch: int, window: int) -> tuple[np.ndarray, np.ndarray]:
+        """The window's documents in order, and the edges between them in the stream."""
+        blocks, window_starts = self._epoch(epoch)
+        blocks = blocks[window * WINDOW_BLOCKS : (window + 1) * WINDOW_BLOCKS]
+        documents = (blocks[:, None] * BLOCK_DOCUMENTS + np.arange(BLOCK_DOCUMENTS)).ravel()
+        documents = documents[documents < len(self._documents.lengths)]
+        documents = documents[shuffled(len(documents), "window", self._seed, epoch, window)]
+        edges = np.zeros(len(documents) + 1, np.int64)
+        np.cumsum(self._documents.lengths[documents], dtype=np.int64, out=edges[1:])
+        return documents, edges + (epoch * self._documents.tokens + int(window_starts[window]))

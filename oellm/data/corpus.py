@@ -1,0 +1,210 @@
+"""Find token files, and know each by its content.
+
+A file is read through once, for its checksum and its highest id. The result is remembered by size
+and modification time, so later starts cost two `stat` calls a file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from oellm.console import Progress
+from oellm.data.cache import cache_folders, make_cache_folder
+from oellm.data.indexed import bin_path, idx_path, read_index
+from oellm.data.manifest import MANIFEST, WORK_FOLDER, read_manifest
+from oellm.errors import UserError
+from oellm.files import locked, read_record, sha256_file, sha256_json, write_record
+from oellm.processes import usable_cores
+
+MAX_SCAN_THREADS = 8
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    prefix: Path
+    dtype: str
+    documents: int
+    tokens: int
+    highest_id: int
+    bin_sha256: str
+    idx_sha256: str
+
+
+@dataclass(frozen=True)
+class Corpus:
+    files: tuple[TokenFile, ...]
+    manifests: dict[Path, dict[str, Any]]  # By folder, for the files that oellm wrote.
+    cache: list[Path]
+
+    @property
+    def digest(self) -> str:
+        return sha256_json([[file.bin_sha256, file.idx_sha256] for file in self.files])
+
+
+def open_corpus(paths: Sequence[str], cache_dir: str | None = None) -> Corpus:
+    """Each path is a folder of chunks, or the prefix of one `.bin` and `.idx` pair."""
+    prefixes, manifests = _find(paths)
+    facts: dict[Path, dict[str, Any]] = {}
+    for folder in dict.fromkeys(prefix.parent for prefix in prefixes):
+        in_folder = [prefix for prefix in prefixes if prefix.parent == folder]
+        facts.update(_remembered_facts(in_folder, cache_folders(folder, cache_dir)))
+    files = tuple(TokenFile(prefix, **facts[prefix]) for prefix in prefixes)
+    if problems := _mismatches(files, manifests):
+        raise UserError(problems[0])
+    return Corpus(files, manifests, cache_folders(prefixes[0].parent, cache_dir))
+
+
+def verify_files(paths: Sequence[str], allow_empty: bool = False) -> Corpus:
+    """Read every byte now, trusting nothing remembered, and name all the files that are wrong."""
+    prefixes, manifests = _find(paths, allow_empty)
+    results = list(_scan_all(prefixes))
+    files = tuple(TokenFile(prefix, **result) for prefix, result in results if isinstance(result, dict))
+    problems = [str(result) for _, result in results if isinstance(result, UserError)]
+    if problems := problems + _mismatches(files, manifests):
+        raise UserError("\n".join(problems))
+    return Corpus(files, manifests, [])
+
+
+def _find(paths: Sequence[str], allow_empty: bool = False) -> tuple[list[Path], dict[Path, dict[str, Any]]]:
+    prefixes: list[Path] = []
+    manifests = {}
+    for name in paths:
+        path = Path(name).expanduser().absolute()
+        if path.suffix in (".bin", ".idx") and path.is_file():
+            path = path.with_suffix("")
+        is_pair = bin_path(path).exists() or idx_path(path).exists()
+        if not is_pair and not path.is_dir():
+            raise UserError(f"{path} is neither a folder nor the prefix of a .bin and an .idx file.")
+        folder = path.parent if is_pair else path
+        manifest = read_manifest(folder)
+        if manifest is None and (folder / WORK_FOLDER).exists():
+            raise UserError(f"{folder} is unfinished. Run the command that writes it again, with every shard.")
+        found = [path] if is_pair else _chunks_in(folder, manifest)
+        if not found and not allow_empty:
+            raise UserError(f"{folder} has no .bin and .idx files. `oellm tokenize` writes them.")
+        if manifest and {chunk["name"] for chunk in manifest["chunks"]} >= {prefix.name for prefix in found}:
+            manifests[folder] = manifest
+        prefixes += found
+    if len(set(prefixes)) < len(prefixes):
+        twice = next(prefix for prefix in prefixes if prefixes.count(prefix) > 1)
+        raise UserError(f"{twice} is named twice. To see it more often, give it a weight in data.sources.")
+    return prefixes, manifests
+
+
+def _chunks_in(folder: Path, manifest: dict[str, Any] | None) -> list[Path]:
+    names = {path.stem for path in folder.iterdir() if path.suffix in (".bin", ".idx") and path.name[0] != "."}
+    chunks = {name for name in names if name.startswith("chunk_")}
+    if manifest:
+        listed = [chunk["name"] for chunk in manifest["chunks"]]
+        if strangers := chunks - set(listed):
+            raise UserError(f"{folder / min(strangers)} is not in {MANIFEST}. Move it to a folder of its own.")
+        return [folder / name for name in listed]
+    if not names and (folder / "chunks").is_dir():
+        raise UserError(f"{folder} has no token files itself. Did you mean {folder / 'chunks'}?")
+    if not chunks and len(names) > 1:  # Such a folder often holds the validation files too.
+        raise UserError(f"{folder} has no chunk_* files. Name the prefixes to read, such as {folder / min(names)}.")
+    in_order = sorted(chunks or names, key=lambda name: (re.sub(r"[0-9]+", lambda n: n[0].zfill(20), name), name))
+    return [folder / name for name in in_order]
+
+
+def _stamp(prefix: Path) -> list[int]:
+    try:
+        statuses = [path_of(prefix).stat() for path_of in (bin_path, idx_path)]
+    except FileNotFoundError as error:
+        raise UserError(f"{error.filename} is missing. Copy or tokenize it again.") from None
+    return [number for status in statuses for number in (status.st_size, status.st_mtime_ns)]
+
+
+def _remembered_facts(prefixes: list[Path], caches: list[Path]) -> dict[Path, dict[str, Any]]:
+    stamps = {prefix: _stamp(prefix) for prefix in prefixes}
+    # Beside the data the folder needs no name, so what is remembered there survives a move.
+    names = ["files.json", f"files-{sha256_json(str(prefixes[0].parent.resolve()))[:24]}.json"]
+    memos = [cache / name for cache, name in zip(caches, names)]
+
+    def recall() -> dict[Path, dict[str, Any]]:
+        known = {}
+        for entries in map(_read_memo, memos):
+            for prefix, stamp in stamps.items():
+                if entries.get(prefix.name, {}).get("stamp") == stamp:
+                    known[prefix] = entries[prefix.name]["facts"]
+        return known
+
+    if len(known := recall()) == len(prefixes):
+        return known
+    make_cache_folder(caches[-1])
+    with locked(memos[-1].with_suffix(".lock")):
+        known, entries = recall(), _read_memo(memos[-1])
+        try:
+            for prefix, result in _scan_all([prefix for prefix in prefixes if prefix not in known]):
+                if isinstance(result, UserError):
+                    raise result
+                known[prefix] = result
+                entries[prefix.name] = {"stamp": stamps[prefix], "facts": result}
+        finally:
+            write_record(memos[-1], {"files": entries})
+    return known
+
+
+def _read_memo(path: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, UserError, KeyError):
+        return read_record(path)["files"]
+    return {}
+
+
+def _scan_all(prefixes: list[Path]) -> Iterator[tuple[Path, dict[str, Any] | UserError]]:
+    def attempt(prefix: Path) -> dict[str, Any] | UserError:
+        try:
+            return _scan(prefix, progress)
+        except UserError as error:
+            return error
+
+    total = sum(bin_path(prefix).stat().st_size for prefix in prefixes if bin_path(prefix).exists())
+    with Progress("checking token files", total) as progress:
+        pool = ThreadPoolExecutor(min(usable_cores(), MAX_SCAN_THREADS))
+        try:
+            yield from zip(prefixes, pool.map(attempt, prefixes))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _scan(prefix: Path, progress: Progress) -> dict[str, Any]:
+    _stamp(prefix)  # Names a missing half of the pair.
+    index = read_index(prefix)
+    highest = -1
+
+    def look(block: bytes) -> None:
+        nonlocal highest
+        ids = np.frombuffer(block, index.dtype)
+        highest = max(highest, int(ids.max()))
+        if ids.dtype.kind == "i" and ids.min() < 0:
+            raise UserError(f"{bin_path(prefix)} holds the negative id {ids.min()}. Tokenize it again.")
+        progress.advance(len(block))
+
+    bin_sha256 = sha256_file(bin_path(prefix), on_block=look)
+    return {
+        "dtype": index.dtype,
+        "documents": len(index.lengths),
+        "tokens": int(index.lengths.sum(dtype=np.int64)),
+        "highest_id": highest,
+        "bin_sha256": bin_sha256,
+        "idx_sha256": sha256_file(idx_path(prefix)),
+    }
+
+
+def _mismatches(files: Sequence[TokenFile], manifests: dict[Path, dict[str, Any]]) -> list[str]:
+    listed = {folder / chunk["name"]: chunk for folder, m in manifests.items() for chunk in m["chunks"]}
+    return [
+        f"{path_of(file.prefix)} does not have the checksum in {MANIFEST}. Copy or tokenize it again."
+        for file in files
+        if file.prefix in listed
+        for path_of, checksum in ((bin_path, "bin_sha256"), (idx_path, "idx_sha256"))
+        if getattr(file, checksum) != listed[file.prefix][checksum]
+    ]

@@ -1,0 +1,44 @@
+"""`manifest.json`: what a folder of token files holds and what made it. It is written last."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from oellm.errors import UserError
+from oellm.files import read_json, require_known_format, write_record
+
+MANIFEST = "manifest.json"
+KIND = "oellm-tokens"
+WORK_FOLDER = ".unfinished"  # Exists while a command is writing the folder, and after it was killed.
+CACHE_FOLDER = ".oellm-cache"
+
+
+def chunk_name(number: int) -> str:
+    return f"chunk_{number:04d}"
+
+
+def write_manifest(folder: Path, chunks: list[dict[str, Any]], **facts: Any) -> dict[str, Any]:
+    totals = {count: sum(chunk[count] for chunk in chunks) for count in ("documents", "tokens")}
+    manifest = {"kind": KIND, **totals, **facts, "chunks": chunks}
+    write_record(folder / MANIFEST, manifest)
+    return manifest
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """None for the files of other tools, which may have a `manifest.json` of their own."""
+    path = folder / MANIFEST
+    manifest = read_json(path) if path.is_file() else {}
+    if manifest.get("kind") != KIND:
+        return None
+    require_known_format(path, manifest.pop("format_version", None))
+    chunks, chunk_keys = manifest.get("chunks"), {"name", "bin_sha256", "idx_sha256"}
+    tokenizer = manifest.get("tokenizer", "absent")
+    if not (
+        isinstance(chunks, list)
+        and all(isinstance(chunk, dict) and chunk_keys <= chunk.keys() for chunk in chunks)
+        and isinstance(manifest.get("eos_id", "absent"), (int, type(None)))
+        and (tokenizer is None or (isinstance(tokenizer, dict) and {"name", "digest"} <= tokenizer.keys()))
+    ):
+        raise UserError(f"{path} is damaged: entries are missing. Copy it again.")
+    return manifest

@@ -1,0 +1,1 @@
+"""Text corpora to token files."""

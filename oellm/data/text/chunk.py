@@ -1,0 +1,168 @@
+"""Tokenize the spans of one chunk, and leave a receipt. This is the unit of work and of recovery."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+
+from oellm.data.indexed import IndexedWriter, bin_path, idx_path, token_type
+from oellm.data.manifest import WORK_FOLDER
+from oellm.data.text.codec import Encoder
+from oellm.data.text.inputs import Span
+from oellm.data.text.readers import ReadOptions, SpanReader
+from oellm.data.tokenizer import Tokenizer
+from oellm.errors import UserError
+from oellm.files import read_record, sha256_file, write_record
+
+VALIDATION = "validation"
+BATCH_CHARACTERS = 2 << 20
+BATCH_DOCUMENTS = 16384
+
+
+@dataclass(frozen=True)
+class Settings:
+    output: Path
+    tokenizer: Tokenizer
+    eos_id: int
+    bos_id: int | None = None
+    reading: ReadOptions = ReadOptions()  # noqa: RUF009  It is frozen.
+    validation_fraction: float = 0.0
+    chunk_bytes: int = 256 << 20
+    skip_bad: bool = False
+
+    @property
+    def work(self) -> Path:
+        return self.output / WORK_FOLDER
+
+    @property
+    def dtype(self) -> str:
+        return token_type(self.tokenizer.vocab_size)
+
+    @property
+    def folders(self) -> dict[str, Path]:
+        held_out = {VALIDATION: self.output / VALIDATION} if self.validation_fraction else {}
+        return {"train": self.output, **held_out}
+
+
+def is_held_out(text: str, fraction: float) -> bool:
+    """Decided by the text alone, so that copies of a document fall on the same side."""
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big") < fraction * 2**64
+
+
+def record_word(format: str) -> str:
+    return "line" if format in ("jsonl", "text") else "row"
+
+
+def _stamp(spans: list[Span]) -> list[list[Any]]:
+    return [[str(s.input.path), s.input.size, s.input.modified_ns, s.start, s.end] for s in spans]
+
+
+def read_receipt(settings: Settings, name: str, spans: list[Span]) -> dict[str, Any] | None:
+    """The receipt of a finished chunk, unless its inputs have changed since or its files are gone."""
+    try:
+        receipt = read_record(settings.work / f"{name}.json")
+    except FileNotFoundError:
+        return None
+    prefixes = [settings.folders[part] / name for part in receipt["parts"]]
+    is_whole = all(bin_path(prefix).exists() and idx_path(prefix).exists() for prefix in prefixes)
+    is_current = receipt["stamp"] == _stamp(spans) and (settings.skip_bad or not receipt["skipped"])
+    return receipt if is_whole and is_current else None
+
+
+class ChunkMaker:
+    def __init__(self, settings: Settings, on_progress: Callable[[int], None]) -> None:
+        self._settings, self._on_progress = settings, on_progress
+        self._encoder = Encoder(settings.tokenizer, (settings.eos_id, settings.bos_id))
+        self._skipped = self._empty = 0
+
+    def make(self, name: str, spans: list[Span]) -> None:
+        settings = self._settings
+        self._skipped = self._empty = 0
+        (settings.work / f"{name}.json").unlink(missing_ok=True)
+        drafts = {part: settings.work / f"{name}.{part}" for part in settings.folders}
+        with contextlib.ExitStack() as stack:
+            writers = {
+                part: stack.enter_context(contextlib.closing(IndexedWriter(draft, settings.dtype)))
+                for part, draft in drafts.items()
+            }
+            skipped = stack.enter_context((settings.work / f"{name}.skipped").open("w"))
+            done: list[dict[str, Any]] = []
+            batches = self._batches(spans, skipped, done)
+            # The tokenizer releases the GIL, so the next batch is parsed while this one is encoded.
+            reading = stack.enter_context(ThreadPoolExecutor(1))
+            upcoming = reading.submit(next, batches, None)
+            while (texts := upcoming.result()) is not None:
+                upcoming = reading.submit(next, batches, None)
+                self._write(texts, writers)
+            parts = {part: writer.finish() for part, writer in writers.items() if writer.documents}
+        for part in parts:  # Megatron cannot map an empty file, so an empty chunk is not published.
+            settings.folders[part].mkdir(exist_ok=True)
+            for path_of in (bin_path, idx_path):
+                path_of(drafts[part]).replace(path_of(settings.folders[part] / name))
+        receipt = {"stamp": _stamp(spans), "spans": done, "parts": parts}
+        write_record(settings.work / f"{name}.json", {**receipt, "skipped": self._skipped, "empty": self._empty})
+
+    def _batches(self, spans: list[Span], skipped: TextIO, done: list[dict[str, Any]]) -> Iterator[list[str]]:
+        texts: list[str] = []
+        characters = 0
+        for number, span in enumerate(spans):
+            reader, reported = self._reader(span, number, skipped), 0
+            for text in reader:
+                texts.append(text)
+                characters += len(text)
+                if characters >= BATCH_CHARACTERS or len(texts) >= BATCH_DOCUMENTS:
+                    progress = max(reader.bytes_done(), reported)
+                    self._on_progress(progress - reported)
+                    yield texts
+                    texts, characters, reported = [], 0, progress
+            checksum = sha256_file(span.input.path, span.start, span.end)
+            status = span.input.path.stat()
+            if (status.st_size, status.st_mtime_ns) != (span.input.size, span.input.modified_ns):
+                raise UserError(f"{span.input.path} changed while it was read. Run the command again.")
+            done.append({"start": span.start, "end": span.end, "records": reader.records, "sha256": checksum})
+            self._on_progress(span.end - span.start - reported)
+        if texts:
+            yield texts
+
+    def _reader(self, span: Span, span_number: int, skipped: TextIO) -> SpanReader:
+        def on_bad(record: int, reason: str) -> None:
+            if not self._settings.skip_bad:
+                place = f"{span.input.path}, {record_word(span.input.format)} {reader.records_before() + record}"
+                raise UserError(f"{place}: {reason}. (--skip-bad leaves such records out and lists them.)")
+            self._skipped += 1
+            skipped.write(json.dumps([span_number, record, reason]) + "\n")
+
+        reader = SpanReader(span, self._settings.reading, on_bad)
+        return reader
+
+    def _write(self, texts: list[str], writers: dict[str, IndexedWriter]) -> None:
+        settings = self._settings
+        by_part = {"train": texts}
+        if settings.validation_fraction:
+            by_part = {part: [] for part in writers}
+            for text in texts:
+                by_part[VALIDATION if is_held_out(text, settings.validation_fraction) else "train"].append(text)
+        for part, part_texts in by_part.items():
+            # A document without tokens would be a lone EOS, straight after the EOS of the one before.
+            documents = [ids for ids in self._encoder.encode(part_texts) if len(ids)]
+            self._empty += len(part_texts) - len(documents)
+            if documents:
+                writers[part].add(*self._frame(documents))
+
+    def _frame(self, documents: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """The documents back to back, each between its BOS (if any) and its EOS, and their lengths."""
+        settings = self._settings
+        opening = [] if settings.bos_id is None else [settings.bos_id]
+        pieces = [np.array([settings.eos_id, *opening])] * (2 * len(documents) + 1)
+        pieces[1::2] = documents
+        pieces[0], pieces[-1] = np.array(opening, np.int64), np.array([settings.eos_id])
+        lengths = np.fromiter(map(len, documents), np.int64, len(documents)) + 1 + len(opening)
+        return np.concatenate(pieces, dtype=settings.dtype, casting="unsafe"), lengths

@@ -1,0 +1,93 @@
+"""Spread chunks over the cores of a node.
+
+Each process makes whole chunks, so no token crosses a pipe. Where there are fewer chunks left than
+cores, the tokenizer's own threads take the spare ones.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any
+
+from oellm.console import Progress
+from oellm.data.text import codec
+from oellm.data.text.chunk import ChunkMaker, Settings, read_receipt
+from oellm.data.text.inputs import Span
+from oellm.errors import RunError
+from oellm.files import locked
+from oellm.processes import end_with_parent
+
+
+class _CancelledError(Exception):
+    """Another chunk has failed."""
+
+
+class _Worker:
+    def __init__(self, settings: Settings, cores: int, chunks_left: Any, bytes_done: Any) -> None:
+        self._settings, self._cores = settings, cores
+        self._chunks_left, self._bytes_done = chunks_left, bytes_done
+        self._maker: ChunkMaker | None = None
+
+    def make(self, name: str, spans: list[Span]) -> None:
+        self._on_progress(0)
+        self._maker = self._maker or ChunkMaker(self._settings, self._on_progress)
+        with locked(self._settings.work / f"{name}.lock"):  # The same command may be running twice.
+            if read_receipt(self._settings, name, spans) is None:
+                self._maker.make(name, spans)
+        with self._chunks_left.get_lock():
+            self._chunks_left.value -= 1
+
+    def _on_progress(self, byte_count: int) -> None:
+        chunks_left = self._chunks_left.value
+        if chunks_left <= 0:
+            raise _CancelledError
+        codec.set_threads(-(-self._cores // chunks_left))
+        with self._bytes_done.get_lock():
+            self._bytes_done.value += byte_count
+
+
+_worker: _Worker
+
+
+def _start_worker(parent_pid: int, *arguments: Any) -> None:
+    global _worker
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent cancels the work.
+    end_with_parent(parent_pid)
+    _worker = _Worker(*arguments)
+
+
+def _make(name: str, spans: list[Span]) -> None:
+    _worker.make(name, spans)
+
+
+def make_chunks(settings: Settings, chunks: dict[str, list[Span]], cores: int) -> None:
+    context = multiprocessing.get_context("spawn")
+    chunks_left, bytes_done = context.Value("q", len(chunks)), context.Value("q", 0)
+    sizes = {name: sum(span.end - span.start for span in spans) for name, spans in chunks.items()}
+    arguments = (os.getpid(), settings, cores, chunks_left, bytes_done)
+    with (
+        Progress("tokenize", sum(sizes.values())) as progress,
+        ProcessPoolExecutor(min(cores, len(chunks)), context, _start_worker, arguments) as pool,
+    ):
+        # The largest first, so that no archive is left to run alone at the end.
+        futures = [pool.submit(_make, name, chunks[name]) for name in sorted(chunks, key=lambda n: -sizes[n])]
+        reported, pending = 0, set(futures)
+        try:
+            while pending:
+                finished, pending = wait(pending, timeout=0.25, return_when=FIRST_EXCEPTION)
+                for future in finished:
+                    future.result()
+                done = bytes_done.get_obj().value
+                progress.advance(done - reported)
+                reported = done
+        except BrokenProcessPool:
+            raise RunError(
+                "A worker was killed, perhaps for lack of memory. "
+                "The same command goes on from the finished chunks; try fewer --workers."
+            ) from None
+        finally:
+            chunks_left.get_obj().value = 0  # Without the lock, which a killed worker may hold.

@@ -1,0 +1,25 @@
+"""The two failures that the command line reports without a traceback."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake that the user can correct. The message names the file, the key or line, and the remedy."""
+
+    exit_code = 2
+
+
+class RunError(Exception):
+    """Work that was asked for correctly and failed all the same."""
+
+    exit_code = 1
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, empty when nothing in `known` is close to `word`."""
+    by_lower_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[close[0]]}?" if close else ""

@@ -1,0 +1,1 @@
+"""Model shapes (torch-free, in `flavors`), layers, initial weights, the loss and sharding."""

@@ -1,0 +1,25 @@
+"""Curves drawn in plain ASCII, which survives every terminal and log file."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+def curve(values: Sequence[float], title: str, width: int = 64, height: int = 12) -> str:
+    """Plot one value per step, from step 1. A column spans all the values that fall into it."""
+    low, high = min(values), max(values)
+    if low == high:
+        low, height = high - 1, 1
+    rows = [[" "] * width for _ in range(height)]
+    for column in range(width):
+        first = column * len(values) // width
+        covered = values[first : max(first + 1, (column + 1) * len(values) // width)]
+        top, bottom = (round((high - v) / (high - low) * (height - 1)) for v in (max(covered), min(covered)))
+        for row in range(top, bottom + 1):
+            rows[row][column] = "*"
+    lines = [title]
+    for number, cells in enumerate(rows):
+        level = low + (high - low) * (1 - number / max(height - 1, 1))
+        lines.append(f"{level:10.3g} |{''.join(cells).rstrip()}")
+    lines += [f"{'':10} +{'-' * width}", f"{'':10}  step 1{len(values):>{width - 6},}"]
+    return "\n".join(lines)

@@ -1,0 +1,22 @@
+"""TorchTitan's `JobConfig`, filled from a resolved job."""
+
+from __future__ import annotations
+
+import functools
+
+from torchtitan.config import JobConfig
+
+from oellm.config.job import Job
+from oellm.config.schema import TITAN_KEYS
+
+
+def build_job_config(job: Job) -> JobConfig:
+    values = {name: value for name, value in job.values.items() if name in TITAN_KEYS}
+    values["checkpoint.enable"] = False  # Keeps TorchTitan's manager idle; the trainer puts ours in its place.
+    values["comm.save_traces_folder"] = "logs"
+    values["comm.save_traces_file_prefix"] = "nccl-trace-rank-"
+    config = JobConfig()
+    for name, value in values.items():
+        *sections, leaf = name.split(".")
+        setattr(functools.reduce(getattr, sections, config), leaf, value)
+    return config

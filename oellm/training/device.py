@@ -1,0 +1,97 @@
+"""Choose between GPUs and CPUs. A job that was given GPUs never ends up on CPUs unasked."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+from oellm import console
+from oellm.config.job import Job
+from oellm.errors import UserError
+
+_OLDEST_DRIVER = {12: 525, 13: 580}  # By CUDA's major version.
+
+
+def granted_gpus(environment: Mapping[str, str]) -> str | None:
+    """The variable that shows this job was given GPUs, as NAME=value."""
+    no_gpus = {
+        "CUDA_VISIBLE_DEVICES": ("", "-1", "NoDevFiles"),
+        "SLURM_GPUS_ON_NODE": ("", "0"),  # A count, where the others list devices.
+        "SLURM_STEP_GPUS": ("",),
+        "SLURM_JOB_GPUS": ("",),
+    }
+    for name, nothing in no_gpus.items():
+        if environment.get(name, "").strip() not in nothing:
+            return f"{name}={environment[name]}"
+    return None
+
+
+def driver_cuda_version() -> int | None:
+    """The newest CUDA that the driver runs, as 1000 * major + 10 * minor. None if it cannot be loaded."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return version.value
+
+
+def likely_cause(torch_cuda: str | None, driver: int | None, environment: Mapping[str, str]) -> str:
+    in_image = "APPTAINER_CONTAINER" in environment or "SINGULARITY_CONTAINER" in environment
+    causes = []
+    if torch_cuda is None:
+        remedy = "build the image with STACK=cuda13 or for your cluster" if in_image else "install a CUDA build"
+        causes.append(f"this torch is built for CPUs only ({remedy})")
+    if driver is None:
+        remedy = "start the image with `apptainer run --nv`" if in_image else "is this a GPU node?"
+        causes.append(f"the NVIDIA driver's libcuda.so.1 cannot be loaded ({remedy})")
+    elif torch_cuda and driver // 1000 < (needed := int(torch_cuda.split(".")[0])):
+        causes.append(
+            f"the driver is too old: it runs CUDA {driver // 1000}.{driver % 1000 // 10}, and this torch needs "
+            f"CUDA {needed}, from driver {_OLDEST_DRIVER.get(needed, 'of that release')} (use the cuda12 stack)"
+        )
+    visible = environment.get("CUDA_VISIBLE_DEVICES")
+    unexplained = "the driver shows no working GPU (see nvidia-smi)"
+    if visible is not None:
+        unexplained = f'CUDA_VISIBLE_DEVICES="{visible}" names no working GPU (see nvidia-smi)'
+    return ", and ".join(causes) or unexplained
+
+
+def usable_gpus(job: Job) -> int:
+    """How many GPUs this node trains on: 0 for CPUs."""
+    if job["training.device"] == "cpu":
+        return 0
+    import torch
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # `likely_cause` says the same, with the remedy.
+        if torch.cuda.is_available():
+            return torch.cuda.device_count()
+    demand = 'training.device is "cuda"' if job["training.device"] == "cuda" else None
+    if granted := granted_gpus(os.environ):
+        demand = f"This job was given GPUs ({granted})"
+    if demand or Path("/dev/nvidiactl").exists():
+        cause = likely_cause(torch.version.cuda, driver_cuda_version(), os.environ)
+        if demand:
+            raise UserError(
+                f"{demand}, but torch cannot use a GPU. Likely cause: {cause}. "
+                "To train on CPUs on purpose, pass --training.device=cpu."
+            )
+        console.warn(f"This machine has a GPU, but the job runs on CPUs: {cause}.")
+    return 0
+
+
+def settle_device(job: Job, on_gpus: bool) -> None:
+    """Fill in the keys whose default depends on the device."""
+    job["training.device"] = "cuda" if on_gpus else "cpu"
+    for name, for_gpus, for_cpus in (
+        ("training.mixed_precision_param", "bfloat16", "float32"),
+        ("compile.enable", True, False),
+        ("training.loss_chunk_tokens", 4096, 256),
+    ):
+        if job[name] is None:
+            job[name] = for_gpus if on_gpus else for_cpus

@@ -1,0 +1,57 @@
+"""The nodes of a job and where they meet, read from Slurm's variables: the image has no `scontrol`."""
+
+from __future__ import annotations
+
+import re
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from oellm.errors import UserError
+
+FIRST_PORT, PORT_COUNT = 20000, 10000  # Below the range that Linux hands out by itself.
+
+
+@dataclass(frozen=True)
+class Layout:
+    allocation: str  # The same on every node, and new after a requeue.
+    nodes: int = 1
+    node_rank: int = 0
+    address: str = "127.0.0.1"
+    port: int = 0  # 0: any free one.
+
+
+def first_host(node_list: str) -> str:
+    """`jwb[0021-0024,0030],jwb0100` gives `jwb0021`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def read_layout(environment: Mapping[str, str]) -> Layout:
+    if "SLURM_JOB_ID" not in environment:
+        return Layout(f"local-{uuid.uuid4().hex[:8]}")
+
+    def number(name: str, default: int) -> int:
+        try:
+            return int(environment.get(name) or default)
+        except ValueError:
+            raise UserError(f'The variable {name} must be a number, not "{environment[name]}".') from None
+
+    allocation = f"{environment['SLURM_JOB_ID']}.{number('SLURM_RESTART_COUNT', 0)}"
+    nodes = number("SLURM_STEP_NUM_NODES", 0)
+    if not nodes and (allocated := number("SLURM_JOB_NUM_NODES", 1)) > 1:
+        raise UserError(
+            f"This job has {allocated} nodes, but `train` was started on one of them only. "
+            "Start it with `srun --ntasks-per-node=1`."
+        )
+    if nodes and (tasks := number("SLURM_STEP_NUM_TASKS", nodes)) != nodes:
+        raise UserError(
+            f"srun started {tasks} tasks on {nodes} node(s). Use --ntasks-per-node=1: "
+            "`train` starts a process for each GPU itself."
+        )
+    if nodes <= 1:
+        return Layout(allocation)
+    address = environment.get("MASTER_ADDR") or first_host(environment.get("SLURM_STEP_NODELIST", ""))
+    if not address:
+        raise UserError("Slurm did not set SLURM_STEP_NODELIST. Set MASTER_ADDR to the first node's name.")
+    port = number("MASTER_PORT", FIRST_PORT + number("SLURM_JOB_ID", 0) % PORT_COUNT)
+    return Layout(allocation, nodes, number("SLURM_NODEID", 0), address, port)

@@ -1,0 +1,40 @@
+"""How a rank learns that the run should save and leave. The trainer makes the ranks agree."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Callable
+
+from oellm.training.run_folder import RunFolder
+
+REASONS = ("user", "time_limit", "preempted")
+LOOK_SECONDS = 0.2  # A shared file system is not asked at every step of a fast run.
+
+
+def on_stop_signal(handler: Callable[[str], None]) -> None:
+    """Slurm warns of the time limit with USR1, and sends TERM to a job that it takes the nodes from."""
+    terminated = "preempted" if "SLURM_JOB_ID" in os.environ else "user"
+    reasons = {signal.SIGINT: "user", signal.SIGUSR1: "time_limit", signal.SIGTERM: terminated}
+    for number in reasons:
+        signal.signal(number, lambda received, frame: handler(reasons[signal.Signals(received)]))
+
+
+class StopWatch:
+    def __init__(self, run: RunFolder, allocation: str, reads_file: bool) -> None:
+        self._run, self._allocation, self._reads_file = run, allocation, reads_file
+        self._reason: str | None = None
+        self._next_look = 0.0
+        on_stop_signal(self._note)
+
+    def _note(self, reason: str) -> None:
+        self._reason = self._reason or reason
+
+    def reason(self) -> str | None:
+        if self._reads_file and time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + LOOK_SECONDS
+            stop = self._run.read_stop()
+            if stop and stop["allocation"] in (None, self._allocation):
+                self._note(stop["reason"] if stop["reason"] in REASONS else "user")
+        return self._reason

@@ -1,0 +1,83 @@
+"""One rank, as torchrun starts it. Its argument is the launcher's private folder."""
+
+from __future__ import annotations
+
+import logging
+import os
+import pickle
+import sys
+import time
+from pathlib import Path
+
+from oellm.errors import RunError, UserError
+from oellm.files import write_record
+from oellm.processes import end_with_parent
+from oellm.training.layout import Layout
+from oellm.training.plan import Plan
+from oellm.training.stopping import StopWatch
+
+HANDOVER = "plan.pickle"
+log = logging.getLogger("oellm.training.worker")
+
+
+def _start_logging(plan: Plan, rank: int) -> None:
+    """Rank 0 logs everything to its file, and the others their warnings."""
+    plan.run.logs.mkdir(parents=True, exist_ok=True)
+    file = logging.FileHandler(plan.run.logs / f"rank-{rank}.log", encoding="utf-8", delay=True)
+    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    screen = logging.StreamHandler(sys.stdout)
+    screen.addFilter(
+        lambda record: rank == 0
+        and record.name != log.name
+        and (record.name.startswith("oellm") or record.levelno >= logging.WARNING)
+        and record.name != "py.warnings"
+    )
+    logging.basicConfig(level=logging.WARNING if rank else logging.INFO, handlers=[file, screen], format="%(message)s")
+    logging.captureWarnings(True)
+
+
+def _train(plan: Plan, layout: Layout, stop_watch: StopWatch) -> None:
+    # These take seconds to import, and by now a signal is noted and a failure reported.
+    import torch.distributed as dist
+
+    from oellm.titan import cpu, loop
+    from oellm.training.trainer import Trainer
+
+    logging.getLogger().addFilter(loop.concerns_user)
+    loop.skip_closing_sleep()
+    if plan.job["training.device"] == "cpu":
+        cpu.use_cpu()
+    trainer = Trainer(plan, layout, stop_watch)
+    try:
+        trainer.train()
+        trainer.finish()
+    finally:
+        trainer.close()
+    dist.destroy_process_group()
+
+
+def main(private: Path) -> int:
+    plan, layout, launcher_pid = pickle.loads((private / HANDOVER).read_bytes())
+    end_with_parent(launcher_pid)
+    rank = int(os.environ["RANK"])
+    try:
+        stop_watch = StopWatch(plan.run, layout.allocation, reads_file=rank == 0)
+        _start_logging(plan, rank)
+        _train(plan, layout, stop_watch)
+    except BaseException as error:  # DCP's errors are no `Exception`.
+        is_explained = isinstance(error, (UserError, RunError))
+        message = str(error) if is_explained else f"{type(error).__name__}: {error}"
+        if not is_explained:
+            message = f"{message.strip()} (the traceback is in {plan.run.logs}/rank-{rank}.log)"
+        failure = {"time": time.time(), "rank": rank, "message": message, "by_user": isinstance(error, UserError)}
+        write_record(private / f"failure-{rank}.json", failure)
+        log.exception("Rank %d failed.", rank)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    exit_code = main(Path(sys.argv[1]))
+    logging.shutdown()
+    sys.stdout.flush()
+    os._exit(exit_code)  # After a failure, an orderly exit can wait forever for a collective.
