@@ -17,6 +17,7 @@ COMMANDS = {
     "check": "Resolve and check a job without training.",
     "schedule": "Plot a job's learning rate.",
     "train": "Train, or resume training.",
+    "reproduce": "Replay steps of a run, and compare the losses.",
     "build": "Build the Apptainer image for a cluster.",
     "demo": "Train a tiny model on Python's own sources.",
     "version": "Show the versions here, and the image's.",

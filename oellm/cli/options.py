@@ -9,7 +9,9 @@ import click
 
 # Job keys are parsed by `job_from_arguments`, so click must let flags that it does not know through.
 TAKES_OVERRIDES = {"ignore_unknown_options": True}
-job_arguments = click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="CONFIG [--section.key=value ...]")
+job_arguments = click.argument(
+    "arguments", nargs=-1, type=click.UNPROCESSED, metavar="CONFIG [--section.key=value ...]"
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value and nothing else.")
 COUNT = click.IntRange(min=1)
 

@@ -146,8 +146,7 @@ def _check_tokenizer(job: Job, corpus: Corpus, tokenizer: Tokenizer, vocab_size:
         if used["digest"] != tokenizer.digest:
             raise job.error(
                 "model.tokenizer_path",
-                f"is not the tokenizer that made {folder}, which was {used['name']}. "
-                "Use that one, or tokenize again.",
+                f"is not the tokenizer that made {folder}, which was {used['name']}. Use that one, or tokenize again.",
             )
         if used.get("rules_digest") != tokenizer.rules_digest:
             job.warn(

@@ -44,7 +44,7 @@ def index_documents(corpus: Corpus, eos_id: int | None, min_doc_len: int) -> Pat
 
 def _build(corpus: Corpus, eos_id: int | None, min_doc_len: int) -> Arrays:
     capacity = sum(file.documents for file in corpus.files)
-    columns = {
+    columns: Arrays = {
         "start": np.empty(capacity, np.int64),  # In tokens, as if the files were one.
         "length": np.empty(capacity, np.int32),  # With the EOS that the loader adds.
         "lacks_eos": np.zeros(capacity, bool),

@@ -67,8 +67,8 @@ class Loader:
             for place, length in zip(pieces.place.tolist(), pieces.length.tolist()):
                 positions[place : place + length] = ramp[:length]
             filled += np.bincount(pieces.place // width, pieces.length, rows).astype(np.int64)
-            if self._dataset.mask_eot_loss:
-                masked_id[draw.which] = self._dataset.sources[draw.source].eos_id
+            if (eos_id := self._dataset.sources[draw.source].eos_id) is not None:
+                masked_id[draw.which] = eos_id
 
         tokens, positions = tokens.reshape(rows, width), positions.reshape(rows, width)
         labels = tokens[:, 1:].copy()

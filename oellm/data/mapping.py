@@ -32,6 +32,6 @@ def map_tokens(path: Path, dtype: str) -> np.ndarray:
     memory = (ctypes.c_char * size).from_address(address)
     # Every slice of the array keeps `memory` alive. At exit a read-ahead thread may still be reading.
     weakref.finalize(memory, _libc.munmap, address, size).atexit = False
-    tokens = np.frombuffer(memory, dtype)
+    tokens = np.frombuffer(memoryview(memory), dtype)
     tokens.flags.writeable = False
     return tokens

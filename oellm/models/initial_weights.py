@@ -35,9 +35,7 @@ def fill(parameter: Tensor, rule: Normal | float, seed: int, name: str) -> None:
     local, offset = parameter, (0,) * parameter.ndim
     if isinstance(parameter, DTensor):
         local = parameter.to_local()
-        _, offset = compute_local_shape_and_global_offset(
-            parameter.shape, parameter.device_mesh, parameter.placements
-        )
+        _, offset = compute_local_shape_and_global_offset(parameter.shape, parameter.device_mesh, parameter.placements)
     if not isinstance(rule, Normal):
         local.fill_(rule)
         return

@@ -91,7 +91,7 @@ class Trainer(titan.Trainer):
         metrics.data_seconds += time.perf_counter() - began
 
         # One collective counts the valid tokens and the votes to stop.
-        own_valid_tokens, reason = np.count_nonzero(batch.labels != IGNORED), self._stop_watch.reason()
+        own_valid_tokens, reason = int(np.count_nonzero(batch.labels != IGNORED)), self._stop_watch.reason()
         tally = self._to_device(np.array([own_valid_tokens, *(reason == known for known in REASONS)], np.int64))
         dist.all_reduce(tally)
         self._valid_tokens = tally[0].clamp(min=1)

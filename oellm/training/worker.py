@@ -27,10 +27,12 @@ def _start_logging(plan: Plan, rank: int) -> None:
     file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     screen = logging.StreamHandler(sys.stdout)
     screen.addFilter(
-        lambda record: rank == 0
-        and record.name != log.name
-        and (record.name.startswith("oellm") or record.levelno >= logging.WARNING)
-        and record.name != "py.warnings"
+        lambda record: (
+            rank == 0
+            and record.name != log.name
+            and (record.name.startswith("oellm") or record.levelno >= logging.WARNING)
+            and record.name != "py.warnings"
+        )
     )
     logging.basicConfig(level=logging.WARNING if rank else logging.INFO, handlers=[file, screen], format="%(message)s")
     logging.captureWarnings(True)

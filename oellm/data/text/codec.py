@@ -37,7 +37,8 @@ class Encoder:
     """Text to the ids of that text alone: no special token is added, and none is read out of the text."""
 
     def __init__(self, tokenizer: Tokenizer, marker_ids: Collection[int | None] = ()) -> None:
-        spec = {**read_spec(tokenizer.file), "padding": None, "truncation": None, "post_processor": None}
+        spec = read_spec(tokenizer.file)
+        spec.update(padding=None, truncation=None, post_processor=None)
         if spec["model"].get("dropout"):
             spec["model"]["dropout"] = None
         _keep_special_tokens_out(spec, marker_ids)

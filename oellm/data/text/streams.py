@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 
 from oellm.errors import UserError
 
-if sys.version_info >= (3, 14):  # noqa: UP036
+if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd

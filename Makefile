@@ -1,0 +1,59 @@
+PYTHON ?= python3
+CLUSTER ?= local
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+REFERENCE := .venv/reference/.installed
+SHELL_FILES = .ci/run submit_job.sh containers/install.sh $(wildcard entrypoints/* slurm/*.sh)
+
+.DEFAULT_GOAL := help
+.PHONY: help setup demo test lint build lock bench render
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+setup: $(INSTALLED) ## Create .venv, with the versions that the image has
+
+demo: $(INSTALLED) ## Train a tiny model, in the image if Apptainer is on the PATH
+	$(BIN)/oellm demo
+
+test: $(REFERENCE) ## Run the tests; ARGS goes to pytest
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(INSTALLED) ## Run ruff, mypy and shellcheck
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/shellcheck $(SHELL_FILES)
+
+build: .venv-login/.installed ## Build titan.sif for CLUSTER=name; STACK=cuda13 and BASE=path are optional
+	.venv-login/bin/oellm build --cluster '$(CLUSTER)' $(if $(STACK),--stack '$(STACK)') $(if $(BASE),--base '$(BASE)')
+
+lock: $(INSTALLED) ## Resolve containers/locks again; ARGS=--upgrade takes newer versions
+	$(BIN)/python scripts/lock.py $(ARGS)
+
+render: $(INSTALLED) ## Rewrite the files made from the profiles and the job schema
+	$(BIN)/python scripts/render.py
+
+bench: $(REFERENCE) ## Measure speed against the baselines; ARGS names benchmarks
+	$(BIN)/python -m tests.speed $(ARGS)
+
+# The CPU lock gives the versions. Without its `+cpu`, pip takes the torch that suits this machine.
+$(INSTALLED): pyproject.toml containers/locks/cpu-x86_64.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Training needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	sed -E 's/(\+cpu)? --hash.*//' containers/locks/cpu-x86_64.txt > .venv/constraints.txt
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint .venv/constraints.txt --editable '.[train,dev]'
+	touch $@
+
+# Transformers cannot be installed beside tokenizers 1.0, so the references get a folder of their own.
+$(REFERENCE): tests/references.txt | $(INSTALLED)
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target $(@D) --requirement $<
+	touch $@
+
+# A login node builds without torch, and with any Python from 3.9.
+.venv-login/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-login
+	.venv-login/bin/pip install --quiet --disable-pip-version-check --upgrade 'pip>=23'
+	.venv-login/bin/pip install --quiet --disable-pip-version-check --editable .
+	touch $@

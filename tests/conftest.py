@@ -1,0 +1,46 @@
+import json
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+from oellm.data.byte_tokenizer import write_byte_tokenizer
+from tests.support.commands import oellm
+from tests.support.jobs import TINY, write_job
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = os.environ.get("OELLM_TEST_DATA")
+    if not folder:
+        pytest.skip("OELLM_TEST_DATA does not name the folder of public test files (see docs/development.md)")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def byte_tokenizer(tmp_path_factory):
+    """A text's ids are its UTF-8 bytes, and the EOS is 256."""
+    return write_byte_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.fixture(scope="session")
+def tokens(tmp_path_factory, byte_tokenizer):
+    """60 short documents. An epoch lasts about nine steps of the tiny job."""
+    folder, generator = tmp_path_factory.mktemp("corpus"), random.Random(0)
+    words = ["the", "model", "learns", "from", "every", "token", "that", "it", "reads"]
+    texts = [" ".join(generator.choices(words, k=generator.randint(2, 20))) for _ in range(60)]
+    (folder / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    oellm("tokenize", folder / "text.jsonl", "--tokenizer", byte_tokenizer, "--output", folder / "tokens")
+    return folder / "tokens"
+
+
+@pytest.fixture
+def tiny_job(tmp_path, byte_tokenizer, tokens):
+    """Writes `<name>.toml`, whose run folder is `tmp_path / name`. `settings` are by dotted key."""
+
+    def write(settings=None, name="run"):
+        paths = {"job.dump_folder": tmp_path / name, "model.tokenizer_path": byte_tokenizer, "data.chunks_dir": tokens}
+        return write_job(tmp_path / f"{name}.toml", {**TINY, **paths, **(settings or {})})
+
+    return write
