@@ -1,1 +1,1 @@
-"""Cluster profiles and image building. Nothing here imports torch."""
+"""Clusters: their profiles, their images, and jobs on their Slurm. Nothing here imports torch."""

@@ -1,0 +1,35 @@
+"""Lengths of time, as Slurm writes them and as people read them."""
+
+from __future__ import annotations
+
+import re
+
+FORMS = "MINUTES, HH:MM:SS or D-HH:MM:SS"
+
+
+def parse_duration(text: str) -> int | None:
+    """Seconds. None for anything else, `UNLIMITED` and `INVALID` included."""
+    match = re.fullmatch(r"(?:([0-9]{1,6})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text.strip())
+    if not match:
+        return None
+    parts = [int(part) for part in match[2].split(":")]
+    # After days the first number counts hours. Without them it counts minutes, unless there are three.
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units))
+
+
+def for_slurm(seconds: int) -> str:
+    days, rest = divmod(seconds, 86400)
+    clock = f"{rest // 3600:02}:{rest % 3600 // 60:02}:{rest % 60:02}"
+    return f"{days}-{clock}" if days else clock
+
+
+def in_words(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    if minutes < 60:
+        return f"{minutes} min"
+    if minutes < 48 * 60:
+        return f"{minutes // 60} h" + (f" {minutes % 60} min" if minutes % 60 else "")
+    return f"{seconds / 86400:.3g} days"

@@ -1,0 +1,228 @@
+"""A cluster's profile: one TOML file with all that differs from site to site."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import socket
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from oellm.cluster.durations import FORMS, parse_duration
+from oellm.cluster.stacks import STACKS
+from oellm.cluster.workspace import workspace
+from oellm.config.key import Key
+from oellm.config.toml_file import read_toml
+from oellm.errors import UserError, suggestion
+
+SHIPPED = Path(__file__).with_name("profiles")
+LOCAL = "local"
+CONTINUATIONS = ("requeue", "chain", "none")
+_SYSTEM_NAME_FILE = Path("/etc/FZJ/systemname")
+_WORD = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_time: str | None = None
+    default_time: str | None = None
+    min_nodes: int | None = None
+    max_nodes: int | None = None
+    max_jobs: int | None = None  # Of one user, waiting ones included.
+
+
+@dataclass(frozen=True)
+class Partition(Limits):
+    name: str = ""  # Empty: whichever Slurm takes by default.
+    gpus_per_node: int | None = None
+    cpus_per_node: int | None = None
+    memory_mb: int | None = None  # Asked for only where it is stated.
+    shared: bool = False  # A job gets cores and memory in proportion to its GPUs.
+    gpu: str | None = None
+    gpu_memory_gib: float | None = None
+    gpu_tflops: float | None = None  # Dense bf16.
+    options: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Storage:
+    path: str  # May hold variables such as $SCRATCH, and `*`.
+    node_local: bool = False
+    login_only: bool = False
+    purge: str | None = None
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    title: str = ""
+    hostnames: list[str] = field(default_factory=list)  # Regular expressions for the whole name.
+    variables: list[str] = field(default_factory=list)  # NAME=value
+    architecture: str = "x86_64"
+    stack: str = "cuda13"
+    compression: str = "gzip"
+    container_command: str = "apptainer"
+    container_options: list[str] = field(default_factory=list)
+    container_on_login: bool = True
+    modules: list[str] = field(default_factory=list)
+    environment: list[str] = field(default_factory=list)  # NAME=value
+    address_suffix: str = ""  # Turns a node's short name into its name on the fast network.
+    hides_gpus: bool = False  # A task sees one GPU unless it is told of the others.
+    infiniband: bool = False
+    binds: list[str] = field(default_factory=list)
+    needs_account: bool = False
+    asks_for_gpus: bool = True
+    options: list[str] = field(default_factory=list)
+    refused_options: list[str] = field(default_factory=list)
+    continue_by: str = "chain"
+    interactive: str = "srun"
+    output_dir: str = "~/oellm"  # What `oellm init` proposes.
+    unverified: list[str] = field(default_factory=list)
+    partitions: dict[str, Partition] = field(default_factory=dict)  # The first is the default.
+    qos: dict[str, Limits] = field(default_factory=dict)  # So is this one's.
+    storage: list[Storage] = field(default_factory=list)
+
+    def partition(self, name: str | None = None) -> Partition:
+        """A profile that lists no partitions admits any, and knows no limits."""
+        if not self.partitions:
+            return Partition(name=name or "")
+        if name and name not in self.partitions:
+            known = ", ".join(self.partitions)
+            raise UserError(
+                f"The profile {self.name} has no partition {name}, only {known}.{suggestion(name, self.partitions)} "
+                "docs/clusters.md shows how to add one."
+            )
+        return self.partitions[name or next(iter(self.partitions))]
+
+
+_CHOICES = {
+    "architecture": ("x86_64", "aarch64"),
+    "stack": tuple(STACKS),
+    "compression": ("gzip", "zstd"),
+    "continue_by": CONTINUATIONS,
+    "interactive": ("srun", "salloc", "idev"),
+}
+_PATTERNS = {
+    "variables": (r"[A-Za-z_]\w*=.*", "NAME=value"),
+    "environment": (r"[A-Za-z_]\w*=.*", "NAME=value"),
+    "options": (r"--[a-z][a-z-]*(=.*)?", "long sbatch options, such as --mem=4G"),
+    "refused_options": (r"--[a-z][a-z-]*", "names of long sbatch options, such as --mem"),
+    "binds": (r"/[^,:]*", "absolute paths without a comma or a colon"),
+}
+
+
+def profile_files() -> dict[str, Path]:
+    """By name. A user's profile takes the place of a shipped one."""
+    folders = (SHIPPED, workspace() / "user/clusters")
+    return {path.stem: path for folder in folders for path in sorted(folder.glob("[!.]*.toml"))}
+
+
+def load_profile(name: str | None = None) -> Profile:
+    """By name or path. Without either: the one in `CLUSTER`, else this machine's."""
+    name = name or os.environ.get("CLUSTER") or detect()
+    if name.lower().endswith(".toml"):
+        return read_profile(Path(name).expanduser())
+    files = profile_files()
+    if name not in files:
+        raise UserError(
+            f"There is no cluster {name}, only {', '.join(files)}.{suggestion(name, files)} "
+            f"A new one takes the file user/clusters/{name}.toml."
+        )
+    return read_profile(files[name])
+
+
+def detect() -> str:
+    environment = dict(os.environ)
+    if _SYSTEM_NAME_FILE.is_file():
+        environment.setdefault("SYSTEMNAME", _SYSTEM_NAME_FILE.read_text().strip())
+    profiles = [read_profile(path) for path in reversed(profile_files().values())]  # The user's first.
+    # The full name may take a look-up, so it is asked for last.
+    found = recognise(profiles, socket.gethostname(), environment)
+    return found or recognise(profiles, socket.getfqdn(), {}) or LOCAL
+
+
+def recognise(profiles: list[Profile], hostname: str, environment: Mapping[str, str]) -> str | None:
+    settings = {f"{name}={value}" for name, value in environment.items()}
+    by_variable = [p for p in profiles if settings.intersection(p.variables)]
+    by_host = [p for p in profiles if any(re.fullmatch(pattern, hostname, re.I) for pattern in p.hostnames)]
+    return next((profile.name for profile in by_variable + by_host), None)
+
+
+def read_profile(path: Path) -> Profile:
+    if not _WORD.fullmatch(path.stem):
+        raise UserError(f"{path}: a profile's name may hold letters, digits, dots, dashes and underscores only.")
+    table = _with_base(path)
+    nested: dict[str, Any] = {"partitions": {}, "qos": {}, "storage": []}
+    for key, empty in nested.items():
+        if not isinstance(table.get(key, empty), type(empty)):
+            raise UserError(f"{path}: write {key} as {'[[storage]]' if key == 'storage' else f'[{key}.NAME]'} tables.")
+    for name, keys in table.pop("partitions", {}).items():
+        nested["partitions"][name] = _build(Partition, keys, f"{path}: partitions.{name}.", name=name)
+    for name, keys in table.pop("qos", {}).items():
+        nested["qos"][name] = _build(Limits, keys, f"{path}: qos.{name}.")
+    nested["storage"] = [_build(Storage, keys, f"{path}: storage.") for keys in table.pop("storage", [])]
+    if path.stem == LOCAL:
+        table.setdefault("architecture", platform.machine())
+    return _build(Profile, table, f"{path}: ", name=path.stem, **nested)
+
+
+def _with_base(path: Path) -> dict[str, Any]:
+    table = _underscored(read_toml(path))
+    if "based_on" not in table:
+        return table
+    base_name = table.pop("based_on")
+    shipped = {file.stem: file for file in SHIPPED.glob("*.toml")}
+    if not isinstance(base_name, str) or base_name not in shipped:
+        raise UserError(f"{path}: based_on must be one of {', '.join(sorted(shipped))}, not {base_name}.")
+    base = read_toml(shipped[base_name])
+    for key in ("partitions", "qos"):
+        if isinstance(table.get(key), dict):
+            old = base.get(key, {})
+            new = {
+                n: {**old.get(n, {}), **_underscored(t)} if isinstance(t, dict) else t for n, t in table[key].items()
+            }
+            table[key] = {**old, **new}
+    return {**base, **table}
+
+
+def _underscored(table: dict[str, Any]) -> dict[str, Any]:
+    return {key.replace("-", "_"): value for key, value in table.items()}
+
+
+def _build(kind: Any, table: Any, where: str, **settled: Any) -> Any:
+    if not isinstance(table, dict):
+        raise UserError(f"{where.rstrip('.')} must be a table.")
+    known = {f.name: f for f in fields(kind) if f.name not in settled}
+    values = {}
+    for name, value in _underscored(table).items():
+        if name not in known:
+            raise UserError(f"{where}{name} is not a key of a profile.{suggestion(name, known)}")
+        value_kind = known[name].type.removesuffix(" | None")
+        least = 0 if name == "gpus_per_node" else 1
+        try:
+            values[name] = Key(name, value_kind, None, choices=_CHOICES.get(name, ()), minimum=least).convert(value)
+            _check_form(name, values[name])
+        except ValueError as error:
+            raise UserError(f"{where}{name} {error}") from None
+    for name, declared in known.items():
+        if name not in values and declared.default is MISSING and declared.default_factory is MISSING:
+            raise UserError(f"{where}{name} is missing.")
+    return kind(**values, **settled)
+
+
+def _check_form(name: str, value: Any) -> None:
+    if name.endswith("_time") and not parse_duration(value):
+        raise ValueError(f'must be {FORMS}, not "{value}".')
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, str) and ("\n" in item or "\r" in item):
+            raise ValueError("must not hold a line break.")
+        if name in _PATTERNS and not re.fullmatch(_PATTERNS[name][0], item):
+            raise ValueError(f'must list {_PATTERNS[name][1]}, not "{item}".')
+        if name == "hostnames":
+            try:
+                re.compile(item)
+            except re.error as error:
+                raise ValueError(f'must list regular expressions, and "{item}" is none: {error}.') from None
