@@ -8,8 +8,14 @@ from types import SimpleNamespace
 
 import torchtitan.train
 
-# They concern TorchTitan's MFU figure, which we do not report.
-_IDLE_WARNINGS = ("Error running lspci", "Peak flops undefined")
+_IDLE_WARNINGS = (
+    "Error running lspci",  # These two concern TorchTitan's MFU figure, which we do not report.
+    "Peak flops undefined",
+    "ENV[TORCH_NCCL_ASYNC_ERROR_HANDLING] = 1 ",  # torchrun set it, not the user.
+    "DTensor random operators may not have complete support",  # Our weights are not drawn by DTensor.
+    "DTensor manual_seed() may not have complete support",
+    "Set timeout is now only supported for either nccl or gloo",  # For a mesh that never communicates.
+)
 
 
 def skip_closing_sleep() -> None:
@@ -18,4 +24,5 @@ def skip_closing_sleep() -> None:
 
 
 def concerns_user(record: logging.LogRecord) -> bool:
-    return not record.getMessage().startswith(_IDLE_WARNINGS)
+    message = record.getMessage()
+    return not any(idle in message for idle in _IDLE_WARNINGS)

@@ -45,7 +45,8 @@ def _train(plan: Plan, layout: Layout, stop_watch: StopWatch) -> None:
     from oellm.titan import cpu, loop
     from oellm.training.trainer import Trainer
 
-    logging.getLogger().addFilter(loop.concerns_user)
+    for source in (None, "py.warnings"):
+        logging.getLogger(source).addFilter(loop.concerns_user)
     loop.skip_closing_sleep()
     if plan.job["training.device"] == "cpu":
         cpu.use_cpu()

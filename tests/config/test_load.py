@@ -1,0 +1,92 @@
+import pytest
+
+from oellm.config.foreign import FOREIGN_KEYS
+from oellm.config.load import job_from_arguments, load_job
+from oellm.config.schema import KEYS, TITAN_KEYS
+from oellm.errors import UserError
+from tests.support.jobs import write_job
+from tests.support.ranks import plan_for
+
+
+@pytest.fixture
+def job_file(tmp_path):
+    return write_job(tmp_path / "job.toml", {"training.steps": 7, "model.rope_theta": 5.0})
+
+
+@pytest.mark.parametrize(
+    ("flags", "key", "value"),
+    [
+        ([], "training.steps", 7),
+        (["--training.steps=1e4"], "training.steps", 10_000),
+        (["--training.seq-len", "64"], "training.seq_len", 64),
+        (["--compile.enable"], "compile.enable", True),
+        (["--checkpoint.no-enable"], "checkpoint.enable", False),
+        (["--checkpoint.enable", "False"], "checkpoint.enable", False),
+        (["--checkpoint.extra_steps", "3", "5"], "checkpoint.extra_steps", [3, 5]),
+        (["--compile.components=model,loss"], "compile.components", ["model", "loss"]),
+        (["--model.rope_theta=None"], "model.rope_theta", None),
+    ],
+)
+def test_flags_beat_the_file_wherever_they_stand(job_file, flags, key, value):
+    assert load_job(job_file, flags)[key] == job_from_arguments([*flags, str(job_file)])[key] == value
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b"[training\n", "not valid TOML.*line 1"),
+        (b"training = 3\n", r"must be a table, headed \[training\]"),
+        (b"steps = 3\n", "Did you mean training.steps"),
+        (b"[training]\nseq_len = 2\nseq-len = 3\n", "set twice"),
+        (b"[training]\nsteps = true\n", "must be a whole number"),
+        (b"[optimizer]\nlr = nan\n", "must be a number"),
+        (b"[job]\ndescription = '\xe9'\n", "line 2: this is not UTF-8"),
+        (b"format_version = 99\n", "newer oellm"),
+    ],
+)
+def test_a_faulty_file_is_refused(job_file, text, message):
+    job_file.write_bytes(text)
+    with pytest.raises(UserError, match=message):
+        load_job(job_file)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_that_windows_saved(job_file, encoding):
+    job_file.write_bytes("[training]\r\nsteps = 3\r\n".encode(encoding))
+    assert load_job(job_file)["training.steps"] == 3
+
+
+def test_a_resolved_job_reads_back_as_itself(tiny_job, tmp_path):
+    job = plan_for(tiny_job({"data.eos_id": "None"})).job
+    (tmp_path / "frozen.toml").write_text(job.to_toml())
+    again = plan_for(tmp_path / "frozen.toml").job
+    assert (again.values, again.warnings) == (job.values, [])
+
+
+def other_value(key):
+    if key.choices:
+        return next(choice for choice in key.choices if choice != key.default)
+    others = {"bool": not key.default, "int": 3, "float": 0.37, "str": "other", "list[str]": ["other"]}
+    return others.get(key.kind, [["other"]])
+
+
+def test_a_bypassed_key_of_torchtitan_is_inert_at_its_default_and_reported_otherwise(tmp_path):
+    asks_for_what_we_do = {"job.config_file", "metrics.disable_color_printing", "checkpoint.last_save_model_only"}
+    read_as_ours = {"model.hf_assets_path", "lr_scheduler.warmup_steps"}
+    defaults = load_job(write_job(tmp_path / "job.toml", {})).values
+    for name in TITAN_KEYS.keys() - KEYS.keys() - read_as_ours:
+        key = FOREIGN_KEYS[name]
+        job = load_job(write_job(tmp_path / "job.toml", {name: key.default}))
+        assert (job.values, job.warnings) == (defaults, []), name
+        if name not in asks_for_what_we_do and len(key.choices) != 1:
+            try:
+                told = " ".join(load_job(write_job(tmp_path / "job.toml", {name: other_value(key)})).warnings)
+            except UserError as error:
+                told = str(error)
+            assert name in told
+
+
+def test_older_names_are_read_as_ours(tmp_path):
+    older = {"model.hf_assets_path": "neox", "lr_scheduler.warmup_steps": 5, "data.dataloader": "BestFitPackedDataset"}
+    job = load_job(write_job(tmp_path / "job.toml", older))
+    assert (job["model.tokenizer_path"], job["lr_scheduler.warm_steps"], job["data.packing"]) == ("neox", 5, "best_fit")

@@ -1,0 +1,51 @@
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from oellm.models.head import Head, row_loss_for_compile, row_loss_in_place
+
+
+def case(dtype=torch.float32):
+    torch.manual_seed(0)
+    head = Head(8, 101).to(dtype)
+    torch.nn.init.normal_(head.weight)
+    labels = torch.randint(101, (3, 17)).masked_fill(torch.rand(3, 17) < 0.3, -100)
+    return head, torch.randn(3, 17, 8, dtype=dtype, requires_grad=True), labels
+
+
+@pytest.mark.parametrize("row_loss", [row_loss_in_place, row_loss_for_compile])
+@pytest.mark.parametrize("chunk_tokens", [1, 16, 1000])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-2)])
+def test_the_fused_loss_and_its_gradients_are_the_plain_ones(row_loss, chunk_tokens, dtype, tolerance):
+    head, hidden, labels = case(dtype)
+    head.row_loss, head.chunk_tokens = row_loss, chunk_tokens
+    plain = functional.cross_entropy(head(hidden).float().flatten(0, 1), labels.flatten(), reduction="sum")
+    fused = head(hidden, labels)
+    torch.testing.assert_close(fused, plain)
+    gradients = [torch.autograd.grad(loss / 3, [hidden, head.weight]) for loss in (fused, plain)]
+    torch.testing.assert_close(*gradients, atol=tolerance, rtol=tolerance)
+    with torch.no_grad():
+        assert head(hidden, labels) == fused
+
+
+def test_the_full_logits_never_exist():
+    head, hidden, labels = case()
+    head.chunk_tokens, sizes = 10, []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **options or {})
+            sizes.append(result.numel())
+            return result
+
+    with Watch():
+        head(hidden, labels).backward()
+    assert max(sizes) == 10 * 101
+
+
+def test_a_batch_without_labels_has_no_loss_and_no_gradient():
+    head, hidden, labels = case()
+    loss = head(hidden, torch.full_like(labels, -100))
+    loss.backward()
+    assert loss == 0 and not hidden.grad.any() and not head.weight.grad.any()

@@ -1,0 +1,58 @@
+"""Each workaround is still needed: without it, TorchTitan fails in the way that it cures."""
+
+import importlib.util
+import json
+import logging
+import sys
+
+import pytest
+import torch
+
+from oellm.titan import cpu, key_table, loop
+from tests.support.commands import run
+from tests.support.ranks import RankError, on_ranks, plan_for, train, work
+
+
+def test_the_committed_key_table_is_torchtitans():
+    assert json.loads(key_table.TABLE.read_text()) == dict(key_table.describe_keys()), (
+        "run `python -m oellm.titan.key_table`"
+    )
+
+
+@pytest.mark.skipif(importlib.util.find_spec("triton") is not None, reason="Triton is installed")
+def test_torchtitan_needs_triton_and_the_stand_in_does_not_stay():
+    assert "No module named 'triton'" in run([sys.executable, "-c", "import torchtitan.train"], code=1).stderr
+    assert "torchtitan" in sys.modules and "triton" not in sys.modules
+
+
+def without_cpu_support():
+    cpu.use_cpu = lambda: None
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+def test_torchtitan_assumes_cuda(tiny_job):
+    with pytest.raises(RankError, match=r"(?i)cuda|nvidia"):
+        train(tiny_job(), prepare=without_cpu_support)
+
+
+def habits(plan, cured):
+    """How long TorchTitan's loop sleeps, and what it warns of."""
+    import time
+
+    import torchtitan.train
+
+    slept, warnings = [], []
+    torchtitan.train.time = type("Time", (), {"perf_counter": time.perf_counter, "sleep": slept.append})
+    if not cured:
+        loop.skip_closing_sleep, loop.concerns_user = lambda: None, lambda record: True
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: warnings.append(record.getMessage())
+    logging.getLogger().addHandler(handler)
+    work(plan)
+    return sum(slept), " ".join(warnings)
+
+
+@pytest.mark.parametrize("cured", [False, True])
+def test_torchtitan_sleeps_at_the_end_and_warns_of_what_we_do_not_use(tiny_job, cured):
+    ((seconds, warnings),) = on_ranks(1, habits, plan_for(tiny_job({"training.steps": 1})), cured)
+    assert (seconds, "Peak flops undefined" in warnings) == ((0, False) if cured else (2, True))

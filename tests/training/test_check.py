@@ -1,0 +1,48 @@
+import pytest
+
+from oellm.errors import UserError
+from tests.support.commands import oellm, oellm_json, refusal
+from tests.support.ranks import plan_for
+
+
+def test_check_describes_the_job_and_writes_no_run(tiny_job, tmp_path):
+    facts = oellm_json("check", tiny_job(), "--nproc", 2, "--optimizer.lr=0.5")
+    assert (facts["ranks"], facts["tokens"], facts["config"]["optimizer"]["lr"]) == (2, 6 * 12 * 32, 0.5)
+    assert "2 rank(s) x 3 micro-batch(es) x 2 rows" in oellm("check", tiny_job(), "--nproc", 2).stdout
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_mistake_is_one_line_that_names_the_file_and_the_key(tiny_job):
+    job = tiny_job({"training.stpes": 3})
+    assert refusal("check", job) == f"error: {job}: unknown key training.stpes. Did you mean training.steps?\n"
+
+
+@pytest.mark.parametrize(
+    ("settings", "ranks", "message"),
+    [
+        ({"training.steps": "many"}, 1, 'training.steps must be a whole number, not "many"'),
+        ({"optimizer.steps": 3}, 1, "Did you mean training.steps"),
+        ({"data.chunks_dir": "/no/such/tokens"}, 1, "data.chunks_dir cannot be read.*/no/such/tokens"),
+        ({"model.tokenizer_path": "/no/such/tokenizer"}, 1, "model.tokenizer_path cannot be read"),
+        ({"model.tokenizer_path": None}, 1, "model.tokenizer_path is not set"),
+        ({"model.vocab_size": 200}, 1, "vocabulary of 200, but .* holds the token id 256"),
+        ({}, 4, "global_batch_size = 12 does not divide.*multiple of 8"),
+        ({"model.flavor": "125m"}, 1, "Did you mean 125M"),
+        ({"model.n_kv_heads": 3}, 1, "must be a multiple of model.n_kv_heads"),
+        ({"model.head_dim": 7}, 1, "must be even"),
+        ({"parallelism.data_parallel_replicate_degree": 2}, 3, r"3 rank\(s\)"),
+        ({"job.dump_folder": "/dev/null/run"}, 1, "/dev/null is not a folder"),
+        ({"compile.components": ["all"]}, 1, "may hold model and loss"),
+        ({"activation_checkpoint.selective_ac_option": "0"}, 1, 'must be "op" or a count'),
+    ],
+)
+def test_mistakes_are_refused_before_any_work(tiny_job, settings, ranks, message):
+    with pytest.raises(UserError, match=message):
+        plan_for(tiny_job(settings), ranks=ranks)
+
+
+def test_a_folder_with_other_files_of_our_names_is_left_alone(tiny_job, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/config.toml").write_text("mine")
+    with pytest.raises(UserError, match="no oellm run wrote it"):
+        plan_for(tiny_job())

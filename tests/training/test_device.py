@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from oellm.config.load import load_job
+from oellm.errors import UserError
+from oellm.training.device import granted_gpus, likely_cause, settle_device, usable_gpus
+from tests.support.commands import refusal
+
+IN_IMAGE = {"APPTAINER_CONTAINER": "titan.sif"}
+without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU that works")
+
+
+@without_gpu
+def test_a_job_that_cannot_use_its_gpus_fails_before_any_work(tiny_job, tmp_path):
+    message = refusal("train", tiny_job(), env={"SLURM_GPUS_ON_NODE": 4})
+    assert "SLURM_GPUS_ON_NODE=4" in message and "Likely cause" in message
+    assert not (tmp_path / "run").exists()
+
+
+@without_gpu
+def test_only_the_user_chooses_cpus_over_gpus(tiny_job, monkeypatch):
+    with pytest.raises(UserError, match="torch cannot use a GPU"):
+        usable_gpus(load_job(tiny_job({"training.device": "cuda"})))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    with pytest.raises(UserError, match="CUDA_VISIBLE_DEVICES=0,1"):
+        usable_gpus(load_job(tiny_job()))
+    assert usable_gpus(load_job(tiny_job({"training.device": "cpu"}))) == 0
+
+
+@pytest.mark.parametrize(
+    ("variables", "has_gpus"),
+    [
+        ({}, False),
+        ({"CUDA_VISIBLE_DEVICES": ""}, False),
+        ({"CUDA_VISIBLE_DEVICES": "-1", "SLURM_GPUS_ON_NODE": "0"}, False),
+        ({"CUDA_VISIBLE_DEVICES": "0"}, True),
+        ({"SLURM_JOB_GPUS": "0"}, True),
+    ],
+)
+def test_which_variables_grant_gpus(variables, has_gpus):
+    assert bool(granted_gpus(variables)) == has_gpus
+
+
+@pytest.mark.parametrize(
+    ("torch_cuda", "driver", "variables", "cause"),
+    [
+        ("13.0", None, IN_IMAGE, "--nv"),
+        ("13.0", 12020, IN_IMAGE, "driver is too old: it runs CUDA 12.2"),
+        (None, 13000, IN_IMAGE, "built for CPUs only"),
+        ("12.8", 12020, {"CUDA_VISIBLE_DEVICES": "7"}, 'CUDA_VISIBLE_DEVICES="7"'),
+    ],
+)
+def test_the_likely_cause_is_named(torch_cuda, driver, variables, cause):
+    assert cause in likely_cause(torch_cuda, driver, variables)
+
+
+@pytest.mark.parametrize(("on_gpus", "expected"), [(True, ("bfloat16", True)), (False, ("float32", False))])
+def test_defaults_follow_the_device(tiny_job, on_gpus, expected):
+    job = load_job(tiny_job())
+    settle_device(job, on_gpus)
+    assert (job["training.mixed_precision_param"], job["compile.enable"]) == expected
