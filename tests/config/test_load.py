@@ -66,7 +66,7 @@ def test_a_resolved_job_reads_back_as_itself(tiny_job, tmp_path):
 def other_value(key):
     if key.choices:
         return next(choice for choice in key.choices if choice != key.default)
-    others = {"bool": not key.default, "int": 3, "float": 0.37, "str": "other", "list[str]": ["other"]}
+    others = {"bool": not key.default, "int": 37, "float": 0.37, "str": "other", "list[str]": ["other"]}
     return others.get(key.kind, [["other"]])
 
 
