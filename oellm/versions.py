@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 import sys
 from importlib import metadata
@@ -9,7 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from oellm import __version__
-from oellm.files import read_json
+from oellm.files import read_record
+
+IMAGE_RECORD = Path(sys.prefix).parent / "oellm-image.json"  # Beside the image's Python environment.
+DEV_VARIABLE = "OELLM_DEV"  # Names the working copy that lies over the image's package.
 
 
 def installed_packages() -> dict[str, str]:
@@ -17,9 +21,8 @@ def installed_packages() -> dict[str, str]:
 
 
 def image_record() -> dict[str, Any] | None:
-    """The build writes it beside the image's Python environment. None outside an image."""
-    path = Path(sys.prefix).parent / "oellm-image.json"
-    return read_json(path) if path.is_file() else None
+    """None outside an image."""
+    return read_record(IMAGE_RECORD) if IMAGE_RECORD.is_file() else None
 
 
 def versions() -> dict[str, Any]:
@@ -29,4 +32,4 @@ def versions() -> dict[str, Any]:
             found[name] = metadata.version(name)
         except metadata.PackageNotFoundError:
             found[name] = None
-    return {**found, "image": image_record()}
+    return {**found, "image": image_record(), "dev": os.environ.get(DEV_VARIABLE)}

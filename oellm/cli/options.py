@@ -13,6 +13,7 @@ job_arguments = click.argument(
     "arguments", nargs=-1, type=click.UNPROCESSED, metavar="CONFIG [--section.key=value ...]"
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value and nothing else.")
+cluster_option = click.option("--cluster", help="A profile's name or file. Default: CLUSTER, else this machine's.")
 COUNT = click.IntRange(min=1)
 
 

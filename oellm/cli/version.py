@@ -20,6 +20,6 @@ def command(as_json: bool) -> None:
         print_json(found)
         return
     image = found.pop("image") or {"image": "none"}
-    image.pop("format_version", None)
-    for name, value in {**found, **image}.items():
+    dev = found.pop("dev")
+    for name, value in {**image, **found, **({"dev": dev} if dev else {})}.items():
         click.echo(f"{name:15} {value or 'not installed'}")

@@ -1,0 +1,41 @@
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+import click
+
+from oellm import console
+from oellm.cli.options import cluster_option
+from oellm.cluster.image.build import IMAGES, build_image
+from oellm.cluster.image.sif import open_image
+from oellm.cluster.profile import load_profile
+from oellm.cluster.stacks import STACKS
+from oellm.config.cluster_paths import read_cluster_paths
+
+PATH = click.Path(path_type=Path)
+
+
+@click.command("build")
+@cluster_option
+@click.option("--stack", type=click.Choice(list(STACKS)), help="Default: the profile's.")
+@click.option("--base", type=PATH, help="A SIF or a root file system of Debian 12, in place of the registry's.")
+@click.option("--output", type=PATH, default=".", help="The folder for the image. Default: this one.")
+def command(cluster: str | None, stack: str | None, base: Path | None, output: Path) -> None:
+    """Build a cluster's image without root, and point titan.sif at it.
+
+    \b
+    Example:
+      oellm build --cluster juwels
+    """
+    began, profile = time.monotonic(), load_profile(cluster)
+    read_cluster_paths(profile.name).export()
+    link = build_image(profile, output.expanduser().absolute(), stack, base and base.expanduser())
+    image = open_image(profile, str(link))
+    console.note(
+        f"{link}: {image.path.stat().st_size / 1e6:,.0f} MB, content {image.labels['digest'][:12]}, "
+        f"in {time.monotonic() - began:.0f} s."
+    )
+    if older := [path for path in image.path.parent.glob(f"{link.stem}-*.sif") if path != image.path]:
+        size = sum(path.stat().st_size for path in older) / 1e9
+        console.note(f"{IMAGES}/ has {len(older)} older image(s), {size:.1f} GB. Remove those that no run needs.")

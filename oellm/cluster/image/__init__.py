@@ -1,0 +1,1 @@
+"""Building an image, and reading what one holds."""

@@ -1,0 +1,179 @@
+"""Build an image in three steps, of which two are cached: Debian, the locked stack, and oellm itself."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import platform
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from oellm import console
+from oellm.cluster.assets import ASSETS
+from oellm.cluster.image import definition
+from oellm.cluster.image.apptainer import Builder, require_program
+from oellm.cluster.image.package import build_wheel, revision
+from oellm.cluster.image.wheels import fetch_wheels
+from oellm.cluster.profile import Profile
+from oellm.cluster.stacks import STACKS, Stack, read_lock
+from oellm.errors import RunError, UserError
+from oellm.files import aside, locked, sha256_file, sha256_json, sync, user_cache
+
+DEFAULT_LINK = "titan.sif"
+IMAGES = "images"
+_INSTALL_SCRIPT = ASSETS / "containers/install.sh"
+_LOCAL_HEADER = "Bootstrap: localimage\nFrom: below\n"
+
+
+def build_image(profile: Profile, folder: Path, stack_name: str | None = None, base: Path | None = None) -> Path:
+    """Returns the cluster's link in `folder`. It leads to a file that no later build touches."""
+    stack = STACKS[stack_name or profile.stack]
+    _check_architecture(profile, stack)
+    if base and not base.exists():
+        raise UserError(f"The base {base} does not exist. Give a SIF or a root file system of Debian 12.")
+    program, cache = require_program(profile), user_cache() / "images"
+    cache.mkdir(parents=True, exist_ok=True)
+    (folder / IMAGES).mkdir(parents=True, exist_ok=True)
+    with locked(cache / "lock"):
+        for leftover in cache.glob(".build-*"):  # Of a build that was killed.
+            shutil.rmtree(leftover, ignore_errors=True)
+        image = _Build(profile, stack, program, cache).image(folder / IMAGES, base)
+    link = folder / definition.image_name(profile.name)
+    _point(link, image)
+    _point(folder / DEFAULT_LINK, link)
+    return link
+
+
+def _check_architecture(profile: Profile, stack: Stack) -> None:
+    if profile.architecture not in stack.architectures:
+        others = " or ".join(name for name, s in STACKS.items() if profile.architecture in s.architectures)
+        remedy = f"Use STACK={others}." if others else "Build on Linux, for x86_64 or aarch64."
+        raise UserError(f"The stack {stack.name} does not exist for {profile.architecture}. {remedy}")
+    if platform.machine() != profile.architecture:
+        raise UserError(
+            f"{profile.name} is {profile.architecture}, and this machine is {platform.machine()}. Build on that "
+            f"cluster or on another {profile.architecture} machine, and copy {definition.image_name(profile.name)}."
+        )
+
+
+def _point(link: Path, target: Path) -> None:
+    if link.is_file() and not link.is_symlink():  # An image that the user copied here.
+        kept = link.parent / IMAGES / f"{link.stem}-copied-{sha256_file(link)[:12]}.sif"
+        link.replace(kept)
+        console.note(f"The file that was {link} is now {kept}.")
+    draft = aside(link)
+    draft.symlink_to(os.path.relpath(target, link.parent))
+    draft.replace(link)
+
+
+class _Build:
+    def __init__(self, profile: Profile, stack: Stack, program: str, cache: Path) -> None:
+        self._profile, self._stack, self._cache = profile, stack, cache
+        self._lock, self._revision = stack.lock(profile.architecture), revision()
+        log = cache / "build.log"
+        log.unlink(missing_ok=True)
+        self._builder = Builder(program, log, self._revision.time)
+
+    def image(self, folder: Path, base: Path | None) -> Path:
+        layer, text = self._layer(base.absolute() if base else self._base()), self._definition()
+        with self._context(layer) as context:
+            stage = context / definition.STAGE
+            wheel = build_wheel(stage / "package")
+            shutil.copytree(ASSETS / "entrypoints", stage / "entrypoints", copy_function=shutil.copyfile)
+            record = {**definition.labels(self._profile, self._stack), "commit": self._revision.commit}
+            (stage / "labels").write_text(json.dumps(record))
+            inputs = sha256_json([_identity(layer), sha256_file(wheel), text, record, self._profile.compression])
+            image = folder / definition.image_name(self._profile.name).replace(".sif", f"-{inputs[:12]}.sif")
+            if image.exists():
+                console.note("The image is up to date.")
+                return image
+            console.note("Adding oellm, testing and packing.")
+            text = re.sub(r"^Bootstrap:.*\nFrom:.*\n", _LOCAL_HEADER, text, count=1, flags=re.M)
+            _publish(self._builder.build(text, context, self._profile.compression), image)
+        return image
+
+    def _definition(self) -> str:
+        """The committed file where there is one for this profile, so that an edit to it takes effect."""
+        rendered = definition.render_definition(self._profile, self._stack)
+        committed = ASSETS / "containers" / f"{self._profile.name}.def"
+        text = committed.read_text() if committed.exists() else ""
+        return text if rendered[rendered.index("%labels") : rendered.index("%help")] in text else rendered
+
+    def _base(self) -> Path:
+        def make(context: Path) -> Path:
+            console.note(f"Fetching {definition.DEBIAN_IMAGE}.")
+            try:
+                return self._builder.build(definition.REGISTRY_HEADER, context, "zstd")
+            except RunError as error:
+                header = _bootstrap_header(error)
+            console.note("No registry gave it. Bootstrapping Debian instead.")
+            return self._builder.build(header, context, "zstd")
+
+        return self._cached("base", [definition.DEBIAN_IMAGE, self._profile.architecture], None, make)
+
+    def _layer(self, base: Path) -> Path:
+        def make(context: Path) -> Path:
+            wheels = context / definition.STAGE / "wheels"
+            wheels.mkdir()
+            for wheel in fetch_wheels(read_lock(self._lock), self._profile.architecture, self._cache / "wheels"):
+                (wheels / wheel.name).symlink_to(wheel)
+            console.note(f"Installing the {self._stack.name} stack. This takes minutes, and is cached.")
+            return self._builder.build(_LOCAL_HEADER + definition.STACK_SECTIONS, context, "zstd")
+
+        key = [_identity(base), sha256_file(self._lock), sha256_file(_INSTALL_SCRIPT)]
+        return self._cached(self._stack.name, key, base, make)
+
+    def _cached(self, kind: str, key: object, below: Path | None, make: Callable[[Path], Path]) -> Path:
+        """One file of each kind is kept for an architecture: nothing but a build reads them."""
+        prefix = f"{kind}-{self._profile.architecture}"
+        path = self._cache / f"{prefix}-{sha256_json(key)[:12]}.sif"
+        if not path.exists():
+            with self._context(below) as context:
+                _publish(make(context), path)
+            for older in set(self._cache.glob(f"{prefix}-*.sif")) - {path}:
+                older.unlink()
+        return path
+
+    @contextlib.contextmanager
+    def _context(self, below: Path | None) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=self._cache, prefix=".build-") as name:
+            stage = Path(name, definition.STAGE)
+            stage.mkdir()
+            shutil.copyfile(_INSTALL_SCRIPT, stage / "install.sh")
+            shutil.copyfile(self._lock, stage / "requirements.txt")
+            if below:
+                Path(name, "below").symlink_to(below)
+            yield Path(name)
+
+
+def _identity(path: Path) -> list[object]:
+    """Changes when an image, or the packages of a root file system, do."""
+    packages = path / "var/lib/dpkg/status"
+    status = (packages if packages.is_file() else path).stat()
+    return [str(path), status.st_size, status.st_mtime_ns]
+
+
+def _bootstrap_header(registry_error: RunError) -> str:
+    script = shutil.which("debootstrap", path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin")
+    default = re.search(r'^DEF_MIRROR="(.+)"', Path(script).read_text(), re.M) if script else None
+    mirror = os.environ.get("OELLM_DEBIAN_MIRROR") or (default and default[1])
+    if not script or not mirror:
+        raise RunError(
+            f"{registry_error}\nNo registry gave {definition.DEBIAN_IMAGE}, and debootstrap is not here to make one. "
+            f"Run `apptainer pull base.sif docker://{definition.DEBIAN_IMAGE}` elsewhere, and build with BASE=base.sif."
+        )
+    return f"Bootstrap: debootstrap\nOSVersion: {definition.DEBIAN_SUITE}\nMirrorURL: {mirror}\n"
+
+
+def _publish(built: Path, path: Path) -> None:
+    draft = aside(path)
+    try:
+        shutil.move(built, draft)
+        sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,70 @@
+"""Find an image and read its labels, without Apptainer: some login nodes cannot run it."""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+from oellm.cluster.image.definition import LABEL_PREFIX, image_name
+from oellm.cluster.profile import LOCAL, Profile
+from oellm.cluster.workspace import workspace
+from oellm.errors import UserError
+
+_HEADER = struct.Struct("<32x10s46xqq")  # magic, and the count and offset of the descriptors
+_DESCRIPTOR = struct.Struct("<i?12xqq")  # type, is used, offset, size
+_DESCRIPTOR_BYTES = 585
+_JSON_OBJECT = 0x4006
+_MOST_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Image:
+    path: Path  # With every link resolved, so a later build cannot change what it means.
+    labels: dict[str, str]
+
+
+def image_path(profile: Profile, chosen: str | None = None) -> Path:
+    """`chosen`, else `CONTAINER`, else the cluster's own; looked for here and then in the workspace."""
+    chosen = chosen or os.environ.get("CONTAINER")
+    names = [chosen] if chosen else [image_name(profile.name), *(["titan.sif"] * (profile.name == LOCAL))]
+    candidates = [folder / os.path.expanduser(name) for name in names for folder in (Path.cwd(), workspace())]
+    return next((path for path in candidates if path.exists()), candidates[0])
+
+
+def open_image(profile: Profile, chosen: str | None = None) -> Image:
+    path = image_path(profile, chosen)
+    if not path.exists():
+        raise UserError(f"There is no image {path}. Run `make build CLUSTER={profile.name}`, or give --image.")
+    try:
+        labels = _read_labels(path)
+    except (struct.error, ValueError, KeyError, TypeError, AttributeError, OverflowError):
+        raise UserError(f"{path} is not a whole SIF. Build or copy it again.") from None
+    ours = {key[len(LABEL_PREFIX) :]: value for key, value in labels.items() if key.startswith(LABEL_PREFIX)}
+    if not {"architecture", "stack", "digest", "commit"} <= ours.keys():
+        raise UserError(f"{path} is not an image of oellm. Run `make build CLUSTER={profile.name}`.")
+    return Image(path.resolve(), ours)
+
+
+def _read_labels(path: Path) -> dict[str, str]:
+    if path.is_dir():  # A sandbox, for sites that cannot mount a SIF.
+        file = path / ".singularity.d/labels.json"
+        return json.loads(file.read_bytes()) if file.exists() else {}
+    labels: dict[str, str] = {}
+    with path.open("rb") as sif:
+        magic, count, offset = _HEADER.unpack(sif.read(_HEADER.size))
+        if not magic.startswith(b"SIF_MAGIC") or not 0 <= offset <= _MOST_BYTES:
+            raise ValueError
+        sif.seek(offset)
+        table = sif.read(min(max(count, 0) * _DESCRIPTOR_BYTES, _MOST_BYTES))
+        for number in range(count):
+            kind, is_used, start, size = _DESCRIPTOR.unpack_from(table, number * _DESCRIPTOR_BYTES)
+            if is_used and not 0 <= start <= start + size <= path.stat().st_size:
+                raise ValueError
+            if is_used and kind == _JSON_OBJECT:
+                sif.seek(start)
+                document = json.loads(sif.read(min(size, _MOST_BYTES)))
+                labels.update(document.get("data", {}).get("attributes", {}).get("labels", {}))
+    return labels
