@@ -42,7 +42,7 @@ def _facts(plan: Plan) -> dict[str, Any]:
     for source in sources.values():
         source["epochs"] = source["rows"] / source["rows_per_epoch"]
     return {
-        "parameters": plan.shape.parameters,
+        "parameters": plan.parameters,
         "ranks": plan.ranks,
         "tokens": end.rows * job["training.seq_len"],
         "resumes_from_step": start.step,
@@ -55,7 +55,7 @@ def _describe(plan: Plan, facts: dict[str, Any]) -> list[str]:
     rows, local = job["training.global_batch_size"], job["training.local_batch_size"]
     tied = "tied" if shape.enable_weight_tying else "untied"
     lines = [
-        f"model     {job['model.name']} {job['model.flavor']}: {shape.parameters:,} parameters",
+        f"model     {job['model.name']} {job['model.flavor']}: {plan.parameters:,} parameters",
         f"          {shape.n_layers} layers, dim {shape.dim}, {shape.n_heads} heads ({shape.n_kv_heads} KV) of "
         f"{shape.head_dim}, FFN {shape.hidden_dim}, vocabulary {shape.vocab_size:,}, {tied}",
         f"batch     {rows} rows of {job['training.seq_len']} tokens = {plan.ranks} rank(s) x "

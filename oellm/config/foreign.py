@@ -18,7 +18,6 @@ _TITAN_OELLM_DEFAULTS: dict[str, dict[str, Any]] = {
     "training": {"debug_moe_force_load_balance": False},
     "parallelism": {"enable_compiled_autograd": False},
     "compile": {"mode": "default"},
-    "checkpoint": {"initial_step": -1},
     "data": {
         "best_fit_buffer_size": 32,
         "bfp_cache_dir": "",
@@ -26,12 +25,7 @@ _TITAN_OELLM_DEFAULTS: dict[str, dict[str, Any]] = {
         "seq_len": 2048,
     },
     "lr_scheduler": {"lr_min_ratio": 0.0, "stable_decay_ratio": 0.0},
-    "model": {
-        "moe_enabled": False,
-        "moe_inter_dim": 768,
-        "use_flex_attn": False,
-        "attn_mask_type": "causal",
-    },
+    "model": {"use_flex_attn": False, "tie_embedding": False, "qk_norm_scale_mode": "scalar"},
 }
 _LOADERS = {
     "MMapDataset": "concat",
@@ -79,13 +73,19 @@ _HARMLESS = {
     "data.local_batch_size": "training.local_batch_size decides",
     "data.seq_len": "training.seq_len decides",
     "checkpoint.export_dtype": "checkpoints keep float32 weights",
-    "quantize.": "no model converter is in use",
+    "quantize.": "only the converter quantize.linear.float8 is supported",
+    "model.use_flex_attn": "model.attn_mask_type alone chooses the kernel",
+    "parallelism.disable_loss_parallel": "the fused loss always splits the vocabulary",
+    "activation_checkpoint.preserve_rng_state": "it is preserved wherever a model can draw random numbers",
 }
 _REMEDIES = {
     "lr_scheduler.scheduler_type": 'Use "universal", and pick a curve with main_decay_type or cooldown_type.',
     "lr_scheduler.decay_ratio": "Use lr_scheduler.cooldown_ratio.",
     "lr_scheduler.decay_type": "Use lr_scheduler.main_decay_type or cooldown_type.",
     "lr_scheduler.stable_decay_ratio": "Use lr_scheduler.main_decay_ratio.",
+    "parallelism.context_parallel_degree": "Context parallelism cannot be shown to be right yet. Remove the key.",
+    "checkpoint.load_step": "Branch from that step with checkpoint.initial_load_path and a new job.dump_folder.",
+    "checkpoint.enable_first_step_checkpoint": "Add 1 to checkpoint.extra_steps.",
     "training.dataset": "Run `oellm tokenize` and set data.chunks_dir.",
     "training.dataset_path": "Run `oellm tokenize` and set data.chunks_dir.",
 }
@@ -96,6 +96,10 @@ def absorb(job: Job, name: str, value: Any) -> None:
     is_default = value == FOREIGN_KEYS[name].default
     if name == "data.dataloader":
         _choose_packing(job, value)
+    elif name == "model.tie_embedding":
+        _tie(job, value)
+    elif name == "model.use_flex_attn" and job["model.attn_mask_type"] == "block_causal":
+        return
     elif name in _RENAMED:
         _rename(job, name, value, is_default)
     elif is_default or value in _ALREADY_SO.get(name, ()) or name == "job.config_file":
@@ -115,6 +119,14 @@ def _choose_packing(job: Job, loader: str) -> None:
     # Titan-OELLM's launcher sets both paths, and the loader's name picks the one that is read.
     if job["data.chunks_dir"] and job["data.data_prefix"]:
         job["data.chunks_dir" if loader == "MMapDataset" else "data.data_prefix"] = []
+
+
+def _tie(job: Job, tied: bool) -> None:
+    """Titan-OELLM has this key for gpt_plus, and ours for qwen3_custom. Its dumps list both."""
+    if job["model.name"] == "gpt_plus" and not job["model.enable_weight_tying"]:
+        job["model.enable_weight_tying"] = tied
+    elif tied and job["model.name"] != "gpt_plus":
+        raise job.error("model.tie_embedding", "is a key of gpt_plus. Use model.enable_weight_tying.")
 
 
 def _rename(job: Job, name: str, value: Any, is_default: bool) -> None:

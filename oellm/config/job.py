@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
+import functools
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from oellm.config.key import NONE
+from oellm.config.key import NONE, Key
 from oellm.config.schema import KEYS
 from oellm.errors import UserError
 from oellm.files import FORMAT_VERSION
@@ -17,6 +18,7 @@ from oellm.files import FORMAT_VERSION
 class Job:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.keys = dict(KEYS)  # A plug-in adds its own. Until then, `values` holds them unchecked.
         self.values: dict[str, Any] = {name: copy.deepcopy(key.default) for name, key in KEYS.items()}
         self.origins: dict[str, str] = {}  # Only the keys that the user wrote.
         self.warnings: list[str] = []
@@ -35,6 +37,35 @@ class Job:
         prefix = f"{section}."
         return {name[len(prefix) :]: value for name, value in self.values.items() if name.startswith(prefix)}
 
+    def declare(self, key: Key) -> None:
+        """Check the value that a plug-in's key was given, or fill its default in."""
+        value = self.values.get(key.name, key.default)
+        if isinstance(value, (int, float)) and key.kind == "str":  # A flag's type was a guess.
+            value = str(value)
+        try:
+            self.values[key.name] = key.parse([value]) if isinstance(value, str) else key.convert(value)
+        except ValueError as error:
+            raise self.error(key.name, str(error)) from None
+        self.keys[key.name] = key
+
+    def make_paths_absolute(self) -> None:
+        """The tokenizer is left alone: it may be a name on the hub."""
+        for name, key in self.keys.items():
+            if key.path and self[name] and name != "model.tokenizer_path":
+                is_one = isinstance(self[name], str)
+                paths = [str(Path(path).expanduser().absolute()) for path in ([self[name]] if is_one else self[name])]
+                self[name] = paths[0] if is_one else paths
+
+    def paths(self) -> list[Path]:
+        """Every file or folder that the job reads or writes. A prefix of token files gives its folder."""
+        values = [self[name] for name, key in self.keys.items() if key.path and name != "model.tokenizer_path"]
+        values += [source["path"] for source in self["data.sources"]]
+        if self["model.tokenizer_path"] and Path(self["model.tokenizer_path"]).expanduser().exists():
+            values.append(self["model.tokenizer_path"])
+        names = [name for value in values if value for name in ([value] if isinstance(value, str) else value)]
+        paths = [Path(name).expanduser().absolute() for name in names]
+        return list(dict.fromkeys(path.parent if Path(f"{path}.idx").exists() else path for path in paths))
+
     def error(self, name: str, problem: str) -> UserError:
         return UserError(self._about(name, problem))
 
@@ -43,23 +74,28 @@ class Job:
 
     def warn_if_changed(self, name: str, reason: str) -> None:
         """For a key that other settings leave without effect."""
-        if self[name] != KEYS[name].default:
+        if self[name] != self.keys[name].default:
             self.warn(name, f"has no effect {reason}.")
 
     def _about(self, name: str, problem: str) -> str:
         return f"{self.origins.get(name, self.path)}: {name} {problem}"
 
-    def tables(self) -> dict[str, dict[str, Any]]:
-        return {section: self.section(section) for section in (name.split(".")[0] for name in self.values)}
+    def tables(self) -> dict[str, Any]:
+        return _nested(self.values)
 
     def to_toml(self) -> str:
         """A job file that reads back as these settings."""
-        tables = {
-            section: {
-                name: NONE if value is None else value
-                for name, value in table.items()
-                if value is not None or KEYS[f"{section}.{name}"].default is not None
-            }
-            for section, table in self.tables().items()
+        values = {
+            name: NONE if value is None else value
+            for name, value in self.values.items()
+            if value is not None or self.keys[name].default is not None
         }
-        return tomli_w.dumps({"format_version": FORMAT_VERSION, **tables})
+        return tomli_w.dumps({"format_version": FORMAT_VERSION, **_nested(values)})
+
+
+def _nested(values: dict[str, Any]) -> dict[str, Any]:
+    tables: dict[str, Any] = {}
+    for name, value in values.items():
+        *sections, leaf = name.split(".")
+        functools.reduce(lambda table, section: table.setdefault(section, {}), sections, tables)[leaf] = value
+    return tables

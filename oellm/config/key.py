@@ -44,6 +44,7 @@ class Key:
     maximum: float | None = None
     above: float | None = None
     below: float | None = None
+    path: bool = False  # It names files or folders.
     columns: tuple[Key, ...] = ()  # The keys of each table, for the kind "tables".
 
     def convert(self, value: Any) -> Any:
@@ -69,6 +70,8 @@ class Key:
             return None
         if self.kind == "tables":
             raise ValueError("can be set in the job file only.")
+        if self.kind == "any":
+            return _TRUTH.get(text.lower(), _number(text))
         if self.kind in ("paths", "list[str]"):
             return self.convert([item for item in text.split(",") if item])
         if self.kind == "list[int]":
@@ -125,6 +128,8 @@ def _as_kind(kind: str, value: Any) -> Any:
     if kind == "paths":
         paths = _as_kind("list[str]", [value] if isinstance(value, str) else value)
         return [path for path in paths if path]
+    if kind == "any":
+        return value
     if kind == "weights":
         return {name: _as_kind("float", weight) for name, weight in _as_kind("table", value).items()}
     if isinstance(value, list) and (kind == "tables" or kind.startswith("list[")):

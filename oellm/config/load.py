@@ -16,7 +16,7 @@ from oellm.files import require_known_format
 
 COMMAND_LINE = "command line"
 _ALL_KEYS = {**foreign.FOREIGN_KEYS, **KEYS}
-_SECTIONS = {name.rsplit(".", depth)[0] for name in _ALL_KEYS for depth in (1, 2, 3)}
+_SECTIONS = {name.rsplit(".", depth)[0] for name in _ALL_KEYS for depth in (1, 2, 3)} | {"plugin"}
 
 
 def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
@@ -34,10 +34,10 @@ def job_from_arguments(arguments: Sequence[str]) -> Job:
     job.origins = {**dict.fromkeys(written, str(job.path)), **dict.fromkeys(flags, COMMAND_LINE)}
     written.update(flags)
     for name, value in written.items():
-        if name in KEYS:
-            job[name] = value
+        if name not in foreign.FOREIGN_KEYS:
+            job.values[name] = value
     for name, value in written.items():
-        if name not in KEYS:
+        if name in foreign.FOREIGN_KEYS:
             foreign.absorb(job, name, value)
     return job
 
@@ -46,6 +46,8 @@ def _find_key(name: str, origin: str) -> Key:
     if name in _ALL_KEYS:
         return _ALL_KEYS[name]
     section, _, leaf = name.rpartition(".")
+    if section == "plugin":
+        return Key(name, "any", None)
     misplaced = [known for known in KEYS if known.endswith(f".{leaf}")]
     siblings = {known.rpartition(".")[2] for known in KEYS if known.rpartition(".")[0] == section}
     if misplaced:
@@ -115,6 +117,8 @@ def _take_words(key: Key, words: list[str], waiting: list[str]) -> list[str]:
         words.append(waiting.pop(0) if waiting and waiting[0].lower() in ("true", "false") else "true")
     elif not words and waiting and not waiting[0].startswith("--"):
         words.append(waiting.pop(0))
+    if not words and key.kind == "any":
+        words.append("true")
     if not words:
         raise ValueError(f"needs a value, as in --{key.name}=VALUE.")
     return words

@@ -1,80 +1,172 @@
-"""Named model shapes. Torch-free, so that a login node can size a job."""
+"""Named model shapes, and the job keys that override them."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, fields, replace
+import math
+from dataclasses import fields
+from typing import Any
 
 from oellm.config.job import Job
+from oellm.config.key import show
+from oellm.config.schema import KEYS
 from oellm.errors import suggestion
+from oellm.models.shape import Shape
 
-
-@dataclass(frozen=True)
-class Shape:
-    """Each field is also the key `model.<field>`."""
-
-    dim: int
-    n_layers: int
-    n_heads: int
-    n_kv_heads: int
-    head_dim: int
-    hidden_dim: int
-    rope_theta: float = 1e6
-    enable_weight_tying: bool = False
-    vocab_size: int = 151936
-    qk_norm: bool = True
-    norm_eps: float = 1e-6
-    depth_init: bool = True
-
-    @property
-    def _block_matrix_parameters(self) -> int:
-        attention = 2 * self.dim * self.head_dim * (self.n_heads + self.n_kv_heads)
-        return attention + 3 * self.dim * self.hidden_dim
-
-    @property
-    def parameters(self) -> int:
-        """A tied matrix counts once."""
-        norms = 2 * self.dim + (2 * self.head_dim if self.qk_norm else 0)
-        embeddings = self.vocab_size * self.dim * (1 if self.enable_weight_tying else 2)
-        return self.n_layers * (self._block_matrix_parameters + norms) + self.dim + embeddings
-
-    def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward. By convention attention gets no discount for being causal."""
-        matrices = self.n_layers * self._block_matrix_parameters + self.vocab_size * self.dim
-        return 6 * matrices + 12 * self.n_layers * self.n_heads * self.head_dim * seq_len
-
-
-# Titan-OELLM's names, at the shapes that it declares. From 1.7B up they are not Qwen's published shapes.
-FLAVORS = {
-    "debugmodel": Shape(128, 2, 2, 2, 64, 512, rope_theta=1e4),
-    "125M": Shape(512, 18, 4, 4, 128, 2048),
-    "125M768": Shape(768, 12, 12, 6, 64, 3072, rope_theta=5e5, enable_weight_tying=True),
-    "130Msci": Shape(576, 18, 9, 9, 64, 2304, rope_theta=5e5, enable_weight_tying=True, vocab_size=50432),
-    "0.5B": Shape(896, 24, 14, 2, 64, 4864),
-    "0.6B": Shape(1024, 28, 16, 8, 128, 3072),
-    "1.7B": Shape(1536, 28, 12, 2, 128, 8960),
-    "1.7Bsci": Shape(2048, 24, 32, 32, 64, 8192),
-    "4B": Shape(2560, 36, 20, 4, 128, 13824),
-    "8B": Shape(3584, 36, 28, 4, 128, 18944),
-    "14B": Shape(5120, 40, 40, 8, 128, 13824),
-    "32B": Shape(5120, 64, 40, 8, 128, 27648),
+SHAPE_KEYS = tuple(field.name for field in fields(Shape))
+_MOE_KEYS = tuple(name for name in SHAPE_KEYS if name.startswith("moe_") and name != "moe_enabled")
+_GATE_KEYS = tuple(name for name in SHAPE_KEYS if name.startswith("attn_gate_") and name != "attn_gate_type")
+_SCALING_KEYS = ("rope_low_freq_factor", "rope_high_freq_factor", "rope_original_max_position_embeddings")
+_OWN_KEYS = {
+    "qwen3_custom": ("qk_norm", "moe_enabled", *_MOE_KEYS),
+    "gpt_plus": SHAPE_KEYS[SHAPE_KEYS.index("qk_norm_type") :],
 }
+_TITAN_OELLM_DEFAULTS = {"moe_enabled": False, "moe_inter_dim": 768}  # Its files list them for every model.
+_TIED = {"enable_weight_tying": True}
+
+
+def _qwen3(*sizes: int, **others: Any) -> dict[str, Any]:
+    names = ("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "hidden_dim")
+    common = {"vocab_size": 151936, "rope_theta": 1e6, "norm_eps": 1e-6, "qk_norm": True}
+    return {**common, **dict(zip(names, sizes)), **others}
+
+
+def _experts(number: int, width: int) -> dict[str, Any]:
+    routing = {"moe_top_k": 8, "moe_score_func": "softmax", "moe_route_norm": True, "moe_score_before_experts": False}
+    sizes = {"moe_num_experts": number, "moe_inter_dim": width, "moe_num_shared_experts": 0}
+    return {"moe_enabled": True, **sizes, **routing}
+
+
+def _gpt_plus(*sizes: int, multiple: int = 128, **others: Any) -> dict[str, Any]:
+    common = {"vocab_size": 50432, "rope_theta": 5e5, "norm_eps": 1e-5, "multiple": multiple}
+    switches = {name: KEYS[f"model.{name}"].default for name in _OWN_KEYS["gpt_plus"]}
+    return {**common, **switches, **dict(zip(("dim", "n_layers", "n_heads", "n_kv_heads"), sizes)), **others}
+
+
+FLAVORS = {
+    "qwen3_custom": {
+        # Titan-OELLM's names, at the shapes that it declares. From 1.7B up they are not Qwen's published shapes.
+        "debugmodel": _qwen3(128, 2, 2, 2, 64, 512, rope_theta=1e4),
+        "125M": _qwen3(512, 18, 4, 4, 128, 2048),
+        "125M768": _qwen3(768, 12, 12, 6, 64, 3072, rope_theta=5e5, **_TIED),
+        "130Msci": _qwen3(576, 18, 9, 9, 64, 2304, rope_theta=5e5, vocab_size=50432, **_TIED),
+        "0.5B": _qwen3(896, 24, 14, 2, 64, 4864),
+        "0.6B": _qwen3(1024, 28, 16, 8, 128, 3072),
+        "1.7B": _qwen3(1536, 28, 12, 2, 128, 8960),
+        "1.7Bsci": _qwen3(2048, 24, 32, 32, 64, 8192),
+        "4B": _qwen3(2560, 36, 20, 4, 128, 13824),
+        "8B": _qwen3(3584, 36, 28, 4, 128, 18944),
+        "14B": _qwen3(5120, 40, 40, 8, 128, 13824),
+        "32B": _qwen3(5120, 64, 40, 8, 128, 27648),
+        "debugmodel_moe": _qwen3(256, 8, 16, 8, 128, 1024, vocab_size=50432, **_experts(64, 512)),
+        "600M-A60M": _qwen3(512, 16, 8, 4, 128, 2048, **_experts(32, 512)),
+        "30BA3B": _qwen3(2048, 48, 32, 4, 128, 6144, **_experts(128, 768)),
+        "235BA22B": _qwen3(4096, 94, 64, 4, 128, 12288, rope_theta=5e6, **_experts(128, 1536)),
+        # As published.
+        "Qwen3-0.6B": _qwen3(1024, 28, 16, 8, 128, 3072, **_TIED),
+        "Qwen3-1.7B": _qwen3(2048, 28, 16, 8, 128, 6144, **_TIED),
+        "Qwen3-4B": _qwen3(2560, 36, 32, 8, 128, 9728, **_TIED),
+        "Qwen3-8B": _qwen3(4096, 36, 32, 8, 128, 12288),
+        "Qwen3-14B": _qwen3(5120, 40, 40, 8, 128, 17408),
+        "Qwen3-32B": _qwen3(5120, 64, 64, 8, 128, 25600),
+        "Qwen3-30B-A3B": _qwen3(2048, 48, 32, 4, 128, 6144, **_experts(128, 768)),
+        "Qwen3-235B-A22B": _qwen3(4096, 94, 64, 4, 128, 12288, **_experts(128, 1536)),
+    },
+    "gpt_plus": {
+        "debugmodel": _gpt_plus(128, 6, 8, multiple=256),
+        "debugmodel_flex_attn": _gpt_plus(128, 6, 8, multiple=256, attn_mask_type="block_causal"),
+        "ref130M": _gpt_plus(512, 22, 4, **_TIED),
+        "cc50M": _gpt_plus(256, 16, 2, **_TIED),
+        "cc150M": _gpt_plus(512, 20, 4, **_TIED),
+        "cc330M": _gpt_plus(769, 24, 6, **_TIED),  # Titan-OELLM declares 769.
+        "cc600M": _gpt_plus(1024, 28, 8, **_TIED),
+        "cc950M": _gpt_plus(1280, 30, 10, **_TIED),
+        "cc1.4B": _gpt_plus(1536, 32, 12, **_TIED),
+        "cc2B": _gpt_plus(1792, 34, 14, **_TIED),
+        "125M": _gpt_plus(512, 18, 4),
+        "0.25B": _gpt_plus(768, 18, 6),
+        "0.5B": _gpt_plus(1024, 24, 8),
+        "1B": _gpt_plus(1280, 36, 10),
+        "1.8B": _gpt_plus(2048, 26, 16, 8),
+        "8B": _gpt_plus(4096, 32, 32, 8, multiple=1024),
+        "70B": _gpt_plus(8192, 80, 64, 8, multiple=4096),
+        "405B": _gpt_plus(16384, 126, 128, 8, multiple=4096),
+    },
+}
+
+
+def flavor_shape(name: str, flavor: str, **overrides: Any) -> Shape:
+    values = {**FLAVORS[name][flavor], **overrides}
+    if name == "gpt_plus":
+        width = _mlp_width(values["dim"], values.pop("multiple"), values["mlp_layers"], values["mlp_activation"])
+        derived = {"n_kv_heads": values["n_heads"], "head_dim": values["dim"] // values["n_heads"], "hidden_dim": width}
+        values = {**derived, **values}
+    if values.get("moe_bias_rate"):
+        values.setdefault("moe_aux_loss_coeff", 0.0)
+    return Shape(name, **values)
+
+
+def _mlp_width(dim: int, multiple: int, layers: int, activation: str) -> int:
+    """The width at which an MLP has about the parameters of a two-layer SwiGLU of width 4 * dim."""
+    plain = math.ceil(4 * dim / multiple) * multiple
+    if (layers, activation) == (2, "swiglu"):
+        return plain
+    branches = 2 if activation == "swiglu" else 1
+    a, b, c = branches * (layers - 2), (branches + 1) * dim, 3 * dim * plain  # a * width**2 + b * width = c
+    width = int((math.sqrt(b * b + 4 * a * c) - b) / (2 * a) if a else c / b)
+    multiple = 128 if dim > 2048 else 64
+    return math.ceil(width / multiple) * multiple
 
 
 def resolve_shape(job: Job, tokenizer_vocab_size: int) -> Shape:
     """The flavor under the keys that the user wrote. Fills the other shape keys of `job` in."""
-    flavor = job["model.flavor"]
-    if flavor not in FLAVORS:
-        hint = suggestion(flavor, FLAVORS)
-        raise job.error("model.flavor", f'must be one of {", ".join(FLAVORS)}, not "{flavor}".{hint}')
-    keys = job.section("model")
-    written = {field.name: keys[field.name] for field in fields(Shape) if keys[field.name] is not None}
-    shape = replace(FLAVORS[flavor], **{"vocab_size": tokenizer_vocab_size, **written})
+    name, flavor, keys = job["model.name"], job["model.flavor"], job.section("model")
+    if flavor not in FLAVORS[name]:
+        known, hint = ", ".join(FLAVORS[name]), suggestion(flavor, FLAVORS[name])
+        raise job.error("model.flavor", f'must be one of {known} for {name}, not "{flavor}".{hint}')
+    (other,) = FLAVORS.keys() - {name}
+    for key in _OWN_KEYS[other]:
+        if _is_changed(job, key):
+            raise job.error(f"model.{key}", f"= {show(keys[key])} is a key of {other}, not of {name}. Remove it.")
+    own = [key for key in SHAPE_KEYS if key != "name" and key not in _OWN_KEYS[other]]
+    written = {key: keys[key] for key in own if keys[key] is not None}
+    shape = flavor_shape(name, flavor, **{"vocab_size": tokenizer_vocab_size, **written})
+    _check(job, shape)
+
+    for is_idle, idle_keys, reason in (
+        (not shape.moe_enabled, _MOE_KEYS, "without model.moe_enabled"),
+        (shape.attn_gate_type == "none", _GATE_KEYS, "without model.attn_gate_type"),
+        (shape.attn_gate_type in ("scalar", "elementwise_dense"), ("attn_gate_lowrank_dim",), "on a full-rank gate"),
+        (shape.rope_scaling_factor == 1, _SCALING_KEYS, "while model.rope_scaling_factor is 1"),
+        (shape.moe_enabled, ("hidden_dim",), "on experts, whose width is model.moe_inter_dim"),
+    ):
+        for key in set(idle_keys).intersection(own) if is_idle else ():
+            own.remove(key)
+            if _is_changed(job, key):
+                job.warn(f"model.{key}", f"has no effect {reason}.")
+            job[f"model.{key}"] = KEYS[f"model.{key}"].default
+    for key in own:
+        job[f"model.{key}"] = getattr(shape, key)
+    return shape
+
+
+def _is_changed(job: Job, key: str) -> bool:
+    return job[f"model.{key}"] not in (KEYS[f"model.{key}"].default, _TITAN_OELLM_DEFAULTS.get(key))
+
+
+def _check(job: Job, shape: Shape) -> None:
     if shape.n_heads % shape.n_kv_heads:
         raise job.error(
             "model.n_heads", f"= {shape.n_heads} must be a multiple of model.n_kv_heads = {shape.n_kv_heads}."
         )
-    if shape.head_dim % 2:
-        raise job.error("model.head_dim", f"= {shape.head_dim} must be even: RoPE rotates pairs of channels.")
-    for name, value in asdict(shape).items():
-        job[f"model.{name}"] = value
-    return shape
+    if shape.head_dim % 2 or not shape.head_dim:
+        raise job.error("model.head_dim", f"= {shape.head_dim} must be even and above 0: RoPE rotates pairs.")
+    if shape.rope_high_freq_factor <= shape.rope_low_freq_factor:
+        raise job.error("model.rope_high_freq_factor", "must be above model.rope_low_freq_factor.")
+    if not shape.moe_enabled:
+        return
+    if shape.moe_top_k > shape.moe_num_experts:
+        raise job.error(
+            "model.moe_top_k", f"= {shape.moe_top_k} must be at most model.moe_num_experts = {shape.moe_num_experts}."
+        )
+    if shape.moe_top_k == 1 and shape.moe_route_norm:
+        job.warn("model.moe_route_norm", "gives a single expert the weight 1, so the loss cannot train the router.")

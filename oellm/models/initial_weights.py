@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Union
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+from oellm.models.shards import local, own_region
 
 # Each block of rows has a stream of its own, so a rank draws only the blocks that its shard touches.
-BLOCK_VALUES = 1 << 18
+BLOCK_VALUES = 1 << 16
 _WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.")
 
 
@@ -21,6 +23,10 @@ _WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.")
 class Normal:
     std: float
     cut_at_stds: float | None = None
+
+
+# A distribution, a constant, or a function that returns the whole tensor and draws no random numbers.
+Rule = Union[Normal, float, Callable[[], Tensor]]
 
 
 def plain_name(name: str) -> str:
@@ -31,24 +37,29 @@ def plain_name(name: str) -> str:
 
 
 @torch.no_grad()
-def fill(parameter: Tensor, rule: Normal | float, seed: int, name: str) -> None:
-    local, offset = parameter, (0,) * parameter.ndim
-    if isinstance(parameter, DTensor):
-        local = parameter.to_local()
-        _, offset = compute_local_shape_and_global_offset(parameter.shape, parameter.device_mesh, parameter.placements)
-    if not isinstance(rule, Normal):
-        local.fill_(rule)
+def fill(parameter: Tensor, rule: Rule, seed: int, name: str) -> None:
+    own, region = local(parameter), own_region(parameter)
+    if not own.numel():
         return
-    if not local.numel():
+    if isinstance(rule, Normal):
+        _fill_normal(own, region, tuple(parameter.shape), rule, f"{seed}/{name}")
+    elif callable(rule):
+        own.copy_(rule()[region])
+    else:
+        own.fill_(rule)
+
+
+def _fill_normal(own: Tensor, region: tuple[slice, ...], size: tuple[int, ...], rule: Normal, key: str) -> None:
+    first, end = region[0].start, region[0].stop
+    if len(size) > 2 and math.prod(size[1:]) > BLOCK_VALUES:  # A rank may hold a few rows of each of many experts.
+        for index in range(first, end):
+            _fill_normal(own[index - first], region[1:], size[1:], rule, f"{key}/{index}")
         return
-    block_rows = max(1, BLOCK_VALUES // math.prod(parameter.shape[1:]))
-    own_columns = tuple(slice(start, start + size) for start, size in zip(offset[1:], local.shape[1:]))
-    first, end = offset[0], offset[0] + len(local)
+    block_rows = max(1, BLOCK_VALUES // math.prod(size[1:]))
     for start in range(first - first % block_rows, end, block_rows):
-        shape = (min(block_rows, len(parameter) - start), *parameter.shape[1:])
-        block = _draw(rule, shape, f"{seed}/{name}/{start}")
+        block = _draw(rule, (min(block_rows, size[0] - start), *size[1:]), f"{key}/{start}")
         low, high = max(start, first), min(start + block_rows, end)
-        local[low - first : high - first] = torch.from_numpy(block[(slice(low - start, high - start), *own_columns)])
+        own[low - first : high - first].copy_(torch.from_numpy(block[(slice(low - start, high - start), *region[1:])]))
 
 
 def _draw(rule: Normal, shape: tuple[int, ...], key: str) -> np.ndarray:

@@ -2,48 +2,86 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
 
 from oellm.config.job import Job
+from oellm.models.decoder import Decoder
 from oellm.models.head import row_loss_for_compile
-from oellm.models.qwen3 import Qwen3
+from oellm.models.moe import MoE
+from oellm.models.shards import local
 
 
 def compiles(job: Job, component: str) -> bool:
     return job["compile.enable"] and component in job["compile.components"]
 
 
-def apply_compile(model: Qwen3, job: Job) -> None:
+def mixtures(module: nn.Module) -> list[MoE]:
+    return [child for child in module.modules() if isinstance(child, MoE)]
+
+
+def apply_compile(model: Decoder, job: Job) -> None:
     """Block by block: they share one graph, and FSDP's hooks stay outside it."""
     options: dict[str, Any] = {"backend": job["compile.backend"], "fullgraph": True}
+
+    def compile_children(parent: nn.Module) -> None:
+        """Routed experts stay eager: their sizes depend on the data, and they may have FSDP's hooks."""
+        for name, child in list(parent.named_children()):
+            if mixtures(child):
+                compile_children(child)
+            elif not (isinstance(parent, MoE) and child is parent.experts):
+                parent.register_module(name, torch.compile(child, **options))  # type: ignore[arg-type]
+
     if compiles(job, "model"):
-        for name, block in model.layers.items():
-            model.layers[name] = torch.compile(block, **options)  # type: ignore[assignment]
-    if compiles(job, "loss"):
+        compile_children(model.layers)
+    if compiles(job, "loss") and model.output is not None:
         model.output.row_loss = torch.compile(row_loss_for_compile, dynamic=False, **options)
 
 
-def apply_fsdp(model: Qwen3, mesh: DeviceMesh, job: Job) -> None:
+def apply_fsdp(model: Decoder, mesh: DeviceMesh, expert_mesh: DeviceMesh | None, job: Job) -> None:
     precision = MixedPrecisionPolicy(
         param_dtype=getattr(torch, job["training.mixed_precision_param"]),
         reduce_dtype=getattr(torch, job["training.mixed_precision_reduce"]),
         cast_forward_inputs=False,  # The RoPE table stays in float32.
     )
     policy = job["parallelism.fsdp_reshard_after_forward"]
-    options: dict[str, Any] = {"mesh": mesh, "mp_policy": precision}
+    # A pipeline would gather the weights again for each of its micro-batches.
+    reshards = policy == "always" or (policy == "default" and job["parallelism.pipeline_parallel_degree"] == 1)
+
+    def shard(modules: Any, mesh: DeviceMesh, reshards: bool) -> None:
+        placement = _placement(mesh.size(mesh.ndim - 1))
+        fully_shard(
+            modules, mesh=mesh, mp_policy=precision, reshard_after_forward=reshards, shard_placement_fn=placement
+        )
+
     # A tied matrix must be in one group. That is the root's, which stays gathered for the whole pass.
     if not model.shape.enable_weight_tying:
-        fully_shard(model.tok_embeddings, reshard_after_forward=policy != "never", **options)
-        fully_shard([model.norm, model.output], reshard_after_forward=policy == "always", **options)
+        if model.tok_embeddings is not None:
+            shard(model.tok_embeddings, mesh, reshards)
+        if model.output is not None:
+            shard([model.norm, model.output], mesh, policy == "always")
     for block in model.layers.values():
-        fully_shard(block, reshard_after_forward=policy != "never", **options)
-    fully_shard(model, **options)
+        for moe in mixtures(block) if expert_mesh else ():
+            shard(moe.experts, expert_mesh, reshards)  # type: ignore[arg-type]
+        shard(block, mesh, reshards)
+    shard(model, mesh, False)
     for module in model.modules():
         if isinstance(module, FSDPModule):
-            # The loss is divided by the global token count already, so ranks sum their gradients.
+            # Ranks sum their gradients. The step divides them by the global batch's targets.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
+
+
+def _placement(shards: int) -> Callable[[nn.Parameter], Shard | None]:
+    def place(parameter: nn.Parameter) -> Shard | None:
+        """With fewer experts than ranks, splitting them by number would leave most ranks only padding."""
+        size = local(parameter).shape
+        return Shard(1) if len(size) == 3 and size[0] % shards and not size[1] % shards else None
+
+    return place

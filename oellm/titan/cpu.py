@@ -42,3 +42,6 @@ def use_cpu() -> None:
         namespace["device_type"] = "cpu"
         if "device_module" in namespace:
             namespace["device_module"] = device_module
+    # Experts are fed through a Triton kernel. TorchTitan ships a twin for CPUs, and never chooses it.
+    kernels = vars(importlib.import_module("torchtitan.models.moe.kernels"))
+    kernels["fill_indices_wrapper"] = kernels["fill_indices_cpu"]

@@ -15,6 +15,11 @@ def build_job_config(job: Job) -> JobConfig:
     values["checkpoint.enable"] = False  # Keeps TorchTitan's manager idle; the trainer puts ours in its place.
     values["comm.save_traces_folder"] = "logs"
     values["comm.save_traces_file_prefix"] = "nccl-trace-rank-"
+    values["checkpoint.async_mode"] = "disabled"
+    # A plug-in may draw random numbers, and a recomputed block must draw the same.
+    values["activation_checkpoint.preserve_rng_state"] = bool(job["job.plugin"])
+    # A router's choices turn on small differences. The list is a copy, because TorchTitan edits it.
+    values["quantize.linear.float8.filter_fqns"] = [*job["quantize.linear.float8.filter_fqns"], "router.gate"]
     config = JobConfig()
     for name, value in values.items():
         *sections, leaf = name.split(".")

@@ -14,6 +14,7 @@ _IDLE_WARNINGS = (
     "ENV[TORCH_NCCL_ASYNC_ERROR_HANDLING] = 1 ",  # torchrun set it, not the user.
     "DTensor random operators may not have complete support",  # Our weights are not drawn by DTensor.
     "DTensor manual_seed() may not have complete support",
+    "Pipeline Parallel loss is not visible",  # Our first rank has every figure.
     "Set timeout is now only supported for either nccl or gloo",  # For a mesh that never communicates.
 )
 

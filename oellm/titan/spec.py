@@ -1,4 +1,4 @@
-"""The `TrainSpec` through which TorchTitan's `Trainer` builds our parts."""
+"""The `TrainSpec` through which TorchTitan's `Trainer` builds our parts, and splits the model its way."""
 
 from __future__ import annotations
 
@@ -7,64 +7,77 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torchtitan.components.optimizer import build_optimizers
-from torchtitan.distributed import ParallelDims
+from torch.distributed.tensor.parallel import parallelize_module
 from torchtitan.distributed.activation_checkpoint import apply_ac
-from torchtitan.models.llama3.infra.parallelize import _op_sac_save_list
+from torchtitan.distributed.expert_parallel import ExpertParallel
+from torchtitan.distributed.pipeline_parallel import pipeline_llm
+from torchtitan.models.llama4.infra.parallelize import _op_sac_save_list
 from torchtitan.protocols.train_spec import TrainSpec, register_train_spec
 
 from oellm.config.job import Job
-from oellm.models.flavors import Shape
-from oellm.models.qwen3 import Qwen3
-from oellm.models.sharding import apply_compile, apply_fsdp, compiles
+from oellm.models.decoder import Decoder
+from oellm.models.sharding import apply_compile, apply_fsdp, compiles, mixtures
+from oellm.models.tensor_parallel import apply_tensor_parallel
+from oellm.titan.meshes import Meshes
+from oellm.training.device import uses_grouped_product
 
 
 @dataclass
 class _ModelArgs:
-    shape: Shape
+    n_layers: int
+    parameters: int
+    flops_per_token: int
 
     def update_from_config(self, job_config: Any) -> None:
         """The shape is resolved before the launch."""
 
     def get_nparams_and_flops(self, model: nn.Module, seq_len: int) -> tuple[int, int]:
         # TorchTitan's own count leaves a tied matrix out of the FLOPs.
-        return self.shape.parameters, self.shape.flops_per_token(seq_len)
+        return self.parameters, self.flops_per_token
 
 
-def _data_parallel_mesh(dims: ParallelDims) -> DeviceMesh:
-    if dims.dp_shard_enabled:
-        return dims.get_mesh(["dp_replicate", "fsdp"] if dims.dp_replicate_enabled else "fsdp")
-    if not dims.dp_replicate_enabled:
-        return dims.world_mesh
-    # TorchTitan hands out no mesh with a dimension of size one.
-    shape, names = (dims.dp_replicate, 1), ("dp_replicate", "fsdp")
-    return init_device_mesh(dims.world_mesh.device_type, shape, mesh_dim_names=names)
+def parallelize(job: Job, model: Decoder, meshes: Meshes, config: Any) -> Decoder:
+    if model.output is not None:
+        model.output.chunk_tokens, model.output.z_loss = job["training.loss_chunk_tokens"], job["training.z_loss"]
+    if meshes.tp_enabled:
+        apply_tensor_parallel(model, meshes.get_mesh("tp"), splits_experts=not meshes.ep_enabled)
+    for moe in mixtures(model):
+        moe.experts.use_grouped_mm = uses_grouped_product(job)
+        if meshes.ep_enabled:
+            parallelize_module(moe.experts, meshes.get_mesh("ep"), ExpertParallel())
+    if config.activation_checkpoint.mode != "none":
+        compiled = compiles(job, "model")
+        apply_ac(
+            model, config.activation_checkpoint, model_compile_enabled=compiled, op_sac_save_list=_op_sac_save_list
+        )
+    apply_compile(model, job)
+    apply_fsdp(model, meshes.for_fsdp("fsdp"), meshes.for_fsdp("efsdp") if meshes.ep_enabled else None, job)
+    return model
 
 
-def register(job: Job, shape: Shape, build_schedulers: Callable[..., Any], metrics: Callable[[], Any]) -> None:
-    def parallelize(model: Qwen3, dims: ParallelDims, config: Any) -> Qwen3:
-        model.output.chunk_tokens = job["training.loss_chunk_tokens"]
-        if config.activation_checkpoint.mode != "none":
-            apply_ac(
-                model,
-                config.activation_checkpoint,
-                model_compile_enabled=compiles(job, "model"),
-                op_sac_save_list=_op_sac_save_list,
-            )
-        apply_compile(model, job)
-        apply_fsdp(model, _data_parallel_mesh(dims), job)
-        return model
+def _pipeline(job: Job, *arguments: Any) -> Any:
+    # The last stage returns its summed loss. TorchTitan divides that by the number of micro-batches.
+    parts = job["training.local_batch_size"] // job["parallelism.pipeline_parallel_microbatch_size"]
+    return pipeline_llm(*arguments[:-1], loss_fn=lambda loss, target: loss * parts)
 
+
+def register(
+    job: Job,
+    parameters: int,
+    flops_per_token: int,
+    model: Callable[[], Decoder],
+    optimizers: Callable[[list[Decoder]], Any],
+    metrics: Callable[[], Any],
+) -> None:
     spec = TrainSpec(
-        model_cls=lambda arguments: Qwen3(shape, job["training.seq_len"], job["debug.seed"]),
-        model_args={job["model.flavor"]: _ModelArgs(shape)},
-        parallelize_fn=parallelize,
-        pipelining_fn=None,
-        build_optimizers_fn=build_optimizers,
-        build_lr_schedulers_fn=lambda optimizers, *_: build_schedulers(optimizers),
+        model_cls=lambda arguments: model(),
+        model_args={job["model.flavor"]: _ModelArgs(job["model.n_layers"], parameters, flops_per_token)},
+        parallelize_fn=lambda *arguments: parallelize(job, *arguments),
+        pipelining_fn=lambda *arguments: _pipeline(job, *arguments),
+        build_optimizers_fn=lambda parts, *_: optimizers(parts),
         build_metrics_processor_fn=lambda *_: metrics(),
-        # The loader needs the checkpoint's cursor, and the loss runs inside the model.
+        # The rate is a function of the step, the loader needs the checkpoint's cursor, and the model has the loss.
+        build_lr_schedulers_fn=lambda *_: None,
         build_dataloader_fn=lambda **_: None,
         build_tokenizer_fn=None,
         build_loss_fn=lambda *_, **__: None,

@@ -6,10 +6,11 @@ so `step-N` is complete unless it was damaged later.
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
-from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +19,33 @@ from oellm.errors import UserError
 from oellm.files import NewerFormatError, aside, read_record, sha256_file, sha256_json, sync, write_record
 
 DESCRIPTION = "checkpoint.json"
+_STEP = re.compile(r"step-[0-9]+")
+UNDESCRIBED = f"{DESCRIPTION} is missing or damaged"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The state of a run, beside its weights and moments."""
+
+    cursor: Cursor = field(default_factory=Cursor)
+    tokens: int = 0
+    schedule_start: int = 0  # The step after which the schedule began.
+    guard: dict[str, Any] = field(default_factory=dict)
+    parent: dict[str, Any] | None = None  # The checkpoint that the run branched from.
 
 
 @dataclass(frozen=True)
 class Saved:
     path: Path
-    cursor: Cursor
-    tokens: int
+    progress: Progress
     settings: dict[str, Any]  # The resolved job, by dotted key.
     identity: dict[str, Any]  # Of the tokenizer and of each source.
+    weights: Mapping[str, Sequence[int]]  # Each parameter's size.
     files: dict[str, dict[str, Any]]
+
+    @property
+    def cursor(self) -> Cursor:
+        return self.progress.cursor
 
     def damage(self, names: Collection[str]) -> str | None:
         for name in names:
@@ -41,7 +59,7 @@ class Saved:
 
 def step_folders(folder: Path) -> list[Path]:
     """The newest first."""
-    paths = [path for path in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
+    paths = [path for path in folder.glob("step-*") if _STEP.fullmatch(path.name)]
     return sorted(paths, key=step_of, reverse=True)
 
 
@@ -53,17 +71,25 @@ def read_saved(path: Path) -> Saved | None:
     """None where the description is missing or damaged."""
     try:
         record = read_record(path / DESCRIPTION)
-        cursor = Cursor.from_record(record["cursor"])
-        saved = Saved(path, cursor, record["tokens"], record["settings"], record["identity"], record["files"])
+        progress = Progress(**{**record["progress"], "cursor": Cursor.from_record(record["progress"]["cursor"])})
+        saved = Saved(path, progress, record["settings"], record["identity"], record["weights"], record["files"])
     except NewerFormatError:
         raise
     except (FileNotFoundError, NotADirectoryError, UserError, KeyError, TypeError):
         return None
-    return saved if record.pop("sha256", None) == sha256_json(record) and cursor.step == step_of(path) else None
+    is_misnamed = _STEP.fullmatch(path.name) and step_of(path) != saved.cursor.step
+    return saved if record.pop("sha256", None) == sha256_json(record) and not is_misnamed else None
 
 
 def newest_saved(folder: Path) -> Saved | None:
     return next(filter(None, map(read_saved, step_folders(folder))), None)
+
+
+def none_is_whole(folder: Path, problems: Mapping[Path, str]) -> UserError:
+    listing = "; ".join(f"{path.name}: {problem}" for path, problem in problems.items())
+    return UserError(
+        f"No checkpoint in {folder} is whole ({listing}). Restore one, or move the folder away to train from the start."
+    )
 
 
 def draft_folder(folder: Path, step: int) -> Path:
@@ -78,7 +104,9 @@ def publish(draft: Saved) -> None:
     record = {key: value for key, value in asdict(draft).items() if key != "path"}
     write_record(draft.path / DESCRIPTION, {**record, "sha256": sha256_json(record)})
     sync(draft.path)
-    draft.path.rename(draft.path.with_name(f"step-{draft.cursor.step}"))
+    if os.path.lexists(final := draft.path.with_name(f"step-{draft.cursor.step}")):
+        set_aside(final)
+    draft.path.rename(final)
     sync(draft.path.parent)
 
 
@@ -94,7 +122,15 @@ def set_aside(path: Path) -> Path:
 
 
 def prune(folder: Path, keep_latest: int, spared_steps: Collection[int]) -> None:
-    """Only checkpoints that we described count, and only they are ever removed."""
-    ours = [path for path in step_folders(folder) if step_of(path) not in spared_steps and read_saved(path)]
-    for path in ours[keep_latest:] if keep_latest else []:
+    """Only checkpoints that are ours, and hold nothing else, count; and only they are ever removed."""
+    paths = [path for path in step_folders(folder) if keep_latest and step_of(path) not in spared_steps]
+    for path in list(filter(_is_expendable, paths))[keep_latest:]:
         shutil.rmtree(path.rename(aside(path)))  # Renamed first: a kill must not leave half a `step-N`.
+
+
+def _is_expendable(path: Path) -> bool:
+    """A step that was an extra one when it was saved stays, whatever the list has become since."""
+    saved = None if path.is_symlink() else read_saved(path)
+    if not saved or saved.cursor.step in saved.settings["checkpoint.extra_steps"]:
+        return False
+    return {file.name for file in path.iterdir()} == {DESCRIPTION, *saved.files}

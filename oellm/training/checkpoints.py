@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import logging
+import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
-from oellm.data.mixing import Cursor
 from oellm.errors import RunError, UserError
 from oellm.files import sync
+from oellm.models.initial_weights import plain_name
+from oellm.models.shards import local
 from oellm.training import checkpoint_folder as folder
-from oellm.training.checkpoint_folder import Saved
-from oellm.training.optimizers import Moments
+from oellm.training.checkpoint_folder import Progress, Saved
+from oellm.training.optimizers import Optimizers
 from oellm.training.plan import Plan
 
 log = logging.getLogger(__name__)
 
 
-def from_every_rank(value: Any) -> list[Any]:
+def from_every_rank(value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
     values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, group)
     return values
 
 
@@ -39,64 +44,131 @@ def on_first_rank(action: Callable[[], Any]) -> Any:
 
 
 class Checkpoints:
-    def __init__(self, plan: Plan, model: nn.Module, optimizers: Any) -> None:
-        self._plan, self._model, self._moments = plan, model, Moments(optimizers)
-        self._folder = plan.run.checkpoints
+    def __init__(self, plan: Plan, parts: Sequence[nn.Module], optimizers: Optimizers) -> None:
+        self._plan, self._parts, self._optimizers = plan, parts, optimizers
+        self._folder, self._last_save = plan.run.checkpoints, time.monotonic()
+        self._in_background: Future[None] | None = None
+        self._group: Any = None
+        if plan.job["checkpoint.enable"] and plan.job["checkpoint.async_mode"] != "disabled":
+            # A group of its own: another thread's collectives must not mix with those of training.
+            timeout = timedelta(seconds=plan.job["comm.train_timeout_seconds"])
+            self._group, self._background = dist.new_group(backend="gloo", timeout=timeout), ThreadPoolExecutor(1)
 
     def is_due(self, step: int) -> bool:
         job = self._plan.job
         return step % job["checkpoint.interval"] == 0 or step in job["checkpoint.extra_steps"]
 
-    def save(self, cursor: Cursor, tokens: int) -> None:
-        job, began = self._plan.job, time.monotonic()
-        draft = folder.draft_folder(self._folder, cursor.step)
-        try:
-            dcp.save(self._state(), checkpoint_id=draft)
-        except CheckpointException as error:
-            cause = next(iter(error.failures.values()))[0]
-            if dist.get_rank() == 0:
-                folder.remove_drafts(self._folder)
-            raise RunError(
-                f"Cannot save step {cursor.step} in {self._folder}: {cause}. Is the disk or the quota full? "
-                "Earlier checkpoints are intact."
-            ) from error
-        own = [*draft.glob(f"__{dist.get_rank()}_*.distcp"), *([draft / ".metadata"] * (dist.get_rank() == 0))]
-        described = from_every_rank({path.name: folder.describe_file(path) for path in own})
-        if dist.get_rank() == 0:
-            sync(self._plan.run.metrics)  # A resumed run has a line for every step before its checkpoint.
-            files = {name: facts for of_rank in described for name, facts in of_rank.items()}
-            folder.publish(Saved(draft, cursor, tokens, job.values, self._plan.identity(), files))
-            folder.prune(self._folder, job["checkpoint.keep_latest_k"], job["checkpoint.extra_steps"])
-        log.info("Saved step %d in %.1f s.", cursor.step, time.monotonic() - began)
+    def is_overdue(self) -> bool:
+        """By this rank's clock."""
+        minutes = self._plan.job["checkpoint.interval_minutes"]
+        return minutes is not None and time.monotonic() - self._last_save >= 60 * minutes
 
-    def resume(self) -> Saved | None:
-        """Load the newest whole checkpoint. With checkpoints there and none whole, refuse to start afresh."""
+    def save(self, progress: Progress) -> None:
+        self.wait()
+        plan, began, step = self._plan, time.monotonic(), progress.cursor.step
+        state = {**self._weights(), **self._optimizers.moments()}
+        if name := next(filter(None, from_every_rank(_first_non_finite(state))), None):
+            raise RunError(
+                f"Training diverged: {name} is not finite after step {step}, so that step was not saved. "
+                "Try a lower optimizer.lr."
+            )
+        path = folder.draft_folder(self._folder, step)
+        draft = Saved(path, progress, plan.job.values, plan.identity(), plan.weights, files={})
+        if self._group is None:
+            self._complete(draft, lambda: dcp.save(state, checkpoint_id=path), began)
+        else:
+            writing: Any = dcp.async_save(state, checkpoint_id=path, process_group=self._group)
+            self._in_background = self._background.submit(self._complete, draft, writing.result, began)
+        self._last_save = time.monotonic()
+
+    def wait(self, block: bool = True) -> None:
+        """Raises what went wrong with a save in the background."""
+        if self._in_background and (block or self._in_background.done()):
+            pending, self._in_background = self._in_background, None
+            pending.result()
+
+    def _complete(self, draft: Saved, write: Callable[[], Any], began: float) -> None:
+        job, rank, step = self._plan.job, dist.get_rank(), draft.cursor.step
+        try:
+            write()
+            own = [*draft.path.glob(f"__{rank}_*.distcp"), *([draft.path / ".metadata"] if rank == 0 else [])]
+            described = from_every_rank({path.name: folder.describe_file(path) for path in own}, self._group)
+            if rank == 0:
+                sync(self._plan.run.metrics)  # A resumed run has a line for every step before its checkpoint.
+                folder.publish(replace(draft, files={name: facts for own in described for name, facts in own.items()}))
+        except (CheckpointException, OSError) as error:
+            cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
+            shutil.rmtree(draft.path, ignore_errors=True)  # Which also makes room for the report of this failure.
+            raise RunError(
+                f"Cannot save step {step} in {self._folder}: {_root_cause(cause)}. Is the disk or the quota full? "
+                "Earlier checkpoints are intact, and the same command resumes from them."
+            ) from error
+        if rank == 0:
+            folder.prune(self._folder, job["checkpoint.keep_latest_k"], job["checkpoint.extra_steps"])
+        log.info("Saved step %d in %.1f s.", step, time.monotonic() - began)
+
+    def load(self) -> Progress:
+        """From the run's newest whole checkpoint; else from the one that it branches from; else from nothing."""
+        plan = self._plan
+        if saved := self._newest_whole():
+            self._read(saved, with_moments=True)
+            log.info("Resumed from %s.", saved.path)
+            return saved.progress
+        if plan.resumes:
+            raise UserError(f"{plan.resumes.path} disappeared while the job was starting.")
+        if plan.parent:
+            if problem := self._damage(plan.parent):
+                raise plan.job.error("checkpoint.initial_load_path", f"is damaged: {problem}. Take another step.")
+            self._read(plan.parent, with_moments=not plan.job["checkpoint.initial_load_model_only"])
+            log.info("Started from %s.", plan.parent.path)
+        return plan.start
+
+    def _newest_whole(self) -> Saved | None:
+        """With checkpoints there and none whole, it refuses to start afresh."""
         damaged: dict[Path, str] = {}
-        saved = None
         for path in on_first_rank(self._candidates):
             saved = folder.read_saved(path)
-            problem: str | None = f"{folder.DESCRIPTION} is missing or damaged"
-            if saved:
-                problem = saved.damage(sorted(saved.files)[dist.get_rank() :: dist.get_world_size()])
-            if not (problem := next(filter(None, from_every_rank(problem)), None)):
-                break
-            damaged[path], saved = problem, None
-        if damaged and not saved:
-            listing = "; ".join(f"{path.name}: {problem}" for path, problem in damaged.items())
-            raise UserError(
-                f"No checkpoint in {self._folder} is whole ({listing}). "
-                "Restore one, or move the folder away to train from the start."
-            )
-        if saved:
-            dcp.load(self._state(), checkpoint_id=saved.path)
-        for path, problem in damaged.items() if dist.get_rank() == 0 else ():
-            log.warning("%s is damaged (%s), and is now %s.", path, problem, folder.set_aside(path).name)
-        return saved
+            if problem := self._damage(saved):
+                damaged[path] = problem
+                continue
+            for path, problem in damaged.items() if dist.get_rank() == 0 else ():
+                log.warning("%s is damaged (%s), and is now %s.", path, problem, folder.set_aside(path).name)
+            return saved
+        if damaged:
+            raise folder.none_is_whole(self._folder, damaged)
+        return None
+
+    def _damage(self, saved: Saved | None) -> str | None:
+        """The ranks share the reading, and all get the same answer."""
+        own_files = sorted(saved.files)[dist.get_rank() :: dist.get_world_size()] if saved else []
+        problem = saved.damage(own_files) if saved else folder.UNDESCRIBED
+        return next(filter(None, from_every_rank(problem)), None)
 
     def _candidates(self) -> list[Path]:
         folder.remove_drafts(self._folder)
         return folder.step_folders(self._folder)
 
-    def _state(self) -> dict[str, Any]:
-        """TorchTitan's layout, with the weights at the top level. They are loaded in place."""
-        return {**get_model_state_dict(self._model), "optimizer": self._moments}
+    def _read(self, saved: Saved, with_moments: bool) -> None:
+        stored = dcp.FileSystemReader(saved.path).read_metadata().state_dict_metadata
+        moments = self._optimizers.empty_moments(stored) if with_moments else {}
+        state = {**self._weights(), **moments}
+        dcp.load(state, checkpoint_id=saved.path)  # Tensors are filled in place.
+        self._optimizers.load_moments({key: state[key] for key in moments})
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {plain_name(name): tensor for part in self._parts for name, tensor in part.state_dict().items()}
+
+
+@torch.no_grad()
+def _first_non_finite(state: dict[str, Any]) -> str | None:
+    """An optimiser can overflow on finite gradients."""
+    tensors = {name: local(value) for name, value in state.items() if isinstance(value, Tensor)}
+    verdicts = {name: tensor.isfinite().all() for name, tensor in tensors.items()}
+    return next((name for name, is_finite in verdicts.items() if not is_finite), None)
+
+
+def _root_cause(error: BaseException) -> str:
+    """torch's writer reports a failed write as a wrong position in its archive."""
+    while not isinstance(error, OSError) and error.__context__:
+        error = error.__context__
+    return error.strerror or str(error) if isinstance(error, OSError) else str(error)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,26 @@ from oellm.config.job import Job
 from oellm.errors import UserError
 
 _OLDEST_DRIVER = {12: 525, 13: 580}  # By CUDA's major version.
+# Dense bf16, from NVIDIA's data sheets, by words of the card's name. The first match counts.
+_PEAK_TFLOPS = {
+    "MIG": None,
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "GH200": 989,
+    "A100": 312,
+    "L40S": 362,
+    "L40": 181,
+}
+
+
+def peak_tflops(device_name: str, job: Job) -> float | None:
+    """None where the card is unknown, or the job does not compute in bf16 alone."""
+    if job["training.mixed_precision_param"] != "bfloat16" or job["model.converters"]:
+        return None
+    return next((peak for name, peak in _PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", device_name)), None)
 
 
 def granted_gpus(environment: Mapping[str, str]) -> str | None:
@@ -95,3 +116,13 @@ def settle_device(job: Job, on_gpus: bool) -> None:
     ):
         if job[name] is None:
             job[name] = for_gpus if on_gpus else for_cpus
+
+
+def uses_grouped_product(job: Job) -> bool:
+    """For a job whose device and shape are settled. That product is always bf16, and needs aligned rows."""
+    if job["model.moe_use_grouped_mm"] is not None:
+        return job["model.moe_use_grouped_mm"]
+    is_aligned = not (
+        job["model.dim"] % 8 or job["model.moe_inter_dim"] // job["parallelism.tensor_parallel_degree"] % 8
+    )
+    return is_aligned and (job["training.device"], job["training.mixed_precision_param"]) == ("cuda", "bfloat16")

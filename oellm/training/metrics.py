@@ -12,8 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
-from oellm.errors import RunError
 from oellm.titan.api import NoColor, build_device_memory_monitor
+from oellm.training.device import peak_tflops
+from oellm.training.guard import Guard
 from oellm.training.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -23,16 +24,15 @@ class StepFigures(NamedTuple):
     step: int
     lr: float
     tokens: int  # Of the whole run so far, padding included.
-    own_valid_tokens: int
-    own_loss_sum: Tensor
-    grad_norm: Tensor
+    values: Tensor  # Loss, gradient norm, targets, z-loss, and whether the update applied.
+    own: Tensor  # This rank's targets and summed loss.
+    routing: Tensor | None  # (layers, experts + 1): the choices of each expert, then the summed balance loss.
 
 
 class Metrics:
     """Stands where TorchTitan expects its `MetricsProcessor`."""
 
     color = NoColor()
-    num_flops_per_token: int  # TorchTitan sets it.
 
     def __init__(self, plan: Plan) -> None:
         self.device_memory_monitor = build_device_memory_monitor()
@@ -51,7 +51,7 @@ class Metrics:
                 folder = plan.run.path / plan.job["metrics.save_tb_folder"]
                 self._board = SummaryWriter(str(folder), purge_step=step + 1)
                 if step == 0:
-                    self._board.add_scalar("model_info/total_parameters", plan.shape.parameters, 0)
+                    self._board.add_scalar("model_info/total_parameters", plan.parameters, 0)
         self._since = time.perf_counter()
 
     def add(self, figures: StepFigures) -> None:
@@ -60,57 +60,77 @@ class Metrics:
     def should_log(self, step: int) -> bool:
         return step == 1 or step % self._plan.job["metrics.log_freq"] == 0
 
-    def flush(self) -> None:
-        """All ranks call this together. It precedes every save, so no checkpoint follows a non-finite step."""
+    def flush(self, guard: Guard) -> None:
+        """All ranks call this together. It precedes every save, so no checkpoint follows a step that ends the run."""
         steps, self._pending = self._pending, []
         if not steps:
             return
-        losses = torch.stack([step.own_loss_sum for step in steps]).double()
-        counts = losses.new_tensor([step.own_valid_tokens for step in steps])
-        worst_rank_loss = losses[-1] / counts[-1].clamp(min=1)
-        sums = torch.stack([losses, counts])
-        dist.all_reduce(sums)
-        dist.all_reduce(worst_rank_loss, dist.ReduceOp.MAX)
-        norms = torch.stack([step.grad_norm for step in steps]).tolist()
+        memory = self.device_memory_monitor.get_peak_stats()
+        self.device_memory_monitor.reset_peak_stats()
+        own_targets, own_loss = steps[-1].own
+        worst = torch.stack([own_loss / own_targets.clamp(min=1), own_loss.new_tensor(memory.max_reserved_gib)])
+        dist.all_reduce(worst, dist.ReduceOp.MAX)
+        worst_rank_loss, memory_gib = worst.tolist()
         seconds = time.perf_counter() - self._since
 
         lines: list[dict[str, Any]] = []
-        for step, (loss_sum, valid_tokens), norm in zip(steps, sums.T.tolist(), norms):
-            if not math.isfinite(loss_sum + norm):
-                self._keep(lines)
-                raise RunError(
-                    f"Training diverged at step {step.step}: the loss is {loss_sum / max(valid_tokens, 1):.4g} "
-                    f"and the gradient norm {norm:.4g}. No checkpoint holds that step. Try a lower optimizer.lr."
-                )
-            line = {"step": step.step, "loss": loss_sum / max(valid_tokens, 1), "lr": step.lr, "grad_norm": norm}
-            lines.append({**line, "tokens": step.tokens, "valid_tokens": int(valid_tokens)})
-        job = self._plan.job
-        rate = len(steps) * job["training.global_batch_size"] * job["training.seq_len"] / seconds
-        lines[-1]["tokens_per_second"] = rate
-        self._keep(lines)
+        try:
+            for step, values in zip(steps, torch.stack([step.values for step in steps]).tolist()):
+                guard.review(step.step, *values[:2])
+                lines.append(self._line(step, *values))
+            lines[-1] |= {**self._speed(len(steps) / seconds), "memory_gib": memory_gib}
+        finally:
+            if self._writes:
+                self._plan.run.append_metrics([{k: _finite_or_none(v) for k, v in line.items()} for line in lines])
         if self._writes:
-            self._show(lines[-1], worst_rank_loss.item(), seconds, len(steps))
+            self._show(lines)
+        if self._board:
+            self._draw(lines, worst_rank_loss, seconds, memory)
+            if (routing := steps[-1].routing) is not None:
+                self._draw_experts(routing, steps[-1].step)
+            self._board.flush()
         self._since, self.data_seconds = time.perf_counter(), 0.0
+
+    def _line(
+        self, step: StepFigures, loss: float, grad_norm: float, targets: float, z_loss: float, applied: float
+    ) -> dict[str, Any]:
+        line = {"step": step.step, "loss": loss, "lr": step.lr, "grad_norm": grad_norm, "tokens": step.tokens}
+        line["valid_tokens"] = int(targets)
+        if not applied:
+            line["skipped"] = True
+        if self._plan.job["training.z_loss"]:
+            line["z_loss"] = z_loss
+        if step.routing is not None and self._writes:
+            loads = _loads(step.routing)
+            line["balance_loss"] = step.routing[:, -1].sum().item() / max(targets, 1) / max(len(loads), 1)
+            line["max_expert_load"] = max((load.max().item() for load in loads.values()), default=0.0)
+        return line
+
+    def _speed(self, steps_per_second: float) -> dict[str, float]:
+        plan = self._plan
+        speed = {"tokens_per_second": steps_per_second * plan.tokens_per_step}
+        if peak := peak_tflops(self.device_memory_monitor.device_name, plan.job):
+            speed["mfu"] = speed["tokens_per_second"] * plan.flops_per_token / (plan.ranks * peak * 1e12)
+        return speed
 
     def close(self) -> None:
         if self._board:
             self._board.close()
 
-    def _keep(self, lines: list[dict[str, Any]]) -> None:
-        if self._writes:
-            self._plan.run.append_metrics(lines)
-
-    def _show(self, line: dict[str, Any], worst_rank_loss: float, seconds: float, steps: int) -> None:
-        memory = self.device_memory_monitor.get_peak_stats()
-        self.device_memory_monitor.reset_peak_stats()
-        total = self._plan.job["training.steps"]
+    def _show(self, lines: list[dict[str, Any]]) -> None:
+        line, total = lines[-1], self._plan.job["training.steps"]
+        if skipped := [str(line["step"]) for line in lines if line.get("skipped")]:
+            log.warning("Skipped the update of step %s.", ", ".join(skipped))
         log.info(
             f"step {line['step']:>{len(str(total))}}/{total}  loss {line['loss']:7.4f}  lr {line['lr']:.2e}  "
             f"grad_norm {line['grad_norm']:6.3f}  {line['tokens_per_second']:,.0f} tokens/s  "
-            f"{memory.max_reserved_gib:.1f} GiB"
+            f"{line['memory_gib']:.1f} GiB" + (f"  MFU {line['mfu']:.1%}" if "mfu" in line else "")
         )
-        if not self._board:
-            return
+
+    def _draw(self, lines: list[dict[str, Any]], worst_rank_loss: float, seconds: float, memory: Any) -> None:
+        assert self._board
+        line, steps = lines[-1], len(lines)
+        skipped = sum(line.get("skipped", False) for line in lines)
         rate_per_rank = line["tokens_per_second"] / self._plan.ranks
         # TorchTitan's tags, which existing dashboards use.
         for tag, value in {
@@ -120,7 +140,7 @@ class Metrics:
             "lr": line["lr"],
             "n_tokens_seen": line["tokens"],
             "throughput(tps)": rate_per_rank,
-            "tflops": rate_per_rank * self.num_flops_per_token / 1e12,
+            "tflops": rate_per_rank * self._plan.flops_per_token / 1e12,
             "time_metrics/end_to_end(s)": seconds / steps,
             "time_metrics/data_loading(s)": self.data_seconds / steps,
             "time_metrics/data_loading(%)": 100 * self.data_seconds / seconds,
@@ -130,6 +150,28 @@ class Metrics:
             "memory/max_reserved(%)": memory.max_reserved_pct,
             "memory/num_alloc_retries": memory.num_alloc_retries,
             "memory/num_ooms": memory.num_ooms,
+            "mfu(%)": 100 * line["mfu"] if "mfu" in line else None,
+            "loss_metrics/z_loss": line.get("z_loss"),
+            "moe/balance_loss": line.get("balance_loss"),
+            "moe/max_load": line.get("max_expert_load"),
+            "skipped_steps": skipped if self._plan.job["training.skip_spikes"] else None,
         }.items():
-            self._board.add_scalar(tag, value, line["step"])
-        self._board.flush()
+            if value is not None:
+                self._board.add_scalar(tag, value, line["step"])
+
+    def _draw_experts(self, routing: Tensor, step: int) -> None:
+        assert self._board
+        for number, load in _loads(routing).items():
+            self._board.add_scalar(f"moe/layer_{number}/max_load", load.max(), step)
+            self._board.add_scalar(f"moe/layer_{number}/min_load", load.min(), step)
+            self._board.add_histogram(f"moe/layer_{number}/load", load, step, bins=16)
+
+
+def _loads(routing: Tensor) -> dict[int, Tensor]:
+    """For each block that has experts, their tokens over an even share."""
+    return {number: choices / choices.mean() for number, choices in enumerate(routing[:, :-1].cpu()) if choices.any()}
+
+
+def _finite_or_none(value: Any) -> Any:
+    """JSON has no NaN."""
+    return value if math.isfinite(value) else None

@@ -4,41 +4,65 @@ from __future__ import annotations
 
 import os
 import platform
+import shutil
+import subprocess
 from dataclasses import asdict
 from typing import Any
 
+from oellm.cluster.assets import IS_CHECKOUT, PACKAGE
 from oellm.data.mixing import Cursor, Timeline
-from oellm.files import read_record, write_record
+from oellm.files import read_record, sha256_file, sha256_json, write_record
+from oellm.training.checkpoint_folder import Progress
 from oellm.training.layout import Layout
 from oellm.training.plan import Plan
 from oellm.training.run_folder import RunFolder, now
-from oellm.versions import installed_packages, versions
+from oellm.versions import image_record, installed_packages, versions
 
 
 def read_allocations(run: RunFolder) -> list[dict[str, Any]]:
     return read_record(run.provenance)["allocations"] if run.provenance.exists() else []
 
 
-def record_allocation(plan: Plan, layout: Layout, start: Cursor, device_name: str) -> dict[str, Any]:
+def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, list[Any]]:
+    return {key: [old.get(key), new.get(key)] for key in {**old, **new} if old.get(key) != new.get(key)}
+
+
+def code_record() -> dict[str, Any]:
+    """The digest is of the package as it runs, so it shows edits that no commit holds."""
+    sources = {str(path.relative_to(PACKAGE)): sha256_file(path) for path in PACKAGE.rglob("*.py")}
+    commit = (image_record() or {}).get("commit")
+    if IS_CHECKOUT and (PACKAGE.parent / ".git").exists() and shutil.which("git"):
+        answer = subprocess.run(["git", "-C", PACKAGE, "rev-parse", "HEAD"], capture_output=True, text=True)
+        commit = answer.stdout.strip() or None
+    return {"commit": commit, "sha256": sha256_json(sources)}
+
+
+def record_allocation(plan: Plan, layout: Layout, start: Progress, hardware: dict[str, Any]) -> dict[str, Any]:
     """Returns the settings that differ from the allocation before, each as [old, new]."""
     earlier, settings = read_allocations(plan.run), plan.job.values
-    before = earlier[-1]["settings"] if earlier else {}
-    changed = {key: [before[key], value] for key, value in settings.items() if before.get(key, value) != value}
+    plugin = {"name": plan.plugin.path.name, "sha256": plan.plugin.digest} if plan.plugin else None
+    changed = differences(earlier[-1]["settings"], settings) if earlier else {}
+    if earlier and earlier[-1]["plugin"] != plugin:
+        changed["plugin"] = [earlier[-1]["plugin"], plugin]
     entry = {
         "allocation": layout.allocation,
         "started": now(),
         **versions(),
+        "code": code_record(),
         "image_file": os.environ.get("APPTAINER_CONTAINER") or os.environ.get("SINGULARITY_CONTAINER"),
         "hardware": {
             "host": platform.node(),
             "machine": platform.machine(),
-            "device": device_name,
+            **hardware,
             "nodes": layout.nodes,
             "ranks": plan.ranks,
         },
         "tokenizer": plan.tokenizer.record(),
         "data": {name: source.summary() for name, source in plan.dataset.sources.items()},
-        "cursor": asdict(start),
+        "plugin": plugin,
+        "parent": start.parent,
+        "cursor": asdict(start.cursor),
+        "schedule_start": start.schedule_start,
         "mix": plan.dataset.mix,
         "changed": changed,
         "settings": settings,

@@ -13,7 +13,8 @@ from typing import Any
 from oellm.data.tokenizer import FILES as TOKENIZER_FILES
 from oellm.data.tokenizer import Tokenizer
 from oellm.errors import UserError
-from oellm.files import FORMAT_VERSION, aside, read_record, write_record, write_text
+from oellm.files import FORMAT_VERSION, aside, read_record, write_bytes, write_record, write_text
+from oellm.training.plugin_file import Plugin
 
 
 def now() -> str:
@@ -65,6 +66,15 @@ class RunFolder:
             if source.is_file():
                 shutil.copyfile(source, draft / name)
         draft.rename(self.tokenizer)
+
+    def plugin_copy(self, name: str, digest: str) -> Path:
+        """Each version that the run has used is kept."""
+        return self.path / "plugin" / digest[:12] / name
+
+    def keep_plugin(self, plugin: Plugin) -> None:
+        copy = self.plugin_copy(plugin.path.name, plugin.digest)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        write_bytes(copy, plugin.source)
 
     def append_metrics(self, lines: list[dict[str, Any]]) -> None:
         with self.metrics.open("a") as file:

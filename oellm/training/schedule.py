@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from oellm.config.job import Job
+from oellm.config.load import COMMAND_LINE
 
 # The share of the way that is left at progress p.
 _REMAINING: dict[str, Callable[[float], float]] = {
@@ -37,6 +38,10 @@ class Phase:
 @dataclass(frozen=True)
 class Schedule:
     phases: tuple[Phase, ...]  # None is empty.
+    start: int = 0  # The step after which it begins: not 0 where loaded weights count as a later step.
+
+    def rate_of_step(self, step: int) -> float:
+        return self.rate(step - 1 - self.start)
 
     def rate(self, finished_updates: int) -> float:
         """The rate of the next update. Past the schedule's end, its last value holds."""
@@ -48,12 +53,27 @@ class Schedule:
         return self.phases[-1].end
 
 
-def build_schedule(job: Job) -> Schedule:
+def settle_steps(job: Job, step: int = 0, tokens: int = 0) -> None:
+    """Turn `training.tokens` into `training.steps`, for a run that has come this far. A flag beats the file."""
+    if job.origins.get("training.steps") == COMMAND_LINE != job.origins.get("training.tokens"):
+        job["training.tokens"] = None
+    if job["training.tokens"] is None:
+        return
+    if job["training.global_batch_size"] < 1:
+        raise job.error("training.tokens", "gives a number of steps only with training.global_batch_size. Set it.")
+    per_step = job["training.global_batch_size"] * job["training.seq_len"]
+    steps = max(1, step - (tokens - job["training.tokens"]) // per_step)
+    if job.origins.get("training.steps") == job.origins["training.tokens"] and job["training.steps"] != steps:
+        raise job.error("training.tokens", f"makes {steps} steps, which is not training.steps. Keep one of them.")
+    job["training.steps"] = steps
+
+
+def build_schedule(job: Job, start: int = 0) -> Schedule:
     keys, peak = job.section("lr_scheduler"), job["optimizer.lr"]
     floor = keys["min_lr_factor"] * peak if keys["lr_min_absolute"] is None else keys["lr_min_absolute"]
     if floor > peak:
         raise job.error("lr_scheduler.lr_min_absolute", f"= {floor} is above optimizer.lr = {peak}. Lower it.")
-    total = keys["lr_steps"] or job["training.steps"]
+    total = keys["lr_steps"] or max(1, job["training.steps"] - start)
     warm, cooldown = (_phase_steps(job, phase, total) for phase in ("warm", "cooldown"))
     main = total - warm - cooldown
     if main < 0:
@@ -72,7 +92,7 @@ def build_schedule(job: Job) -> Schedule:
         Phase("cooldown", cooldown, keys["cooldown_type"], main_end, floor),
     )
     _warn_of_idle_keys(job, warm, decays, cooldown)
-    return Schedule(tuple(phase for phase in phases if phase.steps))
+    return Schedule(tuple(phase for phase in phases if phase.steps), start)
 
 
 def _phase_steps(job: Job, phase: str, total: int) -> int:

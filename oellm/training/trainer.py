@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
@@ -15,17 +16,22 @@ import torch.distributed as dist
 from torch import Tensor
 
 from oellm.config.key import show
-from oellm.data.loader import IGNORED, Batch, Loader
-from oellm.data.mixing import Cursor
+from oellm.data.loader import Batch, Loader
+from oellm.errors import RunError
 from oellm.files import write_text
+from oellm.models.decoder import Decoder
+from oellm.models.sharding import mixtures
 from oellm.titan import api as titan
 from oellm.titan import spec
 from oellm.titan.job_config import build_job_config
+from oellm.titan.meshes import Meshes
 from oellm.training.checkpoints import Checkpoints
+from oellm.training.guard import Guard
 from oellm.training.layout import Layout
 from oellm.training.metrics import Metrics, StepFigures
-from oellm.training.optimizers import Rates
+from oellm.training.optimizers import Optimizers
 from oellm.training.plan import Plan
+from oellm.training.plugin_file import build_model
 from oellm.training.provenance import record_allocation
 from oellm.training.stopping import REASONS, StopWatch
 
@@ -34,36 +40,62 @@ log = logging.getLogger(__name__)
 
 class Trainer(titan.Trainer):
     metrics_processor: Metrics
-    lr_schedulers: Rates
+    optimizers: Optimizers
+    parallel_dims: Meshes
+    model_parts: list[Decoder]
 
     def __init__(self, plan: Plan, layout: Layout, stop_watch: StopWatch) -> None:
         self.plan, self._layout, self._stop_watch = plan, layout, stop_watch
         self.stop_reason: str | None = None
-        spec.register(plan.job, plan.shape, lambda built: Rates(built, plan.schedule), lambda: Metrics(plan))
+        spec.register(
+            plan.job,
+            plan.parameters,
+            plan.flops_per_token,
+            model=self._build_model,
+            optimizers=lambda parts: Optimizers(parts, plan.job, plan.plugin),
+            metrics=lambda: Metrics(plan),
+        )
         super().__init__(build_job_config(plan.job))
-        (self.model,) = self.model_parts
-        self._checkpoints = Checkpoints(plan, self.model, self.optimizers)
+        self._checkpoints = Checkpoints(plan, self.model_parts, self.optimizers)
+        self._mixtures = [
+            (int(number), moe)
+            for part in self.model_parts
+            for number, block in part.layers.items()
+            for moe in mixtures(block)
+        ]
         # The loop calls these two. It asks for the loader only after `load`.
         self.checkpointer = SimpleNamespace(load=lambda step: self._start(), save=self._after_step)
 
+    def init_distributed(self) -> Meshes:
+        return Meshes.like(super().init_distributed())
+
+    def _build_model(self) -> Decoder:
+        plan = self.plan
+        model = build_model(plan.job, plan.shape, plan.plugin)
+        model.seed = None if plan.resumes or plan.parent else plan.job["debug.seed"]
+        return model
+
     def _start(self) -> None:
-        plan, saved = self.plan, self._checkpoints.resume()
-        start = saved.cursor if saved else Cursor()
-        self.step, self.ntokens_seen = start.step, saved.tokens if saved else 0
-        self._timeline = plan.timeline(start)
-        self.dataloader = Loader(plan.dataset, self._timeline, dist.get_rank(), plan.ranks)
-        if saved:
-            log.info("Resumed from %s.", saved.path)
+        plan = self.plan
+        self._progress = start = self._checkpoints.load()
+        self.step, self.ntokens_seen = start.cursor.step, start.tokens
+        self._guard = Guard(plan.job, self.device, start.guard)
+        self._timeline = plan.timeline(start.cursor)
+        self.dataloader = Loader(plan.dataset, self._timeline, self.parallel_dims.index_in("batch"), plan.degrees.data)
         if self.should_continue_training():
             self.metrics_processor.start(self.step)
             if dist.get_rank() == 0:
-                self._describe_run(start)
+                self._describe_run()
 
-    def _describe_run(self, start: Cursor) -> None:
+    def _describe_run(self) -> None:
         plan, device_name = self.plan, self.metrics_processor.device_memory_monitor.device_name
         write_text(plan.run.config, plan.job.to_toml())
         plan.run.keep_tokenizer(plan.tokenizer)
-        for key, (old, new) in record_allocation(plan, self._layout, start, device_name).items():
+        if plan.plugin:
+            plan.run.keep_plugin(plan.plugin)
+        hardware = {"device": device_name, "threads": torch.get_num_threads()}
+        hardware["cpu_instructions"] = torch.backends.cpu.get_cpu_capability()
+        for key, (old, new) in record_allocation(plan, self._layout, self._progress, hardware).items():
             log.info("%s changes from %s to %s.", key, show(old), show(new))
         self._report("running")
 
@@ -75,56 +107,106 @@ class Trainer(titan.Trainer):
 
     def post_dataloading_process(
         self, input_dict: dict[str, np.ndarray], labels: np.ndarray
-    ) -> tuple[Tensor, Tensor, dict[str, Tensor], dict[str, Any]]:
-        return self._to_device(input_dict["input"]).long(), self._to_device(labels).long(), {}, {}
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor], dict[str, Tensor]]:
+        """The last item is what every pipeline stage gets. Each of its tensors has the rows as its first axis."""
+        shape, targets = self.plan.shape, self._to_device(labels).long()
+        extra = {"labels": targets, "losses_out": targets.new_zeros(*labels.shape, 2, dtype=torch.float32)}
+        if shape.attn_mask_type == "block_causal":
+            extra["positions"] = self._to_device(input_dict["positions"]).long()
+        if shape.moe_enabled:
+            extra["routing_out"] = extra["losses_out"].new_zeros(len(labels), shape.n_layers, shape.moe_num_experts + 1)
+        return self._to_device(input_dict["input"]).long(), targets, {}, extra
 
     def forward_backward_step(self, input_dict: dict[str, np.ndarray], labels: np.ndarray) -> Tensor:
-        """One micro-batch. Returns its summed loss; the gradient is that of the global batch's mean."""
-        inputs, targets, _, extra_kwargs = self.post_dataloading_process(input_dict, labels)
-        loss_sum = self.model(inputs, targets, **extra_kwargs)
-        (loss_sum / self._valid_tokens).backward()
-        return loss_sum.detach()
+        """Adds the gradient of one micro-batch's summed loss. Returns this rank's share of the figures to sum."""
+        inputs, targets, _, extra = self.post_dataloading_process(input_dict, labels)
+        degrees, has_head = self.plan.degrees, any(part.output is not None for part in self.model_parts)
+        if degrees.pipeline > 1:
+            first = (inputs,) if self.pp_has_first_stage else ()
+            self.pp_schedule.step(*first, **extra, target=targets if has_head else None, return_outputs=False)
+        else:
+            self.model_parts[0](inputs, **extra).backward()
+        # Every rank of a tensor-parallel group has the same losses, and the routing of its own tokens.
+        figures = torch.cat([(targets >= 0).sum()[None], extra["losses_out"].sum(dim=(0, 1), dtype=torch.float64)])
+        figures *= has_head and self.parallel_dims.index_in("tp") == 0
+        if "routing_out" in extra:
+            figures = torch.cat([figures, extra["routing_out"].sum(dim=0, dtype=torch.float64).flatten()])
+        return figures
 
     def train_step(self, data_iterator: Iterator[Batch]) -> None:
-        job, metrics, began = self.plan.job, self.metrics_processor, time.perf_counter()
+        job, began = self.plan.job, time.perf_counter()
         batch = next(data_iterator)
-        metrics.data_seconds += time.perf_counter() - began
+        self.metrics_processor.data_seconds += time.perf_counter() - began
 
-        # One collective counts the valid tokens and the votes to stop.
-        own_valid_tokens, reason = int(np.count_nonzero(batch.labels != IGNORED)), self._stop_watch.reason()
-        tally = self._to_device(np.array([own_valid_tokens, *(reason == known for known in REASONS)], np.int64))
-        dist.all_reduce(tally)
-        self._valid_tokens = tally[0].clamp(min=1)
-        votes = tally[1:].to("cpu", non_blocking=True)
+        reason, is_overdue = self._stop_watch.reason(), dist.get_rank() == 0 and self._checkpoints.is_overdue()
+        ballot = self._to_device(np.array([is_overdue, *(reason == known for known in REASONS)], np.int64))
+        dist.all_reduce(ballot)
+        votes = ballot.to("cpu", non_blocking=True)
         votes_arrived = torch.get_device_module(self.device).Event()
         votes_arrived.record()
 
+        if self.plan.plugin:
+            self._seed_step()
         self.optimizers.zero_grad()
-        rate, rows = self.lr_schedulers.prepare(self.step), job["training.local_batch_size"]
-        micro_batches = (batch.rows(first, rows) for first in range(0, len(batch.inputs), rows))
-        losses = [self.forward_backward_step({"input": micro.inputs}, micro.labels) for micro in micro_batches]
-        grad_norm = titan.clip_grad_norm_(list(self.model.parameters()), job["training.max_norm"], foreach=True)
-        self.optimizers.step()
+        rows = job["training.local_batch_size"]
+        parts = (batch.rows(first, rows) for first in range(0, len(batch.inputs), rows))
+        shares = [self.forward_backward_step({"input": p.inputs, "positions": p.positions}, p.labels) for p in parts]
+        self._update(torch.stack(shares).sum(dim=0))
 
-        self.ntokens_seen += job["training.global_batch_size"] * job["training.seq_len"]
-        loss_sum = torch.stack(losses).sum()
-        metrics.add(StepFigures(self.step, rate, self.ntokens_seen, own_valid_tokens, loss_sum, grad_norm))
         # This waits for the start of the step only. A GPU has all the rest of it queued, and stays busy.
         votes_arrived.synchronize()
-        self.stop_reason = next((known for known, count in zip(REASONS, votes.numpy()) if count), None)
+        self._is_overdue, *stops = votes.numpy() > 0
+        self.stop_reason = next((known for known, is_asked in zip(REASONS, stops) if is_asked), None)
+
+    def _seed_step(self) -> None:
+        """Whatever a plug-in draws is a function of the step, so a resumed run draws the same."""
+        seed = int(
+            np.random.SeedSequence([self.plan.job["debug.seed"], self.step, dist.get_rank()]).generate_state(1)[0]
+        )
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _update(self, own: Tensor) -> None:
+        """One collective sums all figures. The mean over the global batch's targets is taken here, and only here."""
+        plan = self.plan
+        squared_norm = own.new_zeros(1) + self.optimizers.squared_norm_share(plan.ranks // plan.degrees.pipeline)
+        dist.all_reduce(sums := torch.cat([squared_norm, own]))
+        targets = sums[1].clamp(min=1)
+        grad_norm, loss, z_loss = sums[0].sqrt() / targets, sums[2] / targets, sums[3] / targets
+        routing = sums[4:].view(plan.shape.n_layers, -1) if plan.shape.moe_enabled else None
+
+        applies, rate = self._guard.judge(loss, grad_norm), plan.schedule.rate_of_step(self.step)
+        clipping = (plan.job["training.max_norm"] / (grad_norm + 1e-6)).clamp(max=1)
+        self.optimizers.step(rate, clipping / targets, applies)
+        for number, moe in self._mixtures if routing is not None else ():
+            moe.adjust_bias(routing[number, :-1], applies)  # type: ignore[index]
+
+        self.ntokens_seen += plan.tokens_per_step
+        values = torch.stack([loss, grad_norm, sums[1], z_loss, applies.double()])
+        self.metrics_processor.add(StepFigures(self.step, rate, self.ntokens_seen, values, own[:2], routing))
 
     def _after_step(self, step: int, last_step: bool) -> None:
         job, ends = self.plan.job, not self.should_continue_training()
-        saves = job["checkpoint.enable"] and (ends or self._checkpoints.is_due(step))
+        saves = job["checkpoint.enable"] and (ends or self._is_overdue or self._checkpoints.is_due(step))
+        self._checkpoints.wait(block=False)
         if saves or ends or self.metrics_processor.should_log(step):
-            self.metrics_processor.flush()
+            try:
+                self.metrics_processor.flush(self._guard)
+            except RunError:
+                self._checkpoints.wait()  # Every rank is here, and the save in flight is of a sound step.
+                raise
             self._report("running")
         if saves:
-            self._checkpoints.save(self._timeline.cursor_after(step), self.ntokens_seen)
+            cursor = self._timeline.cursor_after(step)
+            self._checkpoints.save(
+                replace(self._progress, cursor=cursor, tokens=self.ntokens_seen, guard=self._guard.state())
+            )
         if step == self._timeline.start.step + 1 > 1:  # TorchTitan does this after step 1 alone.
             titan.set_pg_timeouts(timedelta(seconds=job["comm.train_timeout_seconds"]), self.parallel_dims)
 
     def finish(self) -> None:
+        self._checkpoints.wait()
         dist.barrier()
         if self.step >= self.plan.job["training.steps"]:
             self._report("finished")

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from oellm.config.load import load_job
-from oellm.models.flavors import FLAVORS, resolve_shape
-from oellm.models.qwen3 import Qwen3
+from oellm.models.decoder import Decoder
+from oellm.models.flavors import flavor_shape, resolve_shape
 from tests.support.jobs import write_job
 
 # Millions of parameters, as Titan-OELLM declares its flavors.
@@ -26,8 +26,8 @@ DECLARED = {
 @pytest.mark.parametrize("flavor", DECLARED)
 def test_a_flavor_builds_its_declared_shape(flavor):
     with torch.device("meta"):
-        built = sum(parameter.numel() for parameter in Qwen3(FLAVORS[flavor], 8).parameters())
-    assert built == FLAVORS[flavor].parameters
+        built = sum(parameter.numel() for parameter in Decoder(flavor_shape("qwen3_custom", flavor), 8).parameters())
+    assert built == flavor_shape("qwen3_custom", flavor).parameters
     assert round(built / 1e6, 1) == DECLARED[flavor]
 
 

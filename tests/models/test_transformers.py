@@ -5,11 +5,13 @@ from dataclasses import asdict, replace
 
 import torch
 
-from oellm.models.flavors import FLAVORS
-from oellm.models.qwen3 import Qwen3
+from oellm.models.decoder import Decoder
+from oellm.models.flavors import flavor_shape
 from tests.support.commands import reference
 
-SMALL = replace(FLAVORS["0.6B"], dim=32, n_layers=2, n_heads=4, n_kv_heads=2, head_dim=16, hidden_dim=48, vocab_size=99)
+SMALL = flavor_shape(
+    "qwen3_custom", "0.6B", dim=32, n_layers=2, n_heads=4, n_kv_heads=2, head_dim=16, hidden_dim=48, vocab_size=99
+)
 CASES = [SMALL, replace(SMALL, enable_weight_tying=True, rope_theta=100.0, norm_eps=1e-2)]
 NAMES = {
     r"^tok_embeddings": "model.embed_tokens",
@@ -53,7 +55,7 @@ def test_logits_equal_those_of_transformers(tmp_path):
     torch.manual_seed(0)
     cases = []
     for shape in CASES:
-        model, tokens = Qwen3(shape, 200), torch.randint(99, (2, 200))
+        model, tokens = Decoder(shape, 200), torch.randint(99, (2, 200))
         model.init_weights()
         for parameter in model.parameters():  # Far from the start, where every block is nearly the identity.
             parameter += 0.2 * torch.randn_like(parameter)

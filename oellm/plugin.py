@@ -1,0 +1,36 @@
+"""What a plug-in file may import and rely on. docs/extending.md says what such a file defines."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from oellm.config.job import Job
+from oellm.config.key import Key
+from oellm.models.attention import Attention, attend
+from oellm.models.decoder import Block, Decoder
+from oellm.models.feed_forward import FeedForward
+from oellm.models.initial_weights import Normal
+from oellm.models.positions import Context, rotate
+from oellm.models.shape import Shape
+
+__all__ = [
+    "Attention",
+    "Block",
+    "Context",
+    "Decoder",
+    "FeedForward",
+    "Job",
+    "Normal",
+    "Shape",
+    "attend",
+    "key",
+    "rotate",
+]
+
+
+def key(name: str, default: Any, help: str = "", kind: str | None = None, **limits: Any) -> Key:
+    """The job key `plugin.<name>`. Its kind is the default's type unless given; a default of None needs it."""
+    kind = kind or type(default).__name__
+    if kind not in ("bool", "int", "float", "str", "list[int]", "list[float]", "list[str]"):
+        raise TypeError(f'the key {name} needs a kind, such as kind="int" or kind="list[int]"')
+    return Key(f"plugin.{name}", kind, default, help, optional=default is None, **limits)

@@ -1,0 +1,53 @@
+"""Decides whether an update applies. The verdict stays on the device, so no step waits for it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oellm.config.job import Job
+from oellm.errors import RunError
+
+MOST_NON_FINITE_IN_A_ROW = 10
+
+
+class Guard:
+    def __init__(self, job: Job, device: torch.device, state: dict[str, Any]) -> None:
+        self._skips, self._sigmas = job["training.skip_spikes"], job["training.spike_sigmas"]
+        window = job["training.spike_window"]
+        recent = state.get("recent", [])[-window:] if self._skips else []
+        # (window, 2): the last finite losses and gradient norms, with NaN for steps that have not happened.
+        unknown = [[math.nan, math.nan]] * (window - len(recent))
+        self._recent = torch.tensor(unknown + recent, dtype=torch.float64, device=device)
+        self._non_finite_in_a_row = state.get("non_finite_in_a_row", 0)
+
+    def state(self) -> dict[str, Any]:
+        recent = [pair for pair in self._recent.tolist() if not math.isnan(pair[0])]
+        return {"recent": recent, "non_finite_in_a_row": self._non_finite_in_a_row}
+
+    def judge(self, loss: Tensor, grad_norm: Tensor) -> Tensor:
+        figures, recent = torch.stack([loss, grad_norm]), self._recent
+        is_finite = figures.isfinite().all()
+        if not self._skips:
+            return is_finite
+        mean = recent.nanmean(dim=0)
+        limit = mean + self._sigmas * (recent - mean).square().nanmean(dim=0).sqrt()
+        is_spike = (figures > limit).any() & recent[len(recent) // 2, 0].isfinite()  # Half a window is known.
+        # A spike enters the window too. Otherwise a lasting change, such as a new mix, would be skipped for ever.
+        self._recent = torch.where(is_finite, torch.cat([recent[1:], figures[None]]), recent)
+        return is_finite & ~is_spike
+
+    def review(self, step: int, loss: float, grad_norm: float) -> None:
+        """On the host, for each step in turn, before any later checkpoint."""
+        self._non_finite_in_a_row = 0 if math.isfinite(loss + grad_norm) else self._non_finite_in_a_row + 1
+        if self._non_finite_in_a_row > (MOST_NON_FINITE_IN_A_ROW if self._skips else 0):
+            remedy = f"{self._non_finite_in_a_row} steps in a row were not finite. Try a lower optimizer.lr"
+            if not self._skips:
+                remedy = "Try a lower optimizer.lr, or training.skip_spikes"
+            raise RunError(
+                f"Training diverged at step {step}: the loss is {loss:.4g} and the gradient norm {grad_norm:.4g}. "
+                f"That update was not applied, and no checkpoint holds it. {remedy}."
+            )

@@ -1,0 +1,26 @@
+"""Settings that several tests lay over the tiny job."""
+
+# Best fit pads its rows, so ranks and micro-batches hold unequal numbers of valid tokens.
+UNEVEN = {"data.packing": "best_fit", "data.mask_eot_loss": True}
+GPT_PLUS = {
+    "model.name": "gpt_plus",
+    "model.attn_mask_type": "block_causal",
+    "model.mlp_layers": 3,
+    "model.attn_gate_type": "elementwise_lowrank",
+    "model.attn_gate_input": "xv",
+    "model.attn_gate_lowrank_dim": 4,
+}
+MOE = {
+    "model.flavor": "debugmodel_moe",
+    "model.attn_mask_type": "block_causal",
+    "model.hidden_dim": None,
+    "model.moe_num_experts": 6,
+    "model.moe_top_k": 2,
+    "model.moe_inter_dim": 16,
+    "model.moe_aux_loss_coeff": 0.1,
+}
+
+
+def degrees(**by_word):
+    prefixes = {"shard": "data_parallel_shard", "replicate": "data_parallel_replicate"}
+    return {f"parallelism.{prefixes.get(word, f'{word}_parallel')}_degree": n for word, n in by_word.items()}
