@@ -6,12 +6,14 @@ REFERENCE := .venv/reference/.installed
 SHELL_FILES = .ci/run submit_job.sh containers/install.sh $(wildcard entrypoints/* slurm/*.sh)
 
 .DEFAULT_GOAL := help
-.PHONY: help setup demo test lint build lock bench render
+.PHONY: help setup login demo test lint build lock bench render
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 setup: $(INSTALLED) ## Create .venv, with the versions that the image has
+
+login: .venv-login/.installed ## Create .venv-login, which builds and submits and needs no torch
 
 demo: $(INSTALLED) ## Train a tiny model, in the image if Apptainer is on the PATH
 	$(BIN)/oellm demo
@@ -25,7 +27,7 @@ lint: $(INSTALLED) ## Run ruff, mypy and shellcheck
 	$(BIN)/mypy
 	$(BIN)/shellcheck $(SHELL_FILES)
 
-build: .venv-login/.installed ## Build titan.sif for CLUSTER=name; STACK=cuda13 and BASE=path are optional
+build: login ## Build titan.sif for CLUSTER=name; STACK=cuda13 and BASE=path are optional
 	.venv-login/bin/oellm build --cluster '$(CLUSTER)' $(if $(STACK),--stack '$(STACK)') $(if $(BASE),--base '$(BASE)')
 
 lock: $(INSTALLED) ## Resolve containers/locks again; ARGS=--upgrade takes newer versions
@@ -51,7 +53,7 @@ $(REFERENCE): tests/references.txt | $(INSTALLED)
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target $(@D) --requirement $<
 	touch $@
 
-# A login node builds without torch, and with any Python from 3.9.
+# Any Python from 3.9 will do.
 .venv-login/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-login
 	.venv-login/bin/pip install --quiet --disable-pip-version-check --upgrade 'pip>=23'

@@ -18,8 +18,8 @@ class RunError(Exception):
     exit_code = 1
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence to append to a message, empty when nothing in `known` is close to `word`."""
     by_lower_case = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
     return f" Did you mean {by_lower_case[close[0]]}?" if close else ""

@@ -18,10 +18,21 @@ COMMANDS = {
     "schedule": "Plot a job's learning rate.",
     "train": "Train, or resume training.",
     "reproduce": "Replay steps of a run, and compare the losses.",
+    "init": "Write this cluster's paths into user/cluster_paths.toml.",
+    "submit": "Check a job and queue it on Slurm.",
+    "status": "Show how runs are doing, and why a job waits.",
+    "logs": "Print or follow a run's log.",
+    "stop": "Save a run and end it.",
+    "cancel": "Cancel a run's jobs at once.",
+    "nodes": "Show the free GPUs, cores and memory of each node.",
+    "usage": "Show your GPU hours, fair share and priority.",
+    "shell": "Open a shell in the image, on a compute node.",
+    "doctor": "Check a node: driver, binds, network, compiler.",
     "build": "Build the Apptainer image for a cluster.",
     "demo": "Train a tiny model on Python's own sources.",
     "version": "Show the versions here, and the image's.",
 }
+_FOR_SCRIPTS = ("allocation", "submit_job")
 _TRAINING_SIDE = ("torch", "torchtitan", "tokenizers", "orjson", "backports", "pyarrow", "datasets")
 
 
@@ -30,7 +41,7 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
-        if cmd_name not in COMMANDS:
+        if cmd_name not in (*COMMANDS, *_FOR_SCRIPTS):
             ctx.fail(f"No such command '{cmd_name}'.{suggestion(cmd_name, COMMANDS)}")
         return importlib.import_module(f"oellm.cli.{cmd_name}").command
 

@@ -17,5 +17,11 @@ cluster_option = click.option("--cluster", help="A profile's name or file. Defau
 COUNT = click.IntRange(min=1)
 
 
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *rows)]
+    for row in (header, *rows):
+        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
+
+
 def print_json(value: Any) -> None:
     click.echo(json.dumps(value))

@@ -76,10 +76,10 @@ class ClusterPaths:
         folders["DATA_DIR"] = self.path("cluster", "data_dir")
         return {name: str(folder) for name, folder in folders.items() if folder}
 
-    def export(self) -> None:
+    def export(self, create: bool = True) -> None:
         """Put `variables` into this process. Apptainer does not create its own temporary folder."""
         variables = self.variables()
-        if "APPTAINER_TMPDIR" in variables:
+        if create and "APPTAINER_TMPDIR" in variables:
             Path(variables["APPTAINER_TMPDIR"]).mkdir(parents=True, exist_ok=True)
         if self.tables.get("cluster", {}).get("triton_cache"):
             console.warn(f"{self.file}: triton_cache has no effect: compile caches are node-local (OELLM_NODE_CACHE).")

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import pickle
 import platform
 import signal
-import socket
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,11 +17,13 @@ from oellm import console
 from oellm.config.job import Job
 from oellm.errors import RunError, UserError
 from oellm.files import locked, read_record
-from oellm.processes import usable_cores
+from oellm.processes import children
 from oellm.training.device import settle_device, usable_gpus
 from oellm.training.layout import Layout, read_layout
+from oellm.training.monitor import watch_gpus, watch_heartbeat
 from oellm.training.plan import Plan, make_plan
 from oellm.training.stopping import on_stop_signal
+from oellm.training.torchrun import torchrun
 from oellm.training.worker import HANDOVER
 
 # One Ctrl-C reaches us from the terminal and again through Apptainer. A person takes longer to insist.
@@ -45,8 +45,9 @@ def train(job: Job, processes: int | None) -> None:
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="oellm-launch-")))
         (private / HANDOVER).write_bytes(pickle.dumps((plan, layout, os.getpid())))
         _relay_signals(plan, layout)
+        _watch(plan, layout, private)
         try:
-            _torchrun(plan, layout, processes, private)
+            torchrun("oellm.training.worker", private, layout, processes, gpus > 0, job["comm.init_timeout_seconds"])
         except BaseException as error:
             raise _record_failure(plan, layout, _first_cause(error, private)) from None
 
@@ -55,7 +56,13 @@ def train(job: Job, processes: int | None) -> None:
 def _claim(plan: Plan, layout: Layout) -> Iterator[None]:
     run = plan.run
     run.path.mkdir(parents=True, exist_ok=True)
-    with locked(run.lock, busy=f"Another job is training in {run.path}. Stop it, or give another job.dump_folder."):
+    with contextlib.ExitStack() as stack:
+        busy = f"Another job is training in {run.path}. Stop it, or give another job.dump_folder."
+        try:
+            stack.enter_context(locked(run.lock, busy))
+        except UserError:  # `status` takes the lock for a moment, to see whether the run is alive.
+            time.sleep(0.5)
+            stack.enter_context(locked(run.lock, busy))
         stop = run.read_stop()
         if stop and stop["allocation"] != layout.allocation:
             run.stop.unlink()
@@ -99,34 +106,19 @@ def _relay_signals(plan: Plan, layout: Layout) -> None:
     signal.signal(signal.SIGINT, lambda *_: ask_to_stop("user", True))
 
 
-def _torchrun(plan: Plan, layout: Layout, processes: int, private: Path) -> None:
-    from torch.distributed import TCPStore, run
+def _watch(plan: Plan, layout: Layout, private: Path) -> None:
+    def give_up(seconds: float) -> None:
+        message = f"The ranks hung: no step ended in {seconds:.0f} s, twice comm.train_timeout_seconds."
+        console.note(f"error: {_record_failure(plan, layout, {'message': message})}")
+        for pid in children():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        os._exit(RunError.exit_code)
 
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // processes)))
-    if plan.job["training.device"] == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    port = layout.port
-    if layout.nodes == 1:
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
-        # torchrun's store would listen on every address. It joins this one instead, which is on loopback.
-        listener = socket.create_server((layout.address, 0))
-        port = listener.getsockname()[1]
-        _store = TCPStore(layout.address, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
-    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
-    options = {
-        "nnodes": layout.nodes,
-        "node-rank": layout.node_rank,
-        "nproc-per-node": processes,
-        # Static: node 0 simply hosts, even where its InfiniBand name is not its host name.
-        "rdzv-backend": "static",
-        "master-addr": layout.address,
-        "master-port": port,
-        "max-restarts": 0,
-        "log-dir": private,
-        "signals-to-handle": "SIGHUP,SIGQUIT",
-    }
-    flags = [f"--{name}={value}" for name, value in options.items()]
-    run.run(run.parse_args([*flags, "-m", "oellm.training.worker", str(private)]))
+    starting, stepping = (plan.job[f"comm.{phase}_timeout_seconds"] for phase in ("init", "train"))
+    watch_heartbeat(private / "heartbeat", 4 * starting + 2 * stepping, 2 * stepping, give_up)
+    if plan.job["training.device"] == "cuda":
+        watch_gpus(plan.run, layout.node_rank)
 
 
 def _first_cause(error: BaseException, private: Path) -> dict[str, Any]:
@@ -137,15 +129,16 @@ def _first_cause(error: BaseException, private: Path) -> dict[str, Any]:
             name = signal.Signals(-failure.exitcode).name
             hint = ", perhaps for lack of memory" if name == "SIGKILL" else ""
             return {"rank": rank, "message": f"Rank {rank} was killed by {name}{hint}."}
-    unreported = {"message": f"torchrun failed: {type(error).__name__}: {error}"}
+    unreported = {"message": str(error) if isinstance(error, RunError) else f"torchrun failed: {error!r}"}
     return min(reports, key=lambda report: report["time"], default=unreported)
 
 
 def _record_failure(plan: Plan, layout: Layout, cause: dict[str, Any]) -> Exception:
+    host, by_user = os.environ.get("SLURMD_NODENAME") or platform.node(), cause.get("by_user", False)
     with contextlib.suppress(OSError):  # A full disk may be the very cause.
         status = plan.run.read_status()
         if (status.get("state"), status.get("allocation")) != ("failed", layout.allocation):
-            error = {"message": cause["message"], "rank": cause.get("rank"), "host": platform.node()}
+            error = {"message": cause["message"], "rank": cause.get("rank"), "host": host, "by_user": by_user}
             details = {"steps": plan.job["training.steps"], "allocation": layout.allocation, "error": error}
             plan.run.write_status("failed", status.get("step", 0), **details)
-    return (UserError if cause.get("by_user") else RunError)(cause["message"])
+    return (UserError if by_user else RunError)(cause["message"])

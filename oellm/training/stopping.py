@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import Callable
 
+from oellm.training.monitor import beat
 from oellm.training.run_folder import RunFolder
 
 REASONS = ("user", "time_limit", "preempted")
@@ -32,9 +33,10 @@ class StopWatch:
         self._reason = self._reason or reason
 
     def reason(self) -> str | None:
-        if self._reads_file and time.monotonic() >= self._next_look:
+        if time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + LOOK_SECONDS
-            stop = self._run.read_stop()
+            beat()
+            stop = self._run.read_stop() if self._reads_file else None
             if stop and stop["allocation"] in (None, self._allocation):
                 self._note(stop["reason"] if stop["reason"] in REASONS else "user")
         return self._reason

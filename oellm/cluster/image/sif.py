@@ -29,7 +29,7 @@ class Image:
 def image_path(profile: Profile, chosen: str | None = None) -> Path:
     """`chosen`, else `CONTAINER`, else the cluster's own; looked for here and then in the workspace."""
     chosen = chosen or os.environ.get("CONTAINER")
-    names = [chosen] if chosen else [image_name(profile.name), *(["titan.sif"] * (profile.name == LOCAL))]
+    names = [chosen] if chosen else [image_name(profile.name), *(["titan.sif"] if profile.name == LOCAL else [])]
     candidates = [folder / os.path.expanduser(name) for name in names for folder in (Path.cwd(), workspace())]
     return next((path for path in candidates if path.exists()), candidates[0])
 

@@ -1,0 +1,19 @@
+from __future__ import annotations
+
+import click
+
+from oellm.cluster.ending import cancel
+from oellm.cluster.targets import find_target
+
+
+@click.command("cancel")
+@click.argument("names", nargs=-1, required=True, metavar="RUN...")
+def command(names: tuple[str, ...]) -> None:
+    """Cancel all jobs of a run at once. Steps since the last checkpoint may be lost: `stop` saves first.
+
+    \b
+    Example:
+      oellm cancel 4711
+    """
+    for target in [find_target(name) for name in names]:
+        click.echo(f"{target.path}: {cancel(target)}")

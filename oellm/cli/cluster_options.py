@@ -1,0 +1,92 @@
+"""The options of the commands that ask Slurm for nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from oellm import console
+from oellm.cli.options import COUNT, cluster_option
+from oellm.cluster import sbatch_options
+from oellm.cluster.launch_setup import Setup, set_up
+from oellm.cluster.profile import load_profile
+from oellm.cluster.resources import Request, Resources, resolve_resources
+from oellm.cluster.sbatch_options import Options
+from oellm.config.cluster_paths import ClusterPaths, read_cluster_paths
+from oellm.errors import UserError, suggestion
+
+_OPTIONS = (
+    cluster_option,
+    click.option("--nodes", type=COUNT, default=1, help="Default: 1."),
+    click.option("--gpus-per-node", type=click.IntRange(min=0), help="Default: all of a node's."),
+    click.option("--partition", envvar="SBATCH_PARTITION", help="Default: the profile's first."),
+    click.option("--qos", envvar="SBATCH_QOS"),
+    click.option("--time", envvar="SBATCH_TIMELIMIT", help="Of one job, as for sbatch. Default: the profile's."),
+    click.option("--account", envvar="SBATCH_ACCOUNT", help="Default: `account` in cluster_paths.toml."),
+    click.option("--image", help="Default: CONTAINER, else titan_<cluster>_0.2.1.sif."),
+    click.option("--dev", is_flag=True, help="Run this working copy over the image, and mark the run."),
+    click.option("--local", is_flag=True, help="Run in the image on this machine, now, without Slurm."),
+    click.option("--dry-run", is_flag=True, help="Print what would run, and queue nothing."),
+)
+
+
+def allocation_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    for option in reversed(_OPTIONS):
+        function = option(function)
+    return function
+
+
+class TakesSbatchOptions(click.Command):
+    """Knows sbatch's short options, and lets options that it does not know through."""
+
+    ignore_unknown_options = True
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, [long for word in args for long in sbatch_options.long_form(word)])
+
+
+def take_sbatch_option(words: list[str]) -> tuple[str, str | None]:
+    """A slip in one of our own options must not travel on to sbatch, least of all one in `--dry-run`."""
+    ours = [name for option in click.get_current_context().command.params for name in option.opts]
+    name = words[0].partition("=")[0]
+    is_sbatchs = name.startswith(("--mail-", "--gpus", "--node", "--time-", "--clusters", "--cont", "--mem"))
+    if not is_sbatchs and (hint := suggestion(name, ours, cutoff=0.85)):
+        raise UserError(f"There is no option {name}.{hint}")
+    return sbatch_options.take_option(words)
+
+
+def setup_from(flags: dict[str, Any]) -> Setup:
+    profile = load_profile(flags["cluster"])
+    paths = read_cluster_paths(profile.name)
+    try:
+        paths.variables()
+        paths.path("cluster", "output_dir")
+    except UserError as error:
+        if not flags["dry_run"]:
+            raise
+        console.warn(f"{error} The table is left out.")
+        paths = ClusterPaths(paths.file, paths.cluster, {**paths.tables, "cluster": {}})
+    paths.export(create=not flags["dry_run"])
+    return set_up(profile, paths, flags["image"], flags["dev"], flags["dry_run"])
+
+
+def resources_from(flags: dict[str, Any], setup: Setup, passed_on: Options) -> Resources:
+    profile, account = setup.profile, flags["account"] or setup.paths.text("cluster", "account")
+    if profile.needs_account and not account:
+        problem = f"{profile.name} needs an account. Give --account, or set `account` in {setup.paths.file}."
+        if not flags["dry_run"]:
+            raise UserError(problem)
+        console.warn(problem)
+    wishes = {name: flags[name] for name in ("nodes", "gpus_per_node", "partition", "qos", "time")}
+    return resolve_resources(profile, Request(**wishes, account=account, passed_on=passed_on))
+
+
+def refuse_with_local(flags: dict[str, Any], passed_on: Options) -> None:
+    context = click.get_current_context()
+    for name in ("nodes", "gpus_per_node", "partition", "qos", "time", "account", "continue_by", "chain", "shards"):
+        if name in flags and context.get_parameter_source(name) == click.core.ParameterSource.COMMANDLINE:
+            passed_on = {f"--{name.replace('_', '-')}": None}
+    if passed_on:
+        raise UserError(f"{next(iter(passed_on))} is for Slurm, and --local runs without it. Leave one of them out.")

@@ -1,0 +1,55 @@
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+import click
+
+from oellm import console
+from oellm.cli.options import cluster_option
+from oellm.cluster.assets import ASSETS
+from oellm.cluster.profile import load_profile
+from oellm.cluster.storage import storage_warnings
+from oellm.config.cluster_paths import expand, read_cluster_paths
+from oellm.errors import UserError
+from oellm.files import write_text
+
+TEMPLATE = ASSETS / "user/example/cluster_paths.toml"
+
+
+@click.command("init")
+@cluster_option
+@click.option("--output-dir", help="Where runs go. Default: the profile's proposal.")
+@click.option("--account", help="The Slurm account that jobs are charged to.")
+def command(cluster: str | None, output_dir: str | None, account: str | None) -> None:
+    """Write this cluster's table into user/cluster_paths.toml. What the file has already stays.
+
+    \b
+    Example:
+      oellm init --cluster juwels --account myproject
+    """
+    profile = load_profile(cluster)
+    paths = read_cluster_paths(profile.name)
+    if "cluster" in paths.tables:
+        raise UserError(f'{paths.file} has ["cluster.{profile.name}"] already. Edit it there.')
+    output = output_dir or profile.output_dir
+    if output_dir and not output.startswith(("/", "~", "$")):
+        output = str(Path(output).absolute())
+    keys = {"output_dir": output, "cache_base": f"{output}/cache", "account": account}
+    lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in keys.items() if value]
+    table = "\n".join([f'["cluster.{profile.name}"]', *lines, ""])
+    if paths.file.exists():
+        before = paths.file.read_text(encoding="utf-8-sig")
+    else:  # The template, as comments that show the other tables.
+        template = TEMPLATE.read_text().replace('.juwels"]', f'.{profile.name}"]').splitlines()
+        before = "".join(f"{line}\n" if line[:1] in ("#", "") else f"# {line}\n" for line in template)
+    paths.file.parent.mkdir(parents=True, exist_ok=True)
+    write_text(paths.file, f"{before}\n{table}")
+    click.echo(f"Wrote to {paths.file}:\n{table}", nl=False)
+    try:
+        for warning in storage_warnings(profile, Path(expand(output)), []):
+            console.warn(warning)
+    except ValueError as error:
+        console.warn(f"output_dir {error}")
+    if profile.needs_account and not account:
+        console.warn(f'{profile.name} needs an account: add account = "..." to the table.')

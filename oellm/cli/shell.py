@@ -1,0 +1,66 @@
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+
+from oellm import console
+from oellm.cli import cluster_options
+from oellm.cluster import run_here
+from oellm.cluster.launched_job import load_launched_job
+from oellm.cluster.sbatch_options import Options
+from oellm.cluster.submit import summary
+
+DEFAULT_TIME = "30"  # Minutes. Every site's shortest limit allows it.
+
+
+@click.command("shell", cls=cluster_options.TakesSbatchOptions)
+@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="[CONFIG]")
+@cluster_options.allocation_options
+def command(words: tuple[str, ...], **flags: Any) -> None:
+    """Open a shell inside the image, in an interactive allocation of 30 minutes unless --time is given.
+
+    With a job file, its paths are bound. On a node that you have already, nothing more is allocated.
+
+    \b
+    Example:
+      oellm shell --partition develbooster --time 1:00:00
+    """
+    waiting, files = list(words), []
+    passed_on: Options = {}
+    while waiting:
+        if waiting[0].startswith("-"):
+            passed_on.update([cluster_options.take_sbatch_option(waiting)])
+        else:
+            files.append(waiting.pop(0))
+    if flags["local"]:
+        cluster_options.refuse_with_local(flags, passed_on)
+    setup = cluster_options.setup_from(flags)
+    needed = load_launched_job(files, setup.paths).paths() if files else []
+    # The copy for --dev must be where the compute node sees it.
+    with tempfile.TemporaryDirectory(prefix=".oellm-shell-", dir=Path.cwd() if flags["dev"] else None) as scratch:
+        container = setup.container(needed, None if flags["dry_run"] else Path(scratch))
+        if flags["local"] or _is_on_own_node():
+            is_ready = flags["dry_run"] or setup.profile.modules
+            launch = run_here.container_command(container if is_ready else run_here.for_this_machine(container), None)
+        else:
+            resources = cluster_options.resources_from(
+                {**flags, "time": flags["time"] or DEFAULT_TIME}, setup, passed_on
+            )
+            console.note(summary(resources, 1))
+            launch = run_here.interactive_command(container, resources)
+        if flags["dry_run"]:
+            click.echo(shlex.join(launch))
+            return
+        run_here.require_on_path(launch[0])
+        sys.exit(run_here.run_in_foreground(launch))
+
+
+def _is_on_own_node() -> bool:
+    """Under salloc alone a shell may have a job and still be on the login node."""
+    return "SLURM_JOB_ID" in os.environ and any(name in os.environ for name in ("SLURMD_NODENAME", "IDEV_PWD"))

@@ -1,0 +1,41 @@
+from __future__ import annotations
+
+import click
+
+from oellm import console
+from oellm.cli.options import json_option, print_json
+from oellm.cluster import slurm
+from oellm.cluster.status import describe, in_lines
+from oellm.cluster.submission import registered_submissions
+from oellm.cluster.targets import Target, find_target
+
+
+@click.command("status")
+@click.argument("names", nargs=-1, metavar="[RUN ...]")
+@json_option
+def command(names: tuple[str, ...], as_json: bool) -> None:
+    """Show step, loss, speed, time left, GPU use, and why a job is waiting.
+
+    A RUN is a run folder, its job file or a job id. Without one: all that is queued, else the latest.
+
+    \b
+    Example:
+      oellm status runs/first
+    """
+    targets = [find_target(name) for name in names or [None]]
+    queue: list[slurm.QueuedJob] | None = []
+    if any(target.submissions for target in targets):
+        try:
+            queue = slurm.own_jobs()
+        except slurm.SlurmUnavailableError as error:
+            console.warn(f"{error} This is what the run folder says.")
+            queue = None
+    if not names and queue:
+        ids = {job.id for job in queue}
+        queued = [Target.of(s) for s in registered_submissions() if ids.intersection(s.read()["jobs"])]
+        targets = list({target.path: target for target in queued}.values()) or targets
+    reports = [describe(target, queue) for target in targets]
+    if as_json:
+        print_json(reports)
+    else:
+        click.echo("\n".join(line for report in reports for line in in_lines(report)))

@@ -1,0 +1,19 @@
+from __future__ import annotations
+
+import click
+
+from oellm.cluster.ending import stop
+from oellm.cluster.targets import find_target
+
+
+@click.command("stop")
+@click.argument("names", nargs=-1, required=True, metavar="RUN...")
+def command(names: tuple[str, ...]) -> None:
+    """Save a run and end it, with the jobs that would continue it. Submitting it again resumes it.
+
+    \b
+    Example:
+      oellm stop runs/first
+    """
+    for target in [find_target(name) for name in names]:
+        click.echo(f"{target.path}: {stop(target)}")

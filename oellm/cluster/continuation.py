@@ -1,0 +1,157 @@
+"""The two decisions of every allocation: whether to train, and whether another allocation follows.
+
+They run in the image on the batch host. The wrapper brings Slurm's view of the job and does what they say.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, field
+
+from oellm import console
+from oellm.cluster import slurm
+from oellm.cluster.submission import Submission
+from oellm.errors import UserError
+from oellm.training.checkpoint_folder import newest_saved
+from oellm.training.run_folder import RunFolder
+
+_NOT_BY_A_PERSON = ("TimeLimit", "NodeDown", "Preempt", "OutOfMemory")
+
+
+@dataclass(frozen=True)
+class ThisJob:
+    id: str
+    restarts: int
+    view: str  # What `scontrol show job` printed. Empty where the controller did not answer.
+
+    @classmethod
+    def from_environment(cls, view: str) -> ThisJob:
+        if "SLURM_JOB_ID" not in os.environ:
+            raise UserError("This is a batch script. Start it with sbatch, or use `oellm submit --local`.")
+        return cls(os.environ["SLURM_JOB_ID"], slurm.count(os.environ.get("SLURM_RESTART_COUNT", "")), view)
+
+    @property
+    def allocation(self) -> str:
+        return f"{self.id}.{self.restarts}"
+
+    def fact(self, name: str) -> str:
+        # The first line holds the job's name, which may spell anything.
+        match = re.search(rf"\s{name}=(\S*)", self.view.partition("\n")[2])
+        return match[1] if match else ""
+
+    @property
+    def log(self) -> str | None:
+        match = re.search(r"^\s*StdOut=(.*)$", self.view, re.M)
+        return match[1].replace("%j", self.id).replace("%%", "%") if match else None
+
+    @property
+    def is_requeued(self) -> bool:
+        """Slurm has done so by itself, as after the loss of a node."""
+        return slurm.count(self.fact("Restarts")) > self.restarts
+
+    @property
+    def is_cancelled(self) -> bool:
+        """While a job ends its state is COMPLETING, whatever the cause. A person's `scancel` leaves no other mark."""
+        return (
+            self.fact("JobState") in ("COMPLETING", "CANCELLED")
+            and not self.fact("Reason").startswith(_NOT_BY_A_PERSON)
+            and not self.fact("PreemptTime")[:1].isdigit()
+            and not self.is_requeued
+        )
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: str  # train, requeue, or none
+    spare_jobs: list[str] = field(default_factory=list)
+
+
+def begin(submission: Submission, job: ThisJob, history: str) -> Decision:
+    """`history` is the accounting's `JobID|State` for the jobs of a chain."""
+    if outcome := submission.outcome():
+        console.note(f"Nothing to do: {outcome['message']}")
+        return Decision("none", _later_jobs(submission, job))
+    if cancelled := _cancelled_before(submission, job, history):
+        return _conclude(submission, job, "cancelled", f"Job {cancelled} of the chain was cancelled.")
+    if problem := _out_of_tries(submission):
+        return _conclude(submission, job, "gave_up", problem)
+    step = _saved_step(submission)
+    submission.add_try({"allocation": job.allocation, "from_step": step, "log": job.log})
+    console.note(f"Allocation {job.allocation}, try {len(submission.tries())}, from step {step}.")
+    return Decision("train")
+
+
+def end(submission: Submission, job: ThisJob, exit_code: int) -> Decision:
+    record, status = submission.read(), RunFolder(submission.parent).read_status()
+    if status.get("allocation") != job.allocation:  # `train` did not get as far as claiming the folder.
+        status = {}
+    if status.get("state") == "finished":
+        return _conclude(submission, job, "finished", "The run is finished.")
+    if outcome := submission.outcome():
+        return _conclude(submission, job, outcome["outcome"], outcome["message"])
+    if job.is_cancelled:
+        return _conclude(submission, job, "cancelled", f"Job {job.id} was cancelled.")
+    if status.get("state") == "stopped" and status.get("reason") == "user":
+        return _conclude(submission, job, "stopped", "The run was stopped.")
+    if exit_code == UserError.exit_code or status.get("error", {}).get("by_user"):
+        return _conclude(submission, job, "misconfigured", "The job has a mistake, which its log names.")
+    if problem := _out_of_tries(submission):
+        return _conclude(submission, job, "gave_up", problem)
+    if job.is_requeued:
+        console.note("Slurm has requeued the job.")
+        return Decision("none")
+    if record["continue_by"] == "requeue":
+        console.note("Requeueing.")
+        return Decision("requeue")
+    if later := _later_jobs(submission, job):
+        console.note(f"Job {later[-1]} continues.")
+        return Decision("none")
+    # No outcome is written: Slurm may yet requeue this job, after preemption.
+    console.note("No further job is queued. Submit the run again to continue it.")
+    return Decision("none")
+
+
+def _conclude(submission: Submission, job: ThisJob, outcome: str, message: str) -> Decision:
+    submission.conclude(outcome, message)
+    console.note(message)
+    run = RunFolder(submission.parent)
+    status = run.read_status()
+    # A kill leaves "running", and the ranks cannot tell a cancellation from preemption.
+    if status.get("allocation") in [entry["allocation"] for entry in submission.tries()]:
+        state, step = status.pop("state"), status.pop("step")
+        if outcome in ("cancelled", "stopped") and state != "finished":
+            status.pop("error", None)
+            run.write_status("stopped", step, **{**status, "reason": "user"})
+        elif state == "running":
+            run.write_status("failed", step, **{**status, "error": {"message": message}})
+    return Decision("none", _later_jobs(submission, job))
+
+
+def _later_jobs(submission: Submission, job: ThisJob) -> list[str]:
+    """The last first, so that cancelling one does not start the next."""
+    jobs = submission.read()["jobs"]
+    return jobs[jobs.index(job.id) + 1 :][::-1] if job.id in jobs else []
+
+
+def _cancelled_before(submission: Submission, job: ThisJob, history: str) -> str | None:
+    """Where the accounting is silent, a job that never began is taken for cancelled."""
+    jobs, states = submission.read()["jobs"], dict(slurm.table(history, 2))
+    begun = {entry["allocation"].split(".")[0] for entry in submission.tries()}
+    for earlier in jobs[: jobs.index(job.id)] if job.id in jobs else []:
+        if states.get(earlier, "" if earlier in begun else "CANCELLED").startswith("CANCELLED"):
+            return earlier
+    return None
+
+
+def _saved_step(submission: Submission) -> int:
+    saved = newest_saved(RunFolder(submission.parent).checkpoints)
+    return saved.cursor.step if saved else 0
+
+
+def _out_of_tries(submission: Submission) -> str | None:
+    step, most = _saved_step(submission), submission.read()["max_tries"]
+    recent = submission.tries()[-most:]
+    if len(recent) == most and all(entry["from_step"] >= step for entry in recent):
+        return f"Gave up: {most} allocation(s) in a row saved nothing after step {step}. The logs show why."
+    return None

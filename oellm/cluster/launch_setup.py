@@ -1,0 +1,86 @@
+"""The image, the binds and the variables of a job, checked as far as this machine can see."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from oellm import console
+from oellm.cluster.binds import folders_to_bind
+from oellm.cluster.image.package import build_wheel, revision
+from oellm.cluster.image.sif import Image, image_path, open_image
+from oellm.cluster.profile import Profile
+from oellm.cluster.script import Container
+from oellm.cluster.stacks import PYTHON, STACKS
+from oellm.config.cluster_paths import ClusterPaths
+from oellm.errors import UserError
+from oellm.files import sha256_file, user_cache
+from oellm.versions import DEV_VARIABLE
+
+PACKAGE_IN_IMAGE = f"/opt/oellm/venv/lib/python{PYTHON}/site-packages/oellm"
+
+
+@dataclass(frozen=True)
+class Setup:
+    profile: Profile
+    paths: ClusterPaths
+    image: Image
+    dev: bool = False
+
+    def require_gpus(self) -> None:
+        stack = STACKS.get(self.image.labels.get("stack", ""))
+        if stack and not stack.has_cuda:
+            raise UserError(
+                f"The job asks for GPUs, and {self.image.path} has torch for CPUs only. Build it with STACK=cuda13, "
+                "or pass --training.device=cpu."
+            )
+
+    def container(self, needed: Iterable[Path], scratch: Path | None) -> Container:
+        """With `dev`, a copy of this oellm goes into `scratch` and lies over the image's. None copies nothing."""
+        variables = {name: value for name, value in self.paths.variables().items() if "APPTAINER" not in name}
+        # A site's own certificate authorities matter wherever a job may download.
+        known = [*variables.values(), *(os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "SSL_CERT_FILE"))]
+        around = [Path.cwd(), user_cache(), Path.home() / ".cache/huggingface", *(Path(path) for path in known if path)]
+        binds = folders_to_bind([*needed, *(path for path in around if path.exists())])
+        binds = [path for path in binds if not any(path.is_relative_to(root) for root in self.profile.binds)]
+        options = []
+        if self.dev:
+            copy, variables[DEV_VARIABLE] = _copy_package(scratch) if scratch else (Path("/working/copy"), "dry-run")
+            quoted = f"src={copy}".replace('"', '""')
+            options = ["--mount", f'type=bind,"{quoted}",dst={PACKAGE_IN_IMAGE},ro']
+        return Container(self.profile, str(self.image.path), list(map(str, binds)), variables, options)
+
+
+def _copy_package(folder: Path) -> tuple[Path, str]:
+    """The copy, and the name by which a run records it. Later edits do not reach a job."""
+    wheel = build_wheel(folder / "dev")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(wheel.parent)
+    return wheel.parent / "oellm", f"{revision().commit}+{sha256_file(wheel)[:12]}"
+
+
+def set_up(profile: Profile, paths: ClusterPaths, chosen: str | None, dev: bool, dry_run: bool) -> Setup:
+    path = image_path(profile, chosen)
+    if dry_run and not path.exists():
+        console.warn(f"There is no image {path} on this machine.")
+        return Setup(profile, paths, Image(path, {}), dev)
+    image = open_image(profile, chosen)
+    labels = image.labels
+    if labels["architecture"] != profile.architecture:
+        raise UserError(f"{path} is for {labels['architecture']}, and {profile.name} is {profile.architecture}.")
+    if labels["stack"] == "cuda13" and profile.stack == "cuda12":
+        console.warn(f"{path} needs driver 580, and the profile {profile.name} expects an older one (cuda12).")
+    commit = revision().commit
+    if not dev and "unknown" not in (commit, labels["commit"]) and commit != labels["commit"]:
+        console.warn(
+            f"The image is of commit {_short(labels['commit'])}, and this oellm of {_short(commit)}. "
+            "The job runs the image's code: build again, or pass --dev."
+        )
+    return Setup(profile, paths, image, dev)
+
+
+def _short(commit: str) -> str:
+    return commit[:8] + commit[40:]

@@ -1,0 +1,57 @@
+"""A job as the launchers read it: the file, then `cluster_paths.toml`, then the user's own flags."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from oellm import console
+from oellm.cluster.workspace import workspace
+from oellm.config.cluster_paths import ClusterPaths
+from oellm.config.job import Job
+from oellm.config.load import job_from_arguments
+
+
+def _named_in_environment() -> str:
+    name = os.environ["CONFIG"]
+    folders = (Path(), workspace(), workspace() / "user/configs", workspace() / "recipes")
+    return next((str(folder / name) for folder in folders if (folder / name).is_file()), name)
+
+
+def with_job_file(arguments: Sequence[str]) -> list[str]:
+    """Where the arguments name no job file, `CONFIG` does."""
+    has_file = any(word.lower().endswith(".toml") or os.path.isfile(word) for word in arguments if word[:1] != "-")
+    return list(arguments) if has_file or not os.environ.get("CONFIG") else [_named_in_environment(), *arguments]
+
+
+def place_run(job: Job, paths: ClusterPaths) -> None:
+    """A run folder that starts with neither `/` nor `./` lies in the cluster's `output_dir`."""
+    output, folder = paths.path("cluster", "output_dir"), job["job.dump_folder"]
+    if output and folder and not folder.startswith(("/", "./", "../", "~")):
+        job["job.dump_folder"] = str(output / folder)
+
+
+def load_launched_job(arguments: Sequence[str], paths: ClusterPaths, dataset: str | None = None) -> Job:
+    """`dataset`, else `DATASET`, names a table of `paths`, and so does `TOKENIZER`."""
+    arguments = with_job_file(arguments)
+    dataset, tokenizer = dataset or os.environ.get("DATASET"), os.environ.get("TOKENIZER")
+    if dataset and not tokenizer:
+        tokenizer = _tokenizer_of(dataset, paths)
+    looked_up = {"model.tokenizer_path": paths.tokenizer(tokenizer)} if tokenizer else {}
+    if dataset and tokenizer:
+        looked_up |= paths.dataset(dataset, tokenizer)
+    if any(word.startswith(("--data.chunks_dir", "--data.chunks-dir", "--data.data")) for word in arguments):
+        looked_up = {key: value for key, value in looked_up.items() if not key.startswith("data.")}
+    job = job_from_arguments([*(f"--{key}={value}" for key, value in looked_up.items()), *arguments])
+    if looked_up:
+        settings = ", ".join(f"{key} = {value}" for key, value in looked_up.items() if value != "")
+        console.note(f"From {paths.file}: {settings}")
+    place_run(job, paths)
+    return job
+
+
+def _tokenizer_of(dataset: str, paths: ClusterPaths) -> str:
+    """The one that the dataset was made with, else Titan-OELLM's default."""
+    made_with = [name[len(dataset) + 1 :] for name in paths.names("dataset") if name.startswith(f"{dataset}.")]
+    return made_with[0] if len(made_with) == 1 else "neox"

@@ -1,0 +1,72 @@
+"""Hand a written submission to Slurm: one job, an array, or a chain. It is queued whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+from oellm import console
+from oellm.cluster import slurm
+from oellm.cluster.sbatch_options import Options
+from oellm.cluster.submission import Submission
+from oellm.errors import RunError, UserError
+from oellm.files import write_text
+
+# sbatch lets a variable beat a line of the script.
+_VARIABLES = {"--time": "SBATCH_TIMELIMIT", "--array": "SBATCH_ARRAY_INX", "--mem": "SBATCH_MEM_PER_NODE"}
+
+
+@contextlib.contextmanager
+def draft(submission: Submission) -> Iterator[None]:
+    """Creates the submission's folder, and removes what it created if the block fails."""
+    created = [folder for folder in submission.path.parents if not folder.exists()]
+    submission.path.mkdir(parents=True)
+    try:
+        yield
+    except BaseException:
+        shutil.rmtree(submission.path, ignore_errors=True)
+        for folder in created:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        raise
+
+
+def enqueue(
+    submission: Submission, script: str, options: Options, record: dict[str, Any], length: int = 1
+) -> list[str]:
+    """`length` jobs, of which each waits for all before it to end."""
+    write_text(submission.script, script)
+    submission.write({**record, "jobs": []})
+    hidden = [_VARIABLES.get(name, "SBATCH" + name[1:].upper().replace("-", "_")) for name in options]
+    # A chain's first job is held until it can be told of the others.
+    holds = length > 1 and "--hold" not in options
+    jobs = [slurm.submit(str(submission.script), *(["--hold"] if holds else []), without=hidden)]
+    try:
+        while len(jobs) < length:
+            try:
+                jobs.append(
+                    slurm.submit(str(submission.script), f"--dependency=afterany:{':'.join(jobs)}", without=hidden)
+                )
+            except slurm.RefusedError as error:
+                console.warn(f"The chain has {len(jobs)} job(s), not {length}. {error}")
+                break
+        submission.write({**record, "jobs": jobs})
+        if holds:
+            slurm.call("scontrol", "release", jobs[0])
+    except BaseException:
+        try:
+            slurm.cancel(jobs)
+        except (RunError, UserError):
+            console.warn(f"Could not take back job(s) {', '.join(jobs)}. Cancel them with scancel.")
+        raise
+    submission.register()
+    return jobs
+
+
+def log_pattern(submission: Submission, name: str) -> str:
+    """Logs lie in the submission's folder, which exists before the job starts."""
+    if "\\" in str(submission.path):
+        raise UserError(f"Slurm cannot write a log under {submission.parent}, because of the backslash in its name.")
+    return f"{str(submission.path).replace('%', '%%')}/{name}"

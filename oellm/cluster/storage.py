@@ -1,0 +1,37 @@
+"""What a site's file systems mean for a job's paths."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from oellm.cluster.profile import Profile, Storage
+from oellm.errors import UserError
+
+_EVERYWHERE = [Storage(path, node_local=True) for path in ("/tmp", "/var/tmp", "/dev/shm")]
+
+
+def _rule(profile: Profile, path: Path) -> Storage:
+    real = Path(os.path.realpath(path))
+    names = [str(folder) for spelling in (real, path) for folder in (spelling, *spelling.parents)]
+    rules = [*profile.storage, *_EVERYWHERE]
+    return next((rule for rule in rules if fnmatch.filter(names, os.path.expandvars(rule.path))), Storage(""))
+
+
+def require_reachable(profile: Profile, paths: Iterable[Path]) -> None:
+    for path in paths:
+        if (rule := _rule(profile, path)).login_only:
+            raise UserError(f"{path} lies under {rule.path}, which {profile.name}'s compute nodes lack. Move it.")
+
+
+def storage_warnings(profile: Profile, output: Path, inputs: Iterable[Path]) -> list[str]:
+    warnings, rule = [], _rule(profile, output)
+    if rule.node_local:
+        warnings.append(f"{output} is on node-local storage: other nodes and later jobs will not find what it holds.")
+    elif rule.purge:
+        warnings.append(f"{output} is on purged storage: {rule.purge}. Copy what you want to keep.")
+    if local := next((path for path in inputs if _rule(profile, path).node_local), None):
+        warnings.append(f"{local} is on node-local storage: a job finds it only if every node has a copy.")
+    return warnings

@@ -1,0 +1,94 @@
+"""A submission's folder: the frozen job, its script, its Slurm jobs, and what became of them.
+
+The login node writes `submission.json`, the batch host `tries.json`, and whichever ends it `outcome.json`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from oellm.files import aside, read_record, write_record
+
+FOLDER = "slurm"
+DEFAULT_TRIES = 3
+
+
+@dataclass(frozen=True)
+class Submission:
+    path: Path
+
+    @classmethod
+    def named_now(cls, parent: Path) -> Submission:
+        """Names sort by age. `parent` is a run folder, or the output folder of other commands."""
+        return cls(parent / FOLDER / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:4]}")
+
+    @property
+    def parent(self) -> Path:
+        return self.path.parents[1]
+
+    @property
+    def job_file(self) -> Path:
+        return self.path / "job.toml"
+
+    @property
+    def script(self) -> Path:
+        return self.path / "job.sh"
+
+    def exists(self) -> bool:
+        return (self.path / "submission.json").is_file()
+
+    def read(self) -> dict[str, Any]:
+        return read_record(self.path / "submission.json")
+
+    def write(self, record: dict[str, Any]) -> None:
+        write_record(self.path / "submission.json", record)
+
+    def tries(self) -> list[dict[str, Any]]:
+        """One for each allocation that began to train: `allocation`, `from_step` and `log`."""
+        path = self.path / "tries.json"
+        return read_record(path)["tries"] if path.exists() else []
+
+    def add_try(self, entry: dict[str, Any]) -> None:
+        write_record(self.path / "tries.json", {"tries": [*self.tries(), entry]})
+
+    def outcome(self) -> dict[str, Any] | None:
+        """Once it has one, none of its jobs trains again."""
+        path = self.path / "outcome.json"
+        return read_record(path) if path.exists() else None
+
+    def conclude(self, outcome: str, message: str) -> None:
+        write_record(self.path / "outcome.json", {"outcome": outcome, "message": message})
+
+    def register(self) -> None:
+        """Lets the daily commands find it from anywhere. They work from a run's path without this."""
+        link = _registry() / self.path.name
+        with contextlib.suppress(OSError):
+            link.parent.mkdir(parents=True, exist_ok=True)
+            draft = aside(link)
+            draft.symlink_to(self.path)
+            draft.replace(link)
+
+
+def _registry() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "oellm/submissions"
+
+
+def _found_in(folder: Path) -> list[Submission]:
+    found = (Submission(Path(os.path.realpath(path))) for path in sorted(folder.glob("[!.]*")))
+    return [submission for submission in found if os.access(submission.path / "submission.json", os.R_OK)]
+
+
+def submissions_of(parent: Path) -> list[Submission]:
+    """The oldest first."""
+    return _found_in(parent / FOLDER)
+
+
+def registered_submissions() -> list[Submission]:
+    """This user's, the oldest first."""
+    return _found_in(_registry())

@@ -1,0 +1,54 @@
+"""torchrun, inside this process, for one node of a layout."""
+
+from __future__ import annotations
+
+import ipaddress
+import logging
+import os
+import socket
+from pathlib import Path
+
+from oellm.errors import RunError
+from oellm.processes import usable_cores
+from oellm.training.layout import Layout
+
+
+def torchrun(module: str, private: Path, layout: Layout, processes: int, on_gpus: bool, wait_seconds: int) -> None:
+    """Runs `python -m module private` as each rank. The nodes wait `wait_seconds` for each other."""
+    from torch.distributed import TCPStore, run
+
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // processes)))
+    if not on_gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    address, port = _ipv4(layout.address), layout.port
+    if ipaddress.ip_address(address).is_loopback and address == layout.address:
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
+        if layout.node_rank == 0:
+            # torchrun's store would listen on every address. It joins this one instead, which is on loopback.
+            listener = socket.create_server((address, port))
+            port = listener.getsockname()[1]
+            _store = TCPStore(address, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+    options = {
+        "nnodes": layout.nodes,
+        "node-rank": layout.node_rank,
+        "nproc-per-node": processes,
+        # Static: node 0 simply hosts, even where its InfiniBand name is not its host name.
+        "rdzv-backend": "static",
+        "rdzv-conf": f"timeout={wait_seconds}",
+        "master-addr": address,
+        "master-port": port,
+        "max-restarts": 0,
+        "log-dir": private,
+        "signals-to-handle": "SIGHUP,SIGQUIT",
+    }
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    run.run(run.parse_args([*flags, "-m", module, str(private)]))
+
+
+def _ipv4(name: str) -> str:
+    """Several sites give their nodes IPv6 addresses that lead nowhere."""
+    try:
+        return socket.gethostbyname(name)
+    except OSError as error:
+        raise RunError(f"The first node, {name}, has no IPv4 address ({error.strerror}). Set MASTER_ADDR.") from None

@@ -1,0 +1,52 @@
+#!/bin/bash
+# JUPITER Booster (JSC). Rendered from the profile jupiter.toml by `make render`.
+#   sbatch --account=ACCOUNT [--nodes=N] slurm/jupiter.sh job.toml [--section.key=value ...]
+# At the time limit it saves and ends. `oellm submit` also queues the jobs that continue.
+#SBATCH --job-name=oellm
+#SBATCH --partition=booster
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=1
+#SBATCH --gres=gpu:4
+#SBATCH --cpus-per-task=288
+#SBATCH --time=12:00:00
+#SBATCH --signal=B:USR1@300
+#SBATCH --open-mode=append
+
+export NCCL_SOCKET_IFNAME=ib0
+image=$(readlink -e "${CONTAINER:-titan_jupiter_0.2.1.sif}") || { echo "No ${CONTAINER:-titan_jupiter_0.2.1.sif} here."; exit 2; }
+container=(apptainer run --no-eval)
+binds=(/e)
+for path in "${binds[@]}"; do [ -e "$path" ] && container+=(--bind "$path"); done
+export APPTAINERENV_CUDA_VISIBLE_DEVICES=0,1,2,3 # A task would see only one GPU.
+MASTER_ADDR=$(scontrol show node "$SLURMD_NODENAME" | grep -oP 'NodeAddr=\K\S+')
+export MASTER_ADDR
+step=(srun --ntasks-per-node=1 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} --mpi=none --kill-on-bad-exit=1)
+
+# Where preemption signals every process, it would end the helper that mounts the image. So unpack it.
+slurm=$(scontrol show config)
+grep -qiE 'linuxproc|SignalChildrenProcesses *= *yes' <<<"$slurm" && ! grep -qE 'PreemptMode *= *OFF' <<<"$slurm" &&
+    unpack=--unsquash
+
+# The ranks watch for STOP, save at the same step, and leave.
+stop() {
+    printf '{"format_version": 1, "allocation": "%s", "reason": "%s"}\n' "$allocation" "$1" >"$run/.STOP" &&
+        mv "$run/.STOP" "$run/STOP"
+}
+# oellm keeps the books, and answers in assignments to these variables.
+run=. allocation='' submission='' action='' arguments=()
+decide() {
+    answer=$(scontrol show job "$SLURM_JOB_ID" | "${container[@]}" "$image" allocation "$@") || exit
+    eval "$answer"
+}
+trap 'stop time_limit' USR1
+trap 'stop preempted' TERM
+
+decide begin --image="$image" "$@"
+[ "$action" = train ] || exit 0
+"${step[@]}" "${container[@]}" ${unpack:+"$unpack"} --nv "$image" train "${arguments[@]}" &
+while kill -0 $! 2>/dev/null; do wait $!; done
+wait $!
+code=$?
+trap '' USR1 TERM
+decide end "$submission" --exit-code=$code
+exit $code

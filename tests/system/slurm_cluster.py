@@ -1,0 +1,217 @@
+"""A real two-node Slurm with accounting, in one folder.
+
+It lives in a network namespace that has only loopback, so nothing else can reach it, and its jobs have
+no internet, as on most clusters. Its commands are small scripts on the PATH that enter the namespace.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+from oellm.cluster.profile import SHIPPED, read_profile
+
+DAEMONS = ("munged", "mariadbd", "mariadb-install-db", "slurmdbd", "slurmctld", "slurmd")
+CLIENTS = ("sbatch", "srun", "salloc", "squeue", "scancel", "scontrol", "sinfo", "sacct", "sacctmgr", "sshare", "sprio")
+SEARCH = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
+NODES = ("n1", "n2")
+
+
+def missing():
+    return [name for name in (*DAEMONS, *CLIENTS, "ip", "nsenter") if not shutil.which(name, path=SEARCH)]
+
+
+def wait_for(condition, what, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.1)
+    return value
+
+
+def descendants(pid):
+    children = []
+    for task in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            children += map(int, task.read_text().split())
+    return [*children, *(later for child in children for later in descendants(child))]
+
+
+class Slurm:
+    def __init__(self, folder, settings=""):
+        self.folder, self.daemons, self._settings = folder, {}, settings
+        self.env = {"PATH": f"{folder}/bin:{SEARCH}", "SLURM_CONF": str(folder / "slurm.conf")}
+
+    def run(self, *command, check=True):
+        result = subprocess.run(list(map(str, command)), env=self.env, capture_output=True, text=True, timeout=120)
+        assert not check or result.returncode == 0, f"{command}: {result.stderr}"
+        return result.stdout.strip()
+
+    def queued(self):
+        return self.run("squeue", "--noheader", "--format=%i").split()
+
+    def start(self):
+        self._enter_namespace()
+        folder = self.folder
+        self.write_configuration()
+        (folder / "munge.key").write_bytes(os.urandom(64))
+        (folder / "munge.key").chmod(0o600)
+        files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
+        self._daemon("munged", "munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)
+        database = ["--no-defaults", f"--datadir={folder}/database", "--user=root", "--innodb-log-file-size=8M"]
+        self.run("mariadb-install-db", *database, "--skip-test-db")
+        self._daemon(
+            "mariadbd",
+            "mariadbd",
+            *database,
+            f"--socket={folder}/database.socket",
+            "--skip-grant-tables",
+            "--bind-address=127.0.0.1",
+        )
+        wait_for((folder / "database.socket").exists, "the database")
+        self.start_accounting()
+        self.run("sacctmgr", "-i", "add", "cluster", "test")
+        self.run("sacctmgr", "-i", "add", "account", "project")
+        self.run("sacctmgr", "-i", "add", "user", "root", "account=project")
+        self.start_controller()
+        for node in NODES:
+            self.start_node(node)
+
+    def start_accounting(self):
+        self._daemon("slurmdbd", "slurmdbd", "-D")
+        wait_for(lambda: "normal" in self.run("sacctmgr", "-nP", "show", "qos", check=False), "slurmdbd")
+
+    def start_controller(self):
+        self._daemon("slurmctld", "slurmctld", "-D")
+        wait_for(lambda: "is UP" in self.run("scontrol", "ping", check=False), "slurmctld")
+
+    def start_node(self, node):
+        self._daemon(node, "slurmd", "-D", "-N", node)
+        self.run("scontrol", "update", f"NodeName={node}", "State=RESUME", check=False)
+        wait_for(lambda: self.run("sinfo", "-h", "-n", node, "-p", "debug", "-o", "%t") in ("idle", "alloc"), node)
+
+    def stop_daemon(self, name):
+        daemon = self.daemons.pop(name)
+        daemon.terminate()
+        daemon.wait()
+
+    def processes(self, node=None):
+        """All that run in the namespace, or on one of its nodes."""
+        found, namespace = [], os.readlink(f"/proc/{self._holder.pid}/ns/net")
+        for process in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                is_inside = os.readlink(process / "ns/net") == namespace
+                if is_inside and (not node or f"TEST_NODE={node}\0".encode() in (process / "environ").read_bytes()):
+                    found.append(int(process.name))
+        # A step's daemon has its node's environment, and a task that of its job.
+        return found + [pid for parent in found for pid in descendants(parent)] if node else found
+
+    def kill_node(self, node):
+        """As a power cut does: nothing on it gets to say a word."""
+        self._kill(self.processes(node))
+        self.daemons.pop(node).wait()
+
+    def stop(self):
+        self._kill(self.processes())
+        for daemon in (*self.daemons.values(), self._holder):
+            daemon.wait()
+
+    @staticmethod
+    def _kill(pids):
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
+
+    def _enter_namespace(self):
+        # Slurm looks addresses up only where some interface has one beyond 127.0.0.1.
+        setup = "hostname localhost && ip link set lo up && ip address add 127.0.0.2/8 dev lo && echo up"
+        command = ["unshare", "--net", "--uts", "sh", "-c", f"{setup} && exec sleep 7200"]
+        self._holder = subprocess.Popen(command, stdout=subprocess.PIPE, env=self.env, text=True)
+        with self._holder.stdout as output:
+            assert output.readline() == "up\n"
+        self._inside = ["nsenter", f"--target={self._holder.pid}", "--net", "--uts"]
+        (self.folder / "bin").mkdir()
+        for name in CLIENTS:
+            script = self.folder / "bin" / name
+            script.write_text(f'#!/bin/sh\nexec {" ".join(self._inside)} {shutil.which(name, path=SEARCH)} "$@"\n')
+            script.chmod(0o755)
+
+    def _daemon(self, name, *command):
+        with (self.folder / f"{name}.log").open("a") as log:
+            self.daemons[name] = subprocess.Popen(
+                [*self._inside, *command],
+                env={**self.env, "TEST_NODE": name},
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def write_configuration(self):
+        folder = self.folder
+        authentication = f"AuthInfo=socket={folder}/munge.socket,cred_expire=5"
+        (folder / "slurmdbd.conf").write_text(
+            f"{authentication}\nDbdHost=localhost\nSlurmUser=root\nPidFile={folder}/slurmdbd.pid\n"
+            "StorageType=accounting_storage/mysql\nStorageHost=127.0.0.1\nStorageUser=root\n"
+        )
+        (folder / "slurmdbd.conf").chmod(0o600)
+        # Any character device serves as a pretend GPU.
+        (folder / "gres.conf").write_text("NodeName=n[1-2] Name=gpu File=/dev/null,/dev/zero,/dev/full,/dev/random\n")
+        nodes = "".join(
+            f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={7001 + number} "
+            "CPUs=8 RealMemory=16000 Gres=gpu:4\n"
+            for number, node in enumerate(NODES)
+        )
+        (folder / "slurm.conf").write_text(f"""
+ClusterName=test
+SlurmctldHost=localhost(127.0.0.1)
+SlurmUser=root
+{authentication}
+StateSaveLocation={folder}/state
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdSpoolDir={folder}/spool-%n
+SlurmdPidFile={folder}/slurmd-%n.pid
+SlurmdParameters=config_overrides
+# Like cgroups, this signals a task but not the helper that mounts its image.
+ProctrackType=proctrack/pgid
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+GresTypes=gpu
+ReturnToService=2
+MessageTimeout=5
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
+PriorityType=priority/multifactor
+PriorityWeightFairshare=1000
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost=127.0.0.1
+AccountingStoragePass={folder}/munge.socket
+AccountingStorageTRES=gres/gpu
+{nodes}
+PartitionName=debug Nodes=n[1-2] Default=YES GraceTime=120
+PartitionName=urgent Nodes=n[1-2] PriorityTier=10
+{self._settings}
+""")
+
+
+def site_settings():
+    """Every site's partitions, on nodes of their shape that are never started. Enough for `--test-only`."""
+    lines = []
+    for profile in map(read_profile, sorted(SHIPPED.glob("*.toml"))):
+        for number, partition in enumerate(profile.partitions.values()):
+            if any(option.startswith("--partition") for option in partition.options):
+                continue
+            nodes = f"{profile.name}{number}x[1-2]"
+            gres = f"Gres=gpu:{partition.gpus_per_node}" if profile.asks_for_gpus else ""
+            port = 7100 + 2 * len(lines)
+            lines.append(
+                f"NodeName={nodes} NodeAddr=127.0.0.1,127.0.0.1 Port=[{port}-{port + 1}] {gres} "
+                f"CPUs={partition.cpus_per_node} RealMemory={partition.memory_mb or 250000}"
+            )
+    return "\n".join(lines)
