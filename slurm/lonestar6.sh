@@ -26,6 +26,7 @@ grep -qiE 'linuxproc|SignalChildrenProcesses *= *yes' <<<"$slurm" && ! grep -qE 
     unpack=--unsquash
 
 # The ranks watch for STOP, save at the same step, and leave.
+# shellcheck disable=SC2317,SC2329 # The traps call it.
 stop() {
     printf '{"format_version": 1, "allocation": "%s", "reason": "%s"}\n' "$allocation" "$1" >"$run/.STOP" &&
         mv "$run/.STOP" "$run/STOP"

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import json
+import os
 import shlex
 import shutil
 import subprocess
@@ -119,10 +120,12 @@ def _in_image(folder: Path) -> list[str] | None:
 def _write_text(path: Path) -> None:
     with path.open("w", encoding="utf-8") as file:
         for source in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
-            file.write(json.dumps({"text": source.read_text(encoding="utf-8", errors="replace")}) + "\n")
+            paragraphs = source.read_text(encoding="utf-8", errors="replace").split("\n\n")
+            file.writelines(json.dumps({"text": text}) + "\n" for text in paragraphs if text.strip())
 
 
 def _run(oellm: list[str], *arguments: str | Path) -> None:
     console.note(f"\n$ {shlex.join([*oellm, *map(str, arguments)])}")
-    if code := subprocess.run([*oellm, *arguments]).returncode:
+    # On a busy machine, the threads of so small a model would mostly wait for each other.
+    if code := subprocess.run([*oellm, *arguments], env={**os.environ, "OMP_NUM_THREADS": "1"}).returncode:
         raise RunError(f"{arguments[0]} failed with exit code {code}.")

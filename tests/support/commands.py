@@ -16,7 +16,8 @@ OELLM = [sys.executable, "-m", "oellm"]
 def environment(**changes):
     """As on a workstation without GPUs, also when the tests themselves run in a Slurm job."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("SLURM_", "CUDA_VISIBLE", "SBATCH_"))}
-    return {**inherited, "PYTHONPATH": str(ROOT), **{name: str(value) for name, value in changes.items()}}
+    ours = {"PYTHONPATH": ROOT, "OMP_NUM_THREADS": 1, **changes}
+    return {**inherited, **{name: str(value) for name, value in ours.items()}}
 
 
 def run(command, *, code=0, env=None, timeout=600, **options):

@@ -12,8 +12,6 @@ import subprocess
 import time
 from pathlib import Path
 
-from oellm.cluster.profile import SHIPPED, read_profile
-
 DAEMONS = ("munged", "mariadbd", "mariadb-install-db", "slurmdbd", "slurmctld", "slurmd")
 CLIENTS = ("sbatch", "srun", "salloc", "squeue", "scancel", "scontrol", "sinfo", "sacct", "sacctmgr", "sshare", "sprio")
 SEARCH = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
@@ -41,8 +39,8 @@ def descendants(pid):
 
 
 class Slurm:
-    def __init__(self, folder, settings=""):
-        self.folder, self.daemons, self._settings = folder, {}, settings
+    def __init__(self, folder):
+        self.folder, self.daemons = folder, {}
         self.env = {"PATH": f"{folder}/bin:{SEARCH}", "SLURM_CONF": str(folder / "slurm.conf")}
 
     def run(self, *command, check=True):
@@ -90,8 +88,9 @@ class Slurm:
 
     def start_node(self, node):
         self._daemon(node, "slurmd", "-D", "-N", node)
-        self.run("scontrol", "update", f"NodeName={node}", "State=RESUME", check=False)
-        wait_for(lambda: self.run("sinfo", "-h", "-n", node, "-p", "debug", "-o", "%t") in ("idle", "alloc"), node)
+        wait_for(
+            lambda: self.run("sinfo", "-h", "-n", node, "-p", "debug", "-o", "%t") in ("idle", "mix", "alloc"), node
+        )
 
     def stop_daemon(self, name):
         daemon = self.daemons.pop(name)
@@ -151,7 +150,7 @@ class Slurm:
                 stderr=log,
             )
 
-    def write_configuration(self):
+    def write_configuration(self, more=""):
         folder = self.folder
         authentication = f"AuthInfo=socket={folder}/munge.socket,cred_expire=5"
         (folder / "slurmdbd.conf").write_text(
@@ -183,6 +182,8 @@ MpiDefault=none
 SelectType=select/cons_tres
 GresTypes=gpu
 ReturnToService=2
+SlurmdTimeout=20
+KillWait=20
 MessageTimeout=5
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
 PriorityType=priority/multifactor
@@ -196,22 +197,5 @@ AccountingStorageTRES=gres/gpu
 {nodes}
 PartitionName=debug Nodes=n[1-2] Default=YES GraceTime=120
 PartitionName=urgent Nodes=n[1-2] PriorityTier=10
-{self._settings}
+{more}
 """)
-
-
-def site_settings():
-    """Every site's partitions, on nodes of their shape that are never started. Enough for `--test-only`."""
-    lines = []
-    for profile in map(read_profile, sorted(SHIPPED.glob("*.toml"))):
-        for number, partition in enumerate(profile.partitions.values()):
-            if any(option.startswith("--partition") for option in partition.options):
-                continue
-            nodes = f"{profile.name}{number}x[1-2]"
-            gres = f"Gres=gpu:{partition.gpus_per_node}" if profile.asks_for_gpus else ""
-            port = 7100 + 2 * len(lines)
-            lines.append(
-                f"NodeName={nodes} NodeAddr=127.0.0.1,127.0.0.1 Port=[{port}-{port + 1}] {gres} "
-                f"CPUs={partition.cpus_per_node} RealMemory={partition.memory_mb or 250000}"
-            )
-    return "\n".join(lines)
