@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-import errno
-import os
 import re
 import time
 from pathlib import Path
@@ -11,12 +9,14 @@ import click
 
 from oellm import console
 from oellm.cli.options import COUNT, json_option, print_json
-from oellm.data.text.chunk import VALIDATION, Settings
-from oellm.data.text.inputs import FORMATS, find_inputs
+from oellm.data.manifest import VALIDATION
+from oellm.data.output import explaining_full_disk
+from oellm.data.text.chunk import Settings
+from oellm.data.text.inputs import FORMATS, Input, find_inputs
 from oellm.data.text.readers import TEXT_UNITS, ReadOptions
 from oellm.data.text.tokenize import SKIPPED, tokenize
 from oellm.data.tokenizer import Tokenizer, find_tokenizer
-from oellm.errors import RunError, UserError
+from oellm.errors import UserError
 from oellm.processes import usable_cores
 
 MEGABYTES = click.FloatRange(min=0.001, max=1 << 20)
@@ -59,6 +59,7 @@ def command(names: tuple[str, ...], tokenizer_name: str, output: Path, as_json: 
     """
     began, shard = time.monotonic(), _shard(flags["shard"])
     inputs = find_inputs(names, flags["format"], flags["text_unit"], flags["subset"], flags["split"])
+    _require_effect(inputs, flags["text_key"], flags["text_unit"])
     tokenizer = find_tokenizer(tokenizer_name, download=True)
     settings = Settings(
         output=output.expanduser().absolute(),
@@ -70,14 +71,8 @@ def command(names: tuple[str, ...], tokenizer_name: str, output: Path, as_json: 
         chunk_bytes=int(flags["chunk_mb"] * 2**20),
         skip_bad=flags["skip_bad"],
     )
-    try:
+    with explaining_full_disk(output):
         manifest = tokenize(inputs, settings, flags["workers"] or usable_cores(), shard)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise RunError(
-            f"Cannot write to {output}: {os.strerror(error.errno)}. Make room, and run the same command again."
-        ) from None
     if manifest is None:
         console.note(f"Shard {shard[0]} of {shard[1]} is done. The last one to end writes the manifest.")
     else:
@@ -91,6 +86,14 @@ def _shard(text: str) -> tuple[int, int]:
     if not match or int(match[1]) >= int(match[2]):
         raise UserError(f"--shard must be I/N with I from 0 to N - 1, as in --array=0-7 and 3/8, not {text}.")
     return int(match[1]), int(match[2])
+
+
+def _require_effect(inputs: list[Input], text_key: str, text_unit: str) -> None:
+    formats, defaults = {file.format for file in inputs}, ReadOptions()
+    if text_unit != defaults.text_unit and "text" not in formats:
+        raise UserError("--text-unit is for plain text, and no input is. Leave it out, or give --format text.")
+    if text_key != defaults.text_key and formats == {"text"}:
+        raise UserError("--text-key has no meaning for plain text. Leave it out, or give --format jsonl.")
 
 
 def _id_of(tokenizer: Tokenizer, token: str, flag: str) -> int:

@@ -1,13 +1,14 @@
 """Best-fit packing: no document is cut unless it is longer than a row.
 
 Pieces of equal length are interchangeable, so the plan is made on the histogram of lengths: a few
-thousand patterns, each repeated for many rows. An epoch permutes the rows, and rotates the pieces
-of each length through their slots, which gives every document new neighbours.
+thousand patterns, each repeated for many rows. An epoch permutes the rows, and deals the pieces
+of each length to their slots anew, which gives every document new neighbours.
 """
 
 from __future__ import annotations
 
 from collections import Counter
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,8 @@ import numpy as np
 from oellm.data.cache import Arrays, open_array
 from oellm.data.documents import Pieces, spread
 from oellm.data.permutation import hashed, permute
+
+MAX_STRIDE = 1 << 20  # Its product with the number of a piece fits in int64.
 
 
 def plan(lengths: np.ndarray, row_tokens: int) -> Arrays:
@@ -99,6 +102,10 @@ class BestFit:
         )
         self._first_of_length = np.cumsum(self._counts) - self._counts
         self.rows_per_epoch = int(self._pattern_rows[-1])
+        self._deal = lru_cache(2)(self._deal_epoch)
+
+    def epoch_of(self, row: int) -> int:
+        return row // self.rows_per_epoch
 
     def pieces(self, rows: np.ndarray, places: np.ndarray) -> Pieces:
         """`rows` ascend. Each begins at its entry of `places`."""
@@ -109,14 +116,25 @@ class BestFit:
         ]
         return Pieces(*map(np.concatenate, zip(*found)))
 
+    def _deal_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each length, a permutation `stride * slot + shift` of its pieces, which are in random order already.
+
+        A shift alone would keep two pieces of one length together in every epoch.
+        """
+        lengths, counts = np.arange(len(self._counts)), np.maximum(self._counts, 1)
+        strides = hashed(lengths, "stride", self._seed, epoch) % MAX_STRIDE
+        while (shares_factor := np.gcd(strides, counts) != 1).any():
+            strides += shares_factor
+        return strides, hashed(lengths, "shift", self._seed, epoch) % counts
+
     def _epoch_pieces(self, epoch: int, rows: np.ndarray, places: np.ndarray) -> Pieces:
         planned = permute(rows, self.rows_per_epoch, "rows", self._seed, epoch)
         pattern = np.searchsorted(self._pattern_rows, planned, side="right") - 1
         row, nth = spread(self._pattern_slots[pattern + 1] - self._pattern_slots[pattern])
         length, place, first = self._slots[self._pattern_slots[pattern][row] + nth].T
-        count = self._counts[length]
-        rotation = hashed(length, "rotation", self._seed, epoch) % count
         repeat = (planned - self._pattern_rows[pattern])[row]
-        piece = self._first_of_length[length] + (first + repeat + rotation) % count
+        strides, shifts = self._deal(epoch)
+        dealt = ((first + repeat) * strides[length] + shifts[length]) % self._counts[length]
+        piece = self._first_of_length[length] + dealt
         offset = self._rows_before[piece].astype(np.int64) * self._row_tokens
         return Pieces(places[row] + place, self._document[piece].astype(np.int64), offset, length)

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from oellm.data.manifest import CACHE_FOLDER
+from oellm.data.mapping import map_file
+from oellm.data.output import explaining_full_disk
 from oellm.errors import UserError
 from oellm.files import FORMAT_VERSION, aside, locked, sha256_json, sync, user_cache
 
@@ -30,11 +32,14 @@ def cache_folders(data_folder: Path, chosen: str | None) -> list[Path]:
 def make_cache_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        reason = None if os.access(folder, os.W_OK) else "it is read-only"
     except OSError as error:
+        reason = error.strerror
+    if reason:
         raise UserError(
-            f"Cannot create {folder} for the data's index: {error.strerror}. "
+            f"Cannot write the data's index to {folder}: {reason}. "
             "Set data.cache_dir to a folder that every node can reach."
-        ) from None
+        )
 
 
 def cached_arrays(folders: list[Path], kind: str, key: Any, build: Callable[[], Arrays]) -> Path:
@@ -45,26 +50,40 @@ def cached_arrays(folders: list[Path], kind: str, key: Any, build: Callable[[], 
             return folder / name
     target = folders[-1] / name
     make_cache_folder(target.parent)
-    with locked(target.with_name(f"{name}.lock")):
+    with explaining_full_disk(target.parent), locked(target.with_name(f"{name}.lock")):
         if not target.exists():
             draft = aside(target)
-            draft.mkdir()
             try:
+                draft.mkdir()
                 for column, array in build().items():
-                    np.save(draft / f"{column}.npy", array)
-                    sync(draft / f"{column}.npy")
+                    save_array(draft, column, array)
                 draft.rename(target)
             except OSError:
                 if not target.exists():  # Otherwise a rival won, on a file system without locks.
                     raise
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
+            for abandoned in target.parent.glob(f".{name}.*.partial"):  # By a builder that was killed.
+                shutil.rmtree(abandoned, ignore_errors=True)
     return target
 
 
+def save_array(folder: Path, column: str, array: np.ndarray) -> None:
+    """As `np.save`, whose error on a full disk has no number."""
+    array = np.ascontiguousarray(array)
+    with (folder / f"{column}.npy").open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+        file.write(array.data)
+    sync(folder / f"{column}.npy")
+
+
 def open_array(folder: Path, column: str) -> np.ndarray:
+    """As `np.load` with a map, which would hold a file handle for every array of every source."""
+    path = folder / f"{column}.npy"
     try:
-        # A plain array over the map: `np.memmap` makes every slice several times slower.
-        return np.asarray(np.load(folder / f"{column}.npy", mmap_mode="r", allow_pickle=False))
-    except (ValueError, EOFError, FileNotFoundError) as error:
+        with path.open("rb") as file:
+            np.lib.format.read_magic(file)
+            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+            return map_file(path, "uint8")[file.tell() :].view(dtype).reshape(shape)
+    except (ValueError, TypeError, FileNotFoundError) as error:
         raise UserError(f"The index {folder} is damaged ({error}). Remove it, and it is built again.") from None

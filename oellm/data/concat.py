@@ -1,6 +1,7 @@
 """Packing by concatenation: the epochs form one endless stream, which is cut into rows.
 
 An epoch permutes blocks of documents and then shuffles the documents within each window of blocks.
+The rows of a window are shuffled too, or one long document would fill whole batches by itself.
 Finding a row takes one search over the windows and one over that window's documents.
 """
 
@@ -11,7 +12,7 @@ from functools import lru_cache
 import numpy as np
 
 from oellm.data.documents import BLOCK_DOCUMENTS, Documents, Pieces, spread
-from oellm.data.permutation import shuffled
+from oellm.data.permutation import permute, shuffled
 
 WINDOW_BLOCKS = 64
 
@@ -21,11 +22,17 @@ class Concatenation:
         self._documents, self._row_tokens, self._seed = documents, row_tokens, seed
         self.rows_per_epoch = documents.tokens / row_tokens
         self._epoch = lru_cache(2)(self._shuffle_epoch)
-        self._window = lru_cache(2)(self._shuffle_window)
+        self._window = lru_cache(3)(self._shuffle_window)
+
+    def epoch_of(self, row: int) -> int:
+        """That of the row's first token, from 0."""
+        return row * self._row_tokens // self._documents.tokens
 
     def pieces(self, rows: np.ndarray, places: np.ndarray) -> Pieces:
         """`rows` ascend. Each begins at its entry of `places`."""
-        found = []
+        found, rows = [], self._scatter(rows)
+        order = np.argsort(rows)
+        rows, places = rows[order], places[order]
         # What is left of each row, as the stretch [begin, end) of the stream.
         begin, end = rows * self._row_tokens, (rows + 1) * self._row_tokens
         shift = places - begin
@@ -42,6 +49,17 @@ class Concatenation:
             unfinished = begin < end
             begin, end, shift = begin[unfinished], end[unfinished], shift[unfinished]
         return Pieces(*map(np.concatenate, zip(*found)))
+
+    def _scatter(self, rows: np.ndarray) -> np.ndarray:
+        """The rows' places in the stream. One that spans two windows keeps its place, so epochs stay in order."""
+        width, scattered, done = self._row_tokens, rows.copy(), 0
+        while done < len(rows) and self._documents.tokens >= 2 * width:
+            _, edges = self._window_at(int(rows[done]) * width)
+            first, end = -(-int(edges[0]) // width), int(edges[-1]) // width
+            inside = slice(done, int(np.searchsorted(rows, end)))
+            scattered[inside] = first + permute(rows[inside] - first, end - first, "rows", self._seed, first)
+            done = max(inside.stop, done + 1)
+        return scattered
 
     def _window_at(self, position: int) -> tuple[np.ndarray, np.ndarray]:
         epoch, within = divmod(position, self._documents.tokens)

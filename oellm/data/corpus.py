@@ -7,7 +7,9 @@ and modification time, so later starts cost two `stat` calls a file.
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,8 +20,9 @@ import numpy as np
 
 from oellm.console import Progress
 from oellm.data.cache import cache_folders, make_cache_folder
-from oellm.data.indexed import bin_path, idx_path, read_index
-from oellm.data.manifest import MANIFEST, WORK_FOLDER, read_manifest
+from oellm.data.indexed import bin_path, idx_path, read_index, stat_pair
+from oellm.data.manifest import MANIFEST, is_unfinished, read_manifest
+from oellm.data.output import explaining_full_disk
 from oellm.errors import UserError
 from oellm.files import locked, read_record, sha256_file, sha256_json, write_record
 from oellm.processes import usable_cores
@@ -41,8 +44,12 @@ class TokenFile:
 @dataclass(frozen=True)
 class Corpus:
     files: tuple[TokenFile, ...]
-    manifests: dict[Path, dict[str, Any]]  # By folder, for the files that oellm wrote.
+    manifests: dict[Path, dict[str, Any]]  # By folder, for the files that oellm wrote. "chunks" is by name.
     cache: list[Path]
+
+    def manifest_of(self, file: TokenFile) -> dict[str, Any] | None:
+        manifest = self.manifests.get(file.prefix.parent)
+        return manifest if manifest and file.prefix.name in manifest["chunks"] else None
 
     @property
     def digest(self) -> str:
@@ -51,10 +58,12 @@ class Corpus:
 
 def open_corpus(paths: Sequence[str], cache_dir: str | None = None) -> Corpus:
     """Each path is a folder of chunks, or the prefix of one `.bin` and `.idx` pair."""
-    prefixes, manifests = _find(paths)
+    prefixes, manifests = find_files(paths)
+    by_folder: dict[Path, list[Path]] = {}
+    for prefix in prefixes:
+        by_folder.setdefault(prefix.parent, []).append(prefix)
     facts: dict[Path, dict[str, Any]] = {}
-    for folder in dict.fromkeys(prefix.parent for prefix in prefixes):
-        in_folder = [prefix for prefix in prefixes if prefix.parent == folder]
+    for folder, in_folder in by_folder.items():
         facts.update(_remembered_facts(in_folder, cache_folders(folder, cache_dir)))
     files = tuple(TokenFile(prefix, **facts[prefix]) for prefix in prefixes)
     if problems := _mismatches(files, manifests):
@@ -64,7 +73,7 @@ def open_corpus(paths: Sequence[str], cache_dir: str | None = None) -> Corpus:
 
 def verify_files(paths: Sequence[str], allow_empty: bool = False) -> Corpus:
     """Read every byte now, trusting nothing remembered, and name all the files that are wrong."""
-    prefixes, manifests = _find(paths, allow_empty)
+    prefixes, manifests = find_files(paths, allow_empty)
     results = list(_scan_all(prefixes))
     files = tuple(TokenFile(prefix, **result) for prefix, result in results if isinstance(result, dict))
     problems = [str(result) for _, result in results if isinstance(result, UserError)]
@@ -73,42 +82,51 @@ def verify_files(paths: Sequence[str], allow_empty: bool = False) -> Corpus:
     return Corpus(files, manifests, [])
 
 
-def _find(paths: Sequence[str], allow_empty: bool = False) -> tuple[list[Path], dict[Path, dict[str, Any]]]:
+def find_files(paths: Sequence[str], allow_empty: bool = False) -> tuple[list[Path], dict[Path, dict[str, Any]]]:
+    """The prefixes, and the manifests that list any of them."""
     prefixes: list[Path] = []
-    manifests = {}
+    manifests, manifest_in = {}, functools.cache(_short_manifest)
     for name in paths:
         path = Path(name).expanduser().absolute()
         if path.suffix in (".bin", ".idx") and path.is_file():
             path = path.with_suffix("")
         is_pair = bin_path(path).exists() or idx_path(path).exists()
         if not is_pair and not path.is_dir():
-            raise UserError(f"{path} is neither a folder nor the prefix of a .bin and an .idx file.")
+            advice = " `oellm tokenize` turns text into token files." if path.exists() else ""
+            raise UserError(f"{path} is neither a folder nor the prefix of a .bin and an .idx file.{advice}")
         folder = path.parent if is_pair else path
-        manifest = read_manifest(folder)
-        if manifest is None and (folder / WORK_FOLDER).exists():
-            raise UserError(f"{folder} is unfinished. Run the command that writes it again, with every shard.")
+        manifest = manifest_in(folder)
         found = [path] if is_pair else _chunks_in(folder, manifest)
         if not found and not allow_empty:
             raise UserError(f"{folder} has no .bin and .idx files. `oellm tokenize` writes them.")
-        if manifest and {chunk["name"] for chunk in manifest["chunks"]} >= {prefix.name for prefix in found}:
+        if manifest and (not is_pair or path.name in manifest["chunks"]):
             manifests[folder] = manifest
         prefixes += found
-    if len(set(prefixes)) < len(prefixes):
-        twice = next(prefix for prefix in prefixes if prefixes.count(prefix) > 1)
-        raise UserError(f"{twice} is named twice. To see it more often, give it a weight in data.sources.")
+    real_folder = functools.cache(Path.resolve)
+    for twice, count in Counter(real_folder(prefix.parent) / prefix.name for prefix in prefixes).most_common(1):
+        if count > 1:
+            raise UserError(f"{twice} is named twice. To see it more often, give it a weight in data.sources.")
     return prefixes, manifests
+
+
+def _short_manifest(folder: Path) -> dict[str, Any] | None:
+    """Without the list of inputs, which may be long and would travel to every rank."""
+    if is_unfinished(folder):
+        raise UserError(f"{folder} is unfinished. Run the command that writes it again, with every shard.")
+    manifest = read_manifest(folder)
+    return manifest and {**manifest, "inputs": None, "chunks": {chunk["name"]: chunk for chunk in manifest["chunks"]}}
 
 
 def _chunks_in(folder: Path, manifest: dict[str, Any] | None) -> list[Path]:
     names = {path.stem for path in folder.iterdir() if path.suffix in (".bin", ".idx") and path.name[0] != "."}
     chunks = {name for name in names if name.startswith("chunk_")}
     if manifest:
-        listed = [chunk["name"] for chunk in manifest["chunks"]]
+        listed = list(manifest["chunks"])
         if strangers := chunks - set(listed):
             raise UserError(f"{folder / min(strangers)} is not in {MANIFEST}. Move it to a folder of its own.")
         return [folder / name for name in listed]
-    if not names and (folder / "chunks").is_dir():
-        raise UserError(f"{folder} has no token files itself. Did you mean {folder / 'chunks'}?")
+    if not chunks and (folder / "chunks").is_dir():  # Titan-OELLM puts the validation files beside it.
+        raise UserError(f"{folder} has no chunks itself. Did you mean {folder / 'chunks'}?")
     if not chunks and len(names) > 1:  # Such a folder often holds the validation files too.
         raise UserError(f"{folder} has no chunk_* files. Name the prefixes to read, such as {folder / min(names)}.")
     in_order = sorted(chunks or names, key=lambda name: (re.sub(r"[0-9]+", lambda n: n[0].zfill(20), name), name))
@@ -116,11 +134,7 @@ def _chunks_in(folder: Path, manifest: dict[str, Any] | None) -> list[Path]:
 
 
 def _stamp(prefix: Path) -> list[int]:
-    try:
-        statuses = [path_of(prefix).stat() for path_of in (bin_path, idx_path)]
-    except FileNotFoundError as error:
-        raise UserError(f"{error.filename} is missing. Copy or tokenize it again.") from None
-    return [number for status in statuses for number in (status.st_size, status.st_mtime_ns)]
+    return [number for status in stat_pair(prefix) for number in (status.st_size, status.st_mtime_ns)]
 
 
 def _remembered_facts(prefixes: list[Path], caches: list[Path]) -> dict[Path, dict[str, Any]]:
@@ -140,7 +154,7 @@ def _remembered_facts(prefixes: list[Path], caches: list[Path]) -> dict[Path, di
     if len(known := recall()) == len(prefixes):
         return known
     make_cache_folder(caches[-1])
-    with locked(memos[-1].with_suffix(".lock")):
+    with explaining_full_disk(caches[-1]), locked(memos[-1].with_suffix(".lock")):
         known, entries = recall(), _read_memo(memos[-1])
         try:
             for prefix, result in _scan_all([prefix for prefix in prefixes if prefix not in known]):
@@ -176,7 +190,6 @@ def _scan_all(prefixes: list[Path]) -> Iterator[tuple[Path, dict[str, Any] | Use
 
 
 def _scan(prefix: Path, progress: Progress) -> dict[str, Any]:
-    _stamp(prefix)  # Names a missing half of the pair.
     index = read_index(prefix)
     highest = -1
 
@@ -200,7 +213,7 @@ def _scan(prefix: Path, progress: Progress) -> dict[str, Any]:
 
 
 def _mismatches(files: Sequence[TokenFile], manifests: dict[Path, dict[str, Any]]) -> list[str]:
-    listed = {folder / chunk["name"]: chunk for folder, m in manifests.items() for chunk in m["chunks"]}
+    listed = {folder / name: chunk for folder, m in manifests.items() for name, chunk in m["chunks"].items()}
     return [
         f"{path_of(file.prefix)} does not have the checksum in {MANIFEST}. Copy or tokenize it again."
         for file in files

@@ -13,6 +13,7 @@ from oellm.data.concat import Concatenation
 from oellm.data.corpus import Corpus, open_corpus
 from oellm.data.documents import Documents, index_documents
 from oellm.data.indexed import bin_path
+from oellm.data.mapping import MAX_MAPS
 from oellm.data.mixing import whole_weights
 from oellm.data.tokenizer import Tokenizer
 from oellm.errors import UserError, suggestion
@@ -31,8 +32,8 @@ class Source:
     index: Path
     plan: Path | None  # For best fit.
 
-    def open(self) -> tuple[Documents, Concatenation | best_fit.BestFit]:
-        documents = Documents(self.corpus, self.index, self.eos_id)
+    def open(self, max_maps: int = MAX_MAPS) -> tuple[Documents, Concatenation | best_fit.BestFit]:
+        documents = Documents(self.corpus, self.index, self.eos_id, max_maps)
         if self.plan:
             return documents, best_fit.BestFit(self.plan, self.row_tokens, self.seed)
         return documents, Concatenation(documents, self.row_tokens, self.seed)

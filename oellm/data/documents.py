@@ -14,11 +14,10 @@ import numpy as np
 from oellm.data.cache import Arrays, cached_arrays, open_array
 from oellm.data.corpus import Corpus
 from oellm.data.indexed import bin_path, read_index
-from oellm.data.mapping import map_tokens
+from oellm.data.mapping import MAX_MAPS, Maps, map_file
 from oellm.data.permutation import shuffled
 
 BLOCK_DOCUMENTS = 256
-MAX_MAPS = 16384  # Linux allows a process 65,530 by default.
 
 
 class Pieces(NamedTuple):
@@ -55,9 +54,8 @@ def _build(corpus: Corpus, eos_id: int | None, min_doc_len: int) -> Arrays:
         kept = index.lengths >= min_doc_len
         starts, lengths = index.starts[kept], index.lengths[kept]
         here = slice(count, count + len(starts))
-        manifest = corpus.manifests.get(file.prefix.parent, {})
-        if eos_id is not None and manifest.get("eos_id") != eos_id:
-            last_tokens = map_tokens(bin_path(file.prefix), file.dtype)[starts + lengths - 1]
+        if eos_id is not None and (corpus.manifest_of(file) or {}).get("eos_id") != eos_id:
+            last_tokens = map_file(bin_path(file.prefix), file.dtype)[starts + lengths - 1]
             columns["lacks_eos"][here] = last_tokens.astype(np.int64) != eos_id
         columns["start"][here] = starts + file_start
         columns["length"][here] = lengths + columns["lacks_eos"][here]
@@ -70,35 +68,24 @@ def _build(corpus: Corpus, eos_id: int | None, min_doc_len: int) -> Arrays:
 
 
 class Documents:
-    def __init__(self, corpus: Corpus, folder: Path, eos_id: int | None) -> None:
+    def __init__(self, corpus: Corpus, folder: Path, eos_id: int | None, max_maps: int = MAX_MAPS) -> None:
         self.lengths, self.block_tokens = open_array(folder, "length"), open_array(folder, "block_tokens")
         self.tokens = int(self.block_tokens.sum())
         self._starts, self._lacks_eos = open_array(folder, "start"), open_array(folder, "lacks_eos")
-        self._files, self._eos_id = corpus.files, eos_id
+        self._eos_id = eos_id
         self._file_starts = np.cumsum([0] + [file.tokens for file in corpus.files])
-        self._maps: dict[int, np.ndarray] = {}
+        self._maps = Maps([(bin_path(file.prefix), file.dtype) for file in corpus.files], max_maps)
 
-    def locate(self, pieces: Pieces) -> tuple[np.ndarray, np.ndarray]:
-        """The number of each piece's file, and its first token there."""
+    def locate(self, pieces: Pieces) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each piece's file, its first token there, and how many are stored: one fewer where the EOS is added."""
         starts = self._starts[pieces.document]
         files = np.searchsorted(self._file_starts, starts, side="right") - 1
-        return files, starts + pieces.offset - self._file_starts[files]
-
-    def copy(self, pieces: Pieces, out: np.ndarray) -> None:
-        files, starts = self.locate(pieces)
         ends_document = pieces.offset + pieces.length == self.lengths[pieces.document]
         gets_eos = self._lacks_eos[pieces.document] & ends_document
-        if self._eos_id is not None:
-            out[(pieces.place + pieces.length - 1)[gets_eos]] = self._eos_id
-        stored = pieces.length - gets_eos
-        maps = self._maps
-        for file, start, place, count in zip(*(a.tolist() for a in (files, starts, pieces.place, stored))):
-            tokens = maps[file] if file in maps else self._map(file)
-            out[place : place + count] = tokens[start : start + count]
+        return files, starts + pieces.offset - self._file_starts[files], pieces.length - gets_eos
 
-    def _map(self, number: int) -> np.ndarray:
-        if len(self._maps) >= MAX_MAPS:
-            del self._maps[next(iter(self._maps))]
-        file = self._files[number]
-        self._maps[number] = map_tokens(bin_path(file.prefix), file.dtype)
-        return self._maps[number]
+    def copy(self, pieces: Pieces, out: np.ndarray) -> None:
+        files, starts, stored = self.locate(pieces)
+        if self._eos_id is not None:
+            out[(pieces.place + stored)[stored < pieces.length]] = self._eos_id
+        self._maps.copy(files, starts, stored, out, pieces.place)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,11 +22,18 @@ _BLOCK = 1 << 20
 
 
 def bin_path(prefix: Path) -> Path:
-    return prefix.with_name(f"{prefix.name}.bin")
+    return Path(f"{prefix}.bin")
 
 
 def idx_path(prefix: Path) -> Path:
-    return prefix.with_name(f"{prefix.name}.idx")
+    return Path(f"{prefix}.idx")
+
+
+def stat_pair(prefix: Path) -> tuple[os.stat_result, os.stat_result]:
+    try:
+        return bin_path(prefix).stat(), idx_path(prefix).stat()
+    except FileNotFoundError as error:
+        raise UserError(f"{error.filename} is missing. Copy or tokenize it again.") from None
 
 
 def token_type(vocab_size: int) -> str:
@@ -43,7 +51,7 @@ class Index:
 
 def read_index(prefix: Path) -> Index:
     """Read the `.idx`, and check it against itself and against the size of the `.bin`."""
-    path = idx_path(prefix)
+    path, (bin_status, idx_status) = idx_path(prefix), stat_pair(prefix)
     with path.open("rb") as file:
         header = file.read(HEADER.size)
         if len(header) < HEADER.size or not header.startswith(MAGIC):
@@ -53,7 +61,7 @@ def read_index(prefix: Path) -> Index:
             raise UserError(
                 f"{path} has version {version} and token type {type_code}. oellm reads version 1 with integers."
             )
-        needed, size = HEADER.size + 12 * sequences + 8 * boundary_count, path.stat().st_size
+        needed, size = HEADER.size + 12 * sequences + 8 * boundary_count, idx_status.st_size
         if size < needed:
             raise UserError(f"{path} is truncated: it has {size:,} bytes of {needed:,}. Copy it again.")
         lengths = np.fromfile(file, "<i4", sequences)
@@ -66,7 +74,7 @@ def read_index(prefix: Path) -> Index:
     np.cumsum(lengths, dtype=np.int64, out=edges[1:])
     if (lengths < 0).any() or not np.array_equal(offsets, edges[:-1] * width):
         raise UserError(f"{path} is damaged: its offsets do not follow from its lengths. Copy it again.")
-    needed, size = int(edges[-1]) * width, bin_path(prefix).stat().st_size
+    needed, size = int(edges[-1]) * width, bin_status.st_size
     if size != needed:
         problem = "is truncated" if size < needed else "does not belong to its index"
         raise UserError(
@@ -75,7 +83,7 @@ def read_index(prefix: Path) -> Index:
         )
     # Megatron may split a document into several sequences, and ends its boundaries with their count.
     # Titan-OELLM leaves that last entry out, and has one sequence per document.
-    if 0 < boundary_count <= sequences and boundaries[-1] == sequences:
+    if boundary_count and boundaries[-1] == sequences:
         if boundaries[0] != 0 or (boundaries[1:] < boundaries[:-1]).any():
             raise UserError(f"{path} is damaged: its document boundaries are out of order. Copy it again.")
         edges = edges[boundaries]

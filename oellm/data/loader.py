@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
+from oellm.data.ahead import ahead
 from oellm.data.dataset import Dataset
 from oellm.data.documents import Pieces
+from oellm.data.mapping import MAX_MAPS
 from oellm.data.mixing import Draw, Timeline
 
 IGNORED = -100
 READ_AHEAD_TOKENS = 1 << 19  # Planning has a fixed cost, so small batches are read several steps at a time.
+QUICK_READ_SECONDS = 0.005  # A slower read, as of a tiny source with thousands of epochs, gains nothing by growing.
 
 
 class Batch(NamedTuple):
@@ -34,20 +38,25 @@ class Loader:
         self._share = timeline.global_batch_size // ranks
         self._own_rows = rank * self._share + np.arange(self._share)
         self._row_tokens = dataset.seq_len + 1
-        self.sources = {name: source.open() for name, source in dataset.sources.items()}
+        files = sum(len(source.corpus.files) for source in dataset.sources.values())
+        self.sources = {n: s.open(MAX_MAPS * len(s.corpus.files) // files) for n, s in dataset.sources.items()}
 
     def __iter__(self) -> Iterator[Batch]:
         """This rank's rows of each step after the timeline's start, without end."""
-        step = self._timeline.start.step + 1
-        most_steps = max(1, READ_AHEAD_TOKENS // (self._share * self._row_tokens))
-        with ThreadPoolExecutor(1, thread_name_prefix="read-ahead") as reading:
-            steps = 1  # The first batch waits for no other.
-            upcoming = reading.submit(self.read, step, steps)
-            while True:
-                batch, step, steps = upcoming.result(), step + steps, min(8 * steps, most_steps)
-                upcoming = reading.submit(self.read, step, steps)
+        with contextlib.closing(ahead(self._growing_reads())) as batches:
+            for batch in batches:
                 for first in range(0, len(batch.inputs), self._share):
                     yield batch.rows(first, self._share)
+
+    def _growing_reads(self) -> Iterator[Batch]:
+        step, steps = self._timeline.start.step + 1, 1  # The first batch waits for no other.
+        most_steps = max(1, READ_AHEAD_TOKENS // (self._share * self._row_tokens))
+        while True:
+            began = time.thread_time()
+            batch, step = self.read(step, steps), step + steps
+            if time.thread_time() - began < QUICK_READ_SECONDS:
+                steps = min(4 * steps, most_steps)
+            yield batch
 
     def pieces(self, step: int, steps: int = 1) -> Iterator[tuple[Draw, Pieces]]:
         first_rows = self._timeline.rows_after(step - 1) + np.arange(steps) * self._timeline.global_batch_size

@@ -11,6 +11,7 @@ from oellm.files import read_json, require_known_format, write_record
 MANIFEST = "manifest.json"
 KIND = "oellm-tokens"
 WORK_FOLDER = ".unfinished"  # Exists while a command is writing the folder, and after it was killed.
+VALIDATION = "validation"  # The held-out documents, in a folder with a manifest of its own.
 CACHE_FOLDER = ".oellm-cache"
 
 
@@ -25,10 +26,16 @@ def write_manifest(folder: Path, chunks: list[dict[str, Any]], **facts: Any) -> 
     return manifest
 
 
+def is_unfinished(folder: Path) -> bool:
+    owners = [folder, folder.parent] if folder.name == VALIDATION else [folder]
+    return any((owner / WORK_FOLDER).exists() and not (owner / MANIFEST).exists() for owner in owners)
+
+
 def read_manifest(folder: Path) -> dict[str, Any] | None:
     """None for the files of other tools, which may have a `manifest.json` of their own."""
     path = folder / MANIFEST
-    manifest = read_json(path) if path.is_file() else {}
+    is_object = path.is_file() and not path.read_bytes().lstrip().startswith(b"[")
+    manifest = read_json(path) if is_object else {}
     if manifest.get("kind") != KIND:
         return None
     require_known_format(path, manifest.pop("format_version", None))

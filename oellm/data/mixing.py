@@ -104,7 +104,8 @@ class Timeline:
 
     def cursor_after(self, step: int) -> Cursor:
         rows = self.rows_after(step)
-        return Cursor(step, rows, [phase for phase in self._phases if phase.first_row <= rows][-1])
+        # A phase that has given no row yet stays out, so that a resumed job may still drop or move it.
+        return Cursor(step, rows, [self._phases[0], *(p for p in self._phases if p.first_row < rows)][-1])
 
     def draws(self, rows: np.ndarray) -> Iterator[Draw]:
         phase_of = np.searchsorted([phase.first_row for phase in self._phases], rows, side="right") - 1

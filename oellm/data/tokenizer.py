@@ -40,6 +40,11 @@ class Tokenizer:
             "rules_digest": self.rules_digest,
         }
 
+    def require_to_be(self, records: list[dict[str, Any]]) -> None:
+        for record in records:
+            if record["digest"] != self.digest:
+                raise UserError(f"{self.name} is not the tokenizer that made these files, which was {record['name']}.")
+
     def id_of(self, token: str) -> int | None:
         return _vocabulary(read_spec(self.file)).get(token)
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
 
+from oellm.data.ahead import ahead
 from oellm.data.indexed import IndexedWriter, bin_path, idx_path, token_type
-from oellm.data.manifest import WORK_FOLDER
+from oellm.data.manifest import VALIDATION, WORK_FOLDER
 from oellm.data.text.codec import Encoder
 from oellm.data.text.inputs import Span
 from oellm.data.text.readers import ReadOptions, SpanReader
@@ -22,7 +24,6 @@ from oellm.data.tokenizer import Tokenizer
 from oellm.errors import UserError
 from oellm.files import read_record, sha256_file, write_record
 
-VALIDATION = "validation"
 BATCH_CHARACTERS = 2 << 20
 BATCH_DOCUMENTS = 16384
 
@@ -77,6 +78,22 @@ def read_receipt(settings: Settings, name: str, spans: list[Span]) -> dict[str, 
     return receipt if is_whole and is_current else None
 
 
+@contextlib.contextmanager
+def _checksums() -> Iterator[Callable[[Span], Future[str]]]:
+    """Spans are hashed beside their parsing. A failure does not wait for the end of a large file."""
+    has_ended = threading.Event()
+
+    def go_on(_: bytes) -> None:
+        if has_ended.is_set():
+            raise CancelledError
+
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            yield lambda span: thread.submit(sha256_file, span.input.path, span.start, span.end, go_on)
+        finally:
+            has_ended.set()
+
+
 class ChunkMaker:
     def __init__(self, settings: Settings, on_progress: Callable[[int], None]) -> None:
         self._settings, self._on_progress = settings, on_progress
@@ -95,13 +112,12 @@ class ChunkMaker:
             }
             skipped = stack.enter_context((settings.work / f"{name}.skipped").open("w"))
             done: list[dict[str, Any]] = []
-            batches = self._batches(spans, skipped, done)
-            # The tokenizer releases the GIL, so the next batch is parsed while this one is encoded.
-            reading = stack.enter_context(ThreadPoolExecutor(1))
-            upcoming = reading.submit(next, batches, None)
-            while (texts := upcoming.result()) is not None:
-                upcoming = reading.submit(next, batches, None)
-                self._write(texts, writers)
+            # Parsing, encoding and writing overlap: the tokenizer and the checksums release the GIL.
+            texts = stack.enter_context(contextlib.closing(self._batches(spans, skipped, done)))
+            parsed = stack.enter_context(contextlib.closing(ahead(texts)))
+            for by_part in stack.enter_context(contextlib.closing(ahead(map(self._encode, parsed)))):
+                for part, documents in by_part.items():
+                    self._write(documents, writers[part])
             parts = {part: writer.finish() for part, writer in writers.items() if writer.documents}
         for part in parts:  # Megatron cannot map an empty file, so an empty chunk is not published.
             settings.folders[part].mkdir(exist_ok=True)
@@ -110,25 +126,29 @@ class ChunkMaker:
         receipt = {"stamp": _stamp(spans), "spans": done, "parts": parts}
         write_record(settings.work / f"{name}.json", {**receipt, "skipped": self._skipped, "empty": self._empty})
 
-    def _batches(self, spans: list[Span], skipped: TextIO, done: list[dict[str, Any]]) -> Iterator[list[str]]:
+    def _batches(
+        self, spans: list[Span], skipped: TextIO, done: list[dict[str, Any]]
+    ) -> Generator[list[str], None, None]:
         texts: list[str] = []
         characters = 0
-        for number, span in enumerate(spans):
-            reader, reported = self._reader(span, number, skipped), 0
-            for text in reader:
-                texts.append(text)
-                characters += len(text)
-                if characters >= BATCH_CHARACTERS or len(texts) >= BATCH_DOCUMENTS:
-                    progress = max(reader.bytes_done(), reported)
-                    self._on_progress(progress - reported)
-                    yield texts
-                    texts, characters, reported = [], 0, progress
-            checksum = sha256_file(span.input.path, span.start, span.end)
-            status = span.input.path.stat()
-            if (status.st_size, status.st_mtime_ns) != (span.input.size, span.input.modified_ns):
-                raise UserError(f"{span.input.path} changed while it was read. Run the command again.")
-            done.append({"start": span.start, "end": span.end, "records": reader.records, "sha256": checksum})
-            self._on_progress(span.end - span.start - reported)
+        with _checksums() as checksum_of:
+            for number, span in enumerate(spans):
+                reader, reported, checksum = self._reader(span, number, skipped), 0, checksum_of(span)
+                for text in reader:
+                    texts.append(text)
+                    characters += len(text)
+                    if characters >= BATCH_CHARACTERS or len(texts) >= BATCH_DOCUMENTS:
+                        progress = max(reader.bytes_done(), reported)
+                        self._on_progress(progress - reported)
+                        yield texts
+                        texts, characters, reported = [], 0, progress
+                done.append(
+                    {"start": span.start, "end": span.end, "records": reader.records, "sha256": checksum.result()}
+                )
+                status = span.input.path.stat()
+                if (status.st_size, status.st_mtime_ns) != (span.input.size, span.input.modified_ns):
+                    raise UserError(f"{span.input.path} changed while it was read. Run the command again.")
+                self._on_progress(span.end - span.start - reported)
         if texts:
             yield texts
 
@@ -143,19 +163,21 @@ class ChunkMaker:
         reader = SpanReader(span, self._settings.reading, on_bad)
         return reader
 
-    def _write(self, texts: list[str], writers: dict[str, IndexedWriter]) -> None:
-        settings = self._settings
-        by_part = {"train": texts}
-        if settings.validation_fraction:
-            by_part = {part: [] for part in writers}
+    def _encode(self, texts: list[str]) -> dict[str, Iterator[np.ndarray]]:
+        fraction, by_part = self._settings.validation_fraction, {"train": texts}
+        if fraction:
+            by_part = {"train": [], VALIDATION: []}
             for text in texts:
-                by_part[VALIDATION if is_held_out(text, settings.validation_fraction) else "train"].append(text)
-        for part, part_texts in by_part.items():
-            # A document without tokens would be a lone EOS, straight after the EOS of the one before.
-            documents = [ids for ids in self._encoder.encode(part_texts) if len(ids)]
-            self._empty += len(part_texts) - len(documents)
-            if documents:
-                writers[part].add(*self._frame(documents))
+                by_part[VALIDATION if is_held_out(text, fraction) else "train"].append(text)
+        return {part: self._encoder.encode(part_texts) for part, part_texts in by_part.items()}
+
+    def _write(self, encoded: Iterator[np.ndarray], writer: IndexedWriter) -> None:
+        everything = list(encoded)
+        # A document without tokens would be a lone EOS, straight after the EOS of the one before.
+        documents = [ids for ids in everything if len(ids)]
+        self._empty += len(everything) - len(documents)
+        if documents:
+            writer.add(*self._frame(documents))
 
     def _frame(self, documents: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """The documents back to back, each between its BOS (if any) and its EOS, and their lengths."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import orjson
 import tokenizers
 
 from oellm.data.tokenizer import Tokenizer, read_spec
@@ -27,7 +27,7 @@ def set_threads(count: int) -> None:
 
 def _load(tokenizer: Tokenizer, spec: dict[str, Any]) -> Any:
     try:
-        loaded = _library.Tokenizer.from_str(json.dumps(spec))
+        loaded = _library.Tokenizer.from_str(orjson.dumps(spec).decode())
         return loaded.compile() if _COMPILES else loaded
     except Exception as error:  # The library raises a bare Exception.
         raise UserError(f"tokenizers {tokenizers.__version__} cannot load {tokenizer.file}: {error}") from None
@@ -46,12 +46,13 @@ class Encoder:
         if not _COMPILES:
             self._tokenizer.encode_special_tokens = True
 
-    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+    def encode(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
+        """Encodes at once. The arrays, which need the GIL, are made by whichever thread takes them."""
         if _COMPILES:
             encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
-            return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+            return (np.from_dlpack(encoding.ids_dlpack) for encoding in encodings)
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, np.int64) for encoding in encodings]
+        return (np.array(encoding.ids, np.int64) for encoding in encodings)
 
 
 class Decoder:
@@ -62,19 +63,30 @@ class Decoder:
         return self._tokenizer.decode(ids, skip_special_tokens=False)
 
 
+def _pair(merge: str | list[str]) -> list[str]:
+    return merge.split(" ") if isinstance(merge, str) else merge
+
+
 def _keep_special_tokens_out(spec: dict[str, Any], marker_ids: Collection[int | None]) -> None:
-    """`encode_special_tokens` is not enough: it spares only tokens flagged special, and a Unigram or
-    word-level model then finds `</s>` in its own vocabulary. There they get a name that no text has.
+    """`encode_special_tokens` is not enough: it spares only tokens flagged special, and the model may then
+    find `</s>` in its own vocabulary. There they get a name that no text has, and no merge leads to them.
     """
-    model = spec["model"]
+    model, special = spec["model"], {}
     for token in spec.get("added_tokens") or []:
         token["special"] = token.get("special", False) or token["id"] in marker_ids
-        is_unknown = token["id"] == model.get("unk_id") or token["content"] == model.get("unk_token")
-        if not token["special"] or is_unknown or "merges" in model:
-            continue
-        unspellable = f"\U0010ffff{token['id']}\U0010ffff"
+        if token["special"] and len(token["content"]) > 1:  # One character has no other spelling.
+            special[token["content"]] = token
+    if "merges" in model:
+        model["merges"] = [m for m in model["merges"] if "".join(_pair(m)) not in special]
+        if not model.get("ignore_merges"):
+            return
+        parts = {part for merge in model["merges"] for part in _pair(merge)}
+        special = {content: token for content, token in special.items() if content not in parts}
+    for content, token in special.items():
+        token["content"] = unspellable = f"\U0010ffff{token['id']}\U0010ffff"
         if isinstance(model["vocab"], list) and token["id"] < len(model["vocab"]):
             model["vocab"][token["id"]][0] = unspellable
-        elif isinstance(model["vocab"], dict) and token["content"] in model["vocab"]:
-            model["vocab"][unspellable] = model["vocab"].pop(token["content"])
-        token["content"] = unspellable
+        elif isinstance(model["vocab"], dict) and content in model["vocab"]:
+            model["vocab"][unspellable] = model["vocab"].pop(content)
+        if model.get("unk_token") == content:
+            model["unk_token"] = unspellable

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from oellm.data.tokenizer import HUB_NAME
@@ -53,10 +54,14 @@ def _is_saved_split(folder: Path) -> bool:
 def _resolve(name: str, subset: str | None, split: str | None) -> list[str]:
     import datasets
 
+    # Only the list of files is wanted. These two ask further hosts, which a cluster's firewall lets time out.
+    datasets.config.USE_PARQUET_EXPORT = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     try:
         files = datasets.load_dataset_builder(name, subset).config.data_files
     except Exception as error:  # The library has no common base for its own errors and the network's.
         reason = " ".join(str(error).split())
+        if several := re.search(r"Config name is missing.*?(\[.*?\])", reason):
+            raise UserError(f"{name} has the subsets {several[1]}. Give --subset.") from None
         what = f"{name} is not a file, and" if not Path(name).exists() else name
         raise UserError(f"{what} cannot be opened as a Hugging Face dataset: {reason}") from None
     by_split = {str(key): list(value) for key, value in (files or {}).items()}

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from oellm import console
+from oellm.data.manifest import MANIFEST, WORK_FOLDER
 from oellm.data.text import hub
-from oellm.data.text.streams import compression_of, open_text
+from oellm.data.text.streams import compression_of, open_text, wide_encoding_of
 from oellm.errors import UserError
 
 FORMATS = ("jsonl", "text", "parquet", "arrow")
@@ -28,6 +29,7 @@ _BY_SUFFIX = {
     ".feather": "arrow",
 }
 _PACKED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_LONGEST_MAGIC = 10
 _BY_MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 
 
@@ -59,11 +61,14 @@ def find_inputs(
     names: Sequence[str], format: str | None, text_unit: str, subset: str | None, split: str | None
 ) -> list[Input]:
     paths: dict[Path, Path] = {}
+    repeated = []
     for name in names:
         for path in _expand(name, format, subset, split):
-            if path.resolve() in paths:
-                console.warn(f"{path} is named more than once, and is read once.")
-            paths.setdefault(path.resolve(), path.absolute())
+            if (real := path.resolve()) in paths:
+                repeated.append(path)
+            paths.setdefault(real, path.absolute())
+    if repeated:
+        console.warn(f"{len(repeated):,} file(s) are named more than once, such as {repeated[0]}. Each is read once.")
     return [_describe(path, format, text_unit) for path in paths.values()]
 
 
@@ -101,13 +106,18 @@ def _expand(name: str, format: str | None, subset: str | None, split: str | None
     return files
 
 
+def _is_output(folder: Path) -> bool:
+    """Token files may be written inside the corpus. Their manifest must not become an input of the next run."""
+    return (folder / WORK_FOLDER).exists() or ((folder / MANIFEST).exists() and any(folder.glob("chunk_*.idx")))
+
+
 def _folder_files(folder: Path, format: str | None) -> list[Path]:
     def fail(error: OSError) -> None:
         raise error
 
     files = []
     for parent, folders, names in os.walk(folder, followlinks=True, onerror=fail):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+        folders[:] = [name for name in folders if not name.startswith(".") and not _is_output(Path(parent, name))]
         files += [Path(parent, name) for name in names if not name.startswith(".")]
     files.sort(key=natural_order)
     known = [path for path in files if _format_by_name(path)]
@@ -126,20 +136,21 @@ def _format_by_name(path: Path) -> str | None:
 
 
 def _describe(path: Path, format: str | None, text_unit: str) -> Input:
+    if not path.exists():
+        raise UserError(f"{path} is missing, or a link to nothing. Restore it, or remove the link.")
     if not path.is_file():
         raise UserError(f"{path} is not a regular file. Save the text to a file first.")
     status = path.stat()
     with path.open("rb") as file:
         head = file.read(16)
     packed = compression_of(head) is not None
-    if not packed and path.suffix.lower() in _PACKED_SUFFIXES and status.st_size < 8:
+    if not packed and path.suffix.lower() in _PACKED_SUFFIXES and status.st_size < _LONGEST_MAGIC:
         raise UserError(f"{path} is a truncated archive of {status.st_size} bytes. Copy it again.")
     format = format or _format_by_name(path) or _sniff(path, head)
     if format in ("parquet", "arrow"):
         splittable = head.startswith((b"PAR1", b"ARROW1"))
     else:
-        is_utf16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        splittable = not packed and not is_utf16 and (format == "jsonl" or text_unit == "line")
+        splittable = not packed and not wide_encoding_of(head) and (format == "jsonl" or text_unit == "line")
     return Input(path, status.st_size, status.st_mtime_ns, format, splittable)
 
 

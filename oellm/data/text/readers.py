@@ -17,6 +17,7 @@ from oellm.errors import UserError
 TEXT_UNITS = ("file", "paragraph", "line")
 _ARROW_STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 _TABLE_ROWS = 256
+_NOT_UTF8 = "this is not UTF-8 text. Convert the file, as with iconv"
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class SpanReader:
             left = span.end - span.start if span.input.splittable else float("inf")
             if span.start:  # The line under way belongs to the span before.
                 text.seek(span.start - 1)
-                left -= _skip_line(text) - 1
+                left -= _skip_line(text, left) - 1
             while left > 0 and (line := text.readline(limit + 1)):
                 left -= len(line)
                 self.records += 1
@@ -72,7 +73,7 @@ class SpanReader:
                     yield line
                 else:
                     self._on_bad(self.records, self._too_large)
-                    left -= _skip_line(text)
+                    left -= _skip_line(text, left)
 
     def _json_texts(self) -> Iterator[str]:
         key = self._options.text_key
@@ -98,9 +99,11 @@ class SpanReader:
         size = 0
         for raw in self._lines():
             try:
-                line = raw.decode("utf-8-sig").rstrip("\r\n")
+                line = raw.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n").decode()
             except UnicodeDecodeError:
-                self._on_bad(self.records, "this is not UTF-8")
+                line = "\0"
+            if "\0" in line:  # Valid, but the sign of UTF-16 without its mark, or of a binary file.
+                self._on_bad(self.records, _NOT_UTF8)
                 continue
             is_blank = not line.strip()
             if (lines or not is_blank) and (unit == "file" or not is_blank):
@@ -132,7 +135,10 @@ class SpanReader:
                         else:
                             yield text
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise UserError(f"{path} is truncated or damaged: {error}") from None
+            if getattr(error, "errno", None):  # The system failed, perhaps in `on_bad`.
+                raise
+            reason = " ".join(str(error).split()).rstrip(".")
+            raise UserError(f"{path} is truncated or damaged: {reason}. Copy it again.") from None
 
     def _own_groups(self, count: int) -> list[int]:
         """Groups of rows are taken as evenly spaced over the file's bytes."""
@@ -174,9 +180,10 @@ class SpanReader:
                 yield batch.column(column)
 
 
-def _skip_line(text: BinaryIO) -> int:
+def _skip_line(text: BinaryIO, left: float) -> int:
+    """Gives up beyond the `left` bytes of the span: otherwise every span of an endless line reads all of it."""
     skipped = 0
-    while piece := text.readline(BUFFER_BYTES):
+    while skipped <= left and (piece := text.readline(BUFFER_BYTES)):
         skipped += len(piece)
         if piece.endswith(b"\n"):
             break
@@ -196,7 +203,7 @@ def _text_of_unusual_line(line: bytes, key: str) -> str:
     try:
         record = json.loads(line.decode())
     except UnicodeDecodeError:
-        raise ValueError("this is not UTF-8") from None
+        raise ValueError(_NOT_UTF8) from None
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None
     except json.JSONDecodeError as error:

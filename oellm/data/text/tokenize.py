@@ -6,17 +6,17 @@ import contextlib
 import json
 import shutil
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 from oellm import console
 from oellm.data.corpus import verify_files
-from oellm.data.manifest import MANIFEST, WORK_FOLDER, chunk_name, read_manifest, write_manifest
+from oellm.data.manifest import MANIFEST, chunk_name, read_manifest, write_manifest
+from oellm.data.output import claim, refusal, require_same
 from oellm.data.text.chunk import Settings, read_receipt, record_word
 from oellm.data.text.inputs import Input, Span, share_out
 from oellm.data.text.workers import make_chunks
 from oellm.errors import UserError
-from oellm.files import FORMAT_VERSION, locked, read_record, sha256_file, write_record
+from oellm.files import FORMAT_VERSION, locked, sha256_file
 
 SKIPPED = "skipped.jsonl"
 SHOWN_SKIPS = 5
@@ -31,7 +31,9 @@ def tokenize(
     request = _request(inputs, settings)
     try:
         if not (settings.output / MANIFEST).exists():
-            return _finish_job(settings, request, chunks, own, cores, is_alone=shard[1] == 1)
+            manifest = _finish_job(settings, request, chunks, own, cores, is_alone=shard[1] == 1)
+            if manifest or not (settings.output / MANIFEST).exists():
+                return manifest
     except (FileNotFoundError, UserError):
         # Another shard may just have published the folder and removed the work folder under us.
         if not (settings.output / MANIFEST).exists():
@@ -42,6 +44,7 @@ def tokenize(
 def _request(inputs: list[Input], settings: Settings) -> dict[str, Any]:
     """All that decides the bytes written, apart from the content of the inputs."""
     return {
+        "command": "tokenize",
         "inputs": [[str(file.path), file.format] for file in inputs],
         "tokenizer": [settings.tokenizer.digest, settings.tokenizer.rules_digest],
         "eos_id": settings.eos_id,
@@ -53,15 +56,6 @@ def _request(inputs: list[Input], settings: Settings) -> dict[str, Any]:
     }
 
 
-def _refusal(output: Path, holds: str) -> UserError:
-    return UserError(f"{output} holds {holds}. Nothing was overwritten: give another --output, or remove it.")
-
-
-def _require_same(output: Path, stored: dict[str, Any], request: dict[str, Any], holds: str) -> None:
-    if changed := [name for name in request if stored.get(name) != request[name]]:
-        raise _refusal(output, f"{holds} that differs in: {', '.join(changed)}")
-
-
 def _finish_job(
     settings: Settings,
     request: dict[str, Any],
@@ -71,18 +65,8 @@ def _finish_job(
     is_alone: bool,
 ) -> dict[str, Any] | None:
     output, work = settings.output, settings.work
-    if output.exists() and not output.is_dir():
-        raise UserError(f"{output} is a file. --output names a folder.")
     existed = output.exists()
-    names = {path.name for path in output.iterdir()} if existed else set()
-    if names and WORK_FOLDER not in names:
-        raise _refusal(output, f"other files, such as {min(names)}")
-    work.mkdir(parents=True, exist_ok=True)
-    with locked(work / "lock"):
-        if (work / "request.json").exists():
-            _require_same(output, read_record(work / "request.json"), request, "an unfinished job")
-        else:
-            write_record(work / "request.json", request)
+    claim(output, request)
     try:
         missing = {name: spans for name, spans in own.items() if read_receipt(settings, name, spans) is None}
         if len(missing) < len(own):
@@ -176,14 +160,15 @@ def _confirm_finished(
     output = settings.output
     manifest = read_manifest(output)
     if manifest is None or "options" not in manifest:
-        raise _refusal(output, "other token files")
+        raise refusal(output, "other token files")
     stored = {
         **manifest,
         **manifest["options"],
+        "command": "tokenize",
         "inputs": [[file["path"], file["format"]] for file in manifest["inputs"]],
         "tokenizer": [manifest["tokenizer"]["digest"], manifest["tokenizer"]["rules_digest"]],
     }
-    _require_same(output, stored, request, "a finished job")
+    require_same(output, stored, request, "a finished job")
     checksums = {
         (file["path"], file["bytes"], span["start"]): span["sha256"]
         for file in manifest["inputs"]
@@ -192,7 +177,7 @@ def _confirm_finished(
     for span in (span for spans in own.values() for span in spans):
         file = span.input
         if checksums.get((str(file.path), file.size, span.start)) != sha256_file(file.path, span.start, span.end):
-            raise _refusal(output, f"the tokens of an earlier version of {file.path}")
+            raise refusal(output, f"the tokens of an earlier version of {file.path}")
     if is_first_shard:
         for folder in settings.folders.values():
             verify_files([str(folder)], allow_empty=True)

@@ -9,17 +9,21 @@ from __future__ import annotations
 import multiprocessing
 import os
 import signal
+import sys
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
-from oellm.console import Progress
+from oellm.console import Progress, note
 from oellm.data.text import codec
 from oellm.data.text.chunk import ChunkMaker, Settings, read_receipt
 from oellm.data.text.inputs import Span
 from oellm.errors import RunError
 from oellm.files import locked
 from oellm.processes import end_with_parent
+
+STREAM_CORES = 6  # About as many as one stream of text keeps busy.
+LARGE_STREAM_BYTES = 1 << 30
 
 
 class _CancelledError(Exception):
@@ -57,6 +61,7 @@ def _start_worker(parent_pid: int, *arguments: Any) -> None:
     global _worker
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent cancels the work.
     end_with_parent(parent_pid)
+    sys.setswitchinterval(0.0005)  # The parser holds the GIL, which the other stages need often but briefly.
     _worker = _Worker(*arguments)
 
 
@@ -64,10 +69,21 @@ def _make(name: str, spans: list[Span]) -> None:
     _worker.make(name, spans)
 
 
+def _mention_slow_stream(chunks: dict[str, list[Span]], total_bytes: int, cores: int) -> None:
+    for file in (span.input for spans in chunks.values() for span in spans):
+        if not file.splittable and file.size > max(LARGE_STREAM_BYTES, total_bytes * STREAM_CORES / cores):
+            note(
+                f"{file.path} can only be read from its start, which keeps few of the {cores} cores busy. "
+                "Unpacked, or as many smaller files, it would use them all."
+            )
+            return
+
+
 def make_chunks(settings: Settings, chunks: dict[str, list[Span]], cores: int) -> None:
     context = multiprocessing.get_context("spawn")
     chunks_left, bytes_done = context.Value("q", len(chunks)), context.Value("q", 0)
     sizes = {name: sum(span.end - span.start for span in spans) for name, spans in chunks.items()}
+    _mention_slow_stream(chunks, sum(sizes.values()), cores)
     arguments = (os.getpid(), settings, cores, chunks_left, bytes_done)
     with (
         Progress("tokenize", sum(sizes.values())) as progress,

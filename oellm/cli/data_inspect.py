@@ -1,0 +1,159 @@
+"""`oellm data inspect`."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from oellm import console
+from oellm.cli.options import COUNT, TAKES_OVERRIDES, json_option, print_json
+from oellm.config.load import job_from_arguments
+from oellm.data.inspection import describe_files, describe_step
+from oellm.data.tokenizer import Tokenizer, find_tokenizer
+from oellm.errors import UserError
+from oellm.training.plan import Plan, make_plan
+from oellm.training.provenance import timeline_of_step
+
+DEFAULT_SAMPLES = 3
+SHOWN_CHARACTERS = 200
+BAR_WIDTH = 40
+
+
+@click.command("inspect", context_settings=TAKES_OVERRIDES, short_help="Show counts, lengths, samples or a step.")
+@click.argument("arguments", nargs=-1, required=True, type=click.UNPROCESSED, metavar="PATH... | CONFIG [overrides]")
+@click.option("--step", type=COUNT, help="Show the rows of this step of the job, counting from 1.")
+@click.option("--ranks", type=COUNT, help="The job's ranks, if it sets no global batch size and has not run yet.")
+@click.option("--samples", type=click.IntRange(min=0), help=f"Documents to show.  [default: {DEFAULT_SAMPLES}]")
+@click.option("--seed", type=click.IntRange(min=0), help="Chooses the samples.  [default: 0]")
+@click.option("--tokenizer", "tokenizer_name", help="Decodes the samples.  [default: the manifest's]")
+@click.option("--full", is_flag=True, help="Show whole texts, and the files that the rows come from.")
+@json_option
+def inspect(arguments: tuple[str, ...], step: int | None, full: bool, as_json: bool, **flags: Any) -> None:
+    """Show counts, lengths and samples of token files or a job's sources, or the rows that a step trains on.
+
+    \b
+    Examples:
+      oellm data inspect tokens --samples 5
+      oellm data inspect job.toml --step 1200 --full
+    """
+    is_job = step is not None or any(argument.lower().endswith(".toml") for argument in arguments)
+    if is_job and flags["tokenizer_name"]:
+        raise UserError("--tokenizer is for token files. A job is decoded with its model.tokenizer_path.")
+    if step is not None and (flags["samples"], flags["seed"]) != (None, None):
+        raise UserError("--step shows every row of the step. Leave --samples and --seed out.")
+    if step is None and flags["ranks"]:
+        raise UserError("--ranks decides the rows of a step. Give --step too.")
+    samples, seed = DEFAULT_SAMPLES if flags["samples"] is None else flags["samples"], flags["seed"] or 0
+    if step is not None:
+        facts = _step_facts(arguments, step, flags["ranks"])
+        lines = _step_lines(facts, full)
+    elif is_job:
+        plan, facts = plan_of(arguments), {"sources": {}}
+        for name, source in plan.dataset.sources.items():
+            facts["sources"][name] = describe_files([str(file.prefix) for file in source.corpus.files], samples, seed)
+        _add_texts([s for source in facts["sources"].values() for s in source["samples"]], "ids", plan.tokenizer)
+        lines = (line for n, s in facts["sources"].items() for line in (f"source     {n}", *_file_lines(s, full), ""))
+    else:
+        if options := [argument for argument in arguments if argument.startswith("--")]:
+            raise click.NoSuchOption(options[0], ctx=click.get_current_context())
+        facts = describe_files(arguments, samples, seed)
+        if facts["samples"] and (tokenizer := _tokenizer_of(facts["tokenizers"], flags["tokenizer_name"])):
+            _add_texts(facts["samples"], "ids", tokenizer)
+        lines = _file_lines(facts, full)
+    if as_json:
+        print_json(facts)
+    else:
+        click.echo("\n".join(lines).rstrip())
+
+
+def plan_of(arguments: Sequence[str], ranks: int | None = None) -> Plan:
+    if arguments and Path(arguments[0]).is_dir():
+        raise UserError(f"{arguments[0]} is a folder. Give a job file: its settings decide what a row holds.")
+    plan = make_plan(job_from_arguments(arguments), ranks)
+    for warning in plan.job.warnings:
+        console.warn(warning)
+    return plan
+
+
+def _tokenizer_of(makers: list[dict[str, Any]], chosen: str | None) -> Tokenizer | None:
+    """One that was asked for must be right. The manifest's may have moved or changed since."""
+    try:
+        if not chosen and not makers:
+            raise UserError("No manifest names the tokenizer.")
+        tokenizer = find_tokenizer(chosen or makers[0]["name"], download=bool(chosen))
+        tokenizer.require_to_be(makers)
+    except UserError as error:
+        if chosen:
+            raise
+        console.note(f"{error} Give --tokenizer to see text in place of ids.")
+        return None
+    return tokenizer
+
+
+def _add_texts(items: list[dict[str, Any]], key: str, tokenizer: Tokenizer) -> None:
+    try:
+        from oellm.data.text.codec import Decoder
+    except ModuleNotFoundError:
+        console.note("These are ids: decoding needs the tokenizers library, which the image has.")
+        return
+    decoder = Decoder(tokenizer)
+    for item in items:
+        # A row's padding is id 0, which is no padding to the tokenizer.
+        length = sum(piece["tokens"] + piece["eos_added"] for piece in item["pieces"]) if "pieces" in item else None
+        item["text"] = decoder.decode(item[key][:length])
+
+
+def _step_facts(arguments: Sequence[str], step: int, ranks: int | None) -> dict[str, Any]:
+    plan = plan_of(arguments, ranks)
+    job, timeline = plan.job, timeline_of_step(plan, step)
+    if step > max(job["training.steps"], plan.resumes.cursor.step if plan.resumes else 0):
+        raise job.error("training.steps", f"is {job['training.steps']}, so the job has no step {step}.")
+    for name in timeline.cursor_after(step).phase.weights.keys() - plan.dataset.sources.keys():
+        raise job.error("data.sources", f'no longer has "{name}", which step {step} used. List it with weight 0.')
+    if not (ranks or plan.resumes) and job_from_arguments(arguments)["training.global_batch_size"] == -1:
+        job_ranks = f"These are the rows of {plan.ranks} rank(s); for another number, give --ranks."
+        console.warn(f"training.global_batch_size is not set, so a step grows with the ranks. {job_ranks}")
+    rows = describe_step(plan.dataset, timeline, step)
+    _add_texts(rows, "inputs", plan.tokenizer)
+    return {"step": step, "rows": rows}
+
+
+def _shown(item: dict[str, Any], key: str, full: bool) -> str:
+    """Quoted and escaped, so that a corpus cannot send control characters to the terminal."""
+    text = repr(item["text"]) if "text" in item else json.dumps(item[key])
+    return f"  {text}" if full or len(text) <= SHOWN_CHARACTERS else f"  {text[:SHOWN_CHARACTERS]}..."
+
+
+def _file_lines(facts: dict[str, Any], full: bool) -> Iterator[str]:
+    yield f"files      {facts['files']:,}, of {' and '.join(facts['dtypes'])}"
+    yield f"documents  {facts['documents']:,}"
+    yield f"tokens     {facts['tokens']:,}"
+    yield f"tokenizer  {', '.join(maker['name'] for maker in facts['tokenizers']) or 'not recorded'}"
+    yield f"EOS        {', '.join(map(str, facts['eos_ids'])) or 'not recorded'}"
+    if not facts["documents"]:
+        return
+    yield f"lengths    {', '.join(f'{name} {length:,}' for name, length in facts['lengths'].items())}"
+    yield f"\n{'length':>23} {'documents':>14} {'of tokens':>10}"
+    tallest = max(bar["documents"] for bar in facts["histogram"])
+    for bar in facts["histogram"]:
+        span, share = f"{bar['from']:,} - {bar['to']:,}", bar["tokens"] / max(facts["tokens"], 1)
+        marks = "#" * math.ceil(BAR_WIDTH * bar["documents"] / tallest)
+        yield f"{span:>23} {bar['documents']:>14,} {share:>10.1%}  {marks}".rstrip()
+    for sample in facts["samples"]:
+        yield f"\n{sample['file']}, document {sample['document']:,}, {len(sample['ids']):,} tokens"
+        yield _shown(sample, "ids", full)
+
+
+def _step_lines(facts: dict[str, Any], full: bool) -> Iterator[str]:
+    yield f"step {facts['step']:,}: {len(facts['rows']):,} rows"
+    for row in facts["rows"]:
+        yield f"\nrow {row['row']}: {row['source']}, epoch {row['epoch']}, {len(row['pieces'])} piece(s)"
+        for piece in row["pieces"] if full else []:
+            eos = ", and an EOS" if piece["eos_added"] else ""
+            yield f"  {piece['file']}: {piece['tokens']:,} tokens from token {piece['first_token']:,}{eos}"
+        yield _shown(row, "inputs", full)
