@@ -64,7 +64,8 @@ import hashlib, json
 from importlib import metadata
 files = metadata.distribution("torchtitan").files
 sources = {str(f): hashlib.sha256(f.read_binary()).hexdigest() for f in files if f.suffix == ".py"}
-print(json.dumps([{d.name.lower().replace("_", "-").replace(".", "-"): d.version for d in metadata.distributions()}, sources]))
+versions = {d.name.lower().replace("_", "-").replace(".", "-"): d.version for d in metadata.distributions()}
+print(json.dumps([versions, sources]))
 """
     installed, sources = json.loads(apptainer("exec", "python", "-c", script).stdout)
     locked = {pin.name: pin.version for pin in read_lock(STACKS["cpu"].lock("x86_64"))}

@@ -5,6 +5,9 @@ import pytest
 from oellm.cluster.profile import SHIPPED, read_profile
 from tests.support.commands import ROOT, oellm
 
+# `local` comes first: it runs on the test cluster as that starts.
+PROFILES = sorted(SHIPPED.glob("*.toml"), key=lambda path: (path.stem != "local", path))
+
 
 def become(slurm, profile):
     """The site's nodes are never started, which `--test-only` does not need."""
@@ -33,10 +36,11 @@ def become(slurm, profile):
         slurm.run("scontrol", "create", "reservation", *reservation, "Nodes=jupitera[1-4]")
 
 
-@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.toml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", PROFILES, ids=lambda path: path.stem)
 def test_slurm_accepts_the_wrapper_and_every_partitions_script(slurm, tiny_job, tmp_path, path):
     profile = read_profile(path)
-    become(slurm, profile)
+    if profile.partitions:
+        become(slurm, profile)
     scripts = [ROOT / f"slurm/{profile.name}.sh"]
     choices = [[f"--partition={name}"] for name in profile.partitions]
     choices += [[f"--qos={name}", f"--nodes={qos.min_nodes or 1}"] for name, qos in profile.qos.items()]
@@ -48,5 +52,5 @@ def test_slurm_accepts_the_wrapper_and_every_partitions_script(slurm, tiny_job, 
     for script in scripts:
         slurm.run("sbatch", "--test-only", script)
     if profile.partitions:
-        with pytest.raises(AssertionError, match="configuration is not available|CPU count"):
+        with pytest.raises(AssertionError, match=r"configuration is not available|CPU count"):
             slurm.run("sbatch", "--test-only", f"--cpus-per-task={profile.partition().cpus_per_node + 1}", scripts[0])
