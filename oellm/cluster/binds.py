@@ -12,21 +12,27 @@ from oellm.errors import UserError
 
 _MOST_HOPS = 40  # As in Linux.
 # Binding one of these would hide the image's own.
-_THE_IMAGES = {Path(name) for name in ("/", "/bin", "/etc", "/lib", "/opt", "/run", "/usr", "/usr/local", "/var")}
+_THE_IMAGES = {
+    *map(Path, ("/", "/bin", "/etc", "/lib", "/lib64", "/opt", "/run", "/sbin", "/usr", "/var")),
+    *(Path("/usr", name) for name in ("bin", "include", "lib", "lib64", "local", "sbin", "share")),
+}
 _UNSAFE = re.compile(r"[^\w./+@= -]")  # `--bind` splits at commas and colons, and knows quotes.
 
 
-def folders_to_bind(paths: Iterable[Path]) -> list[Path]:
-    """Covers each path, what lies directly in it, and every symbolic link on the way to either."""
-    needed: set[Path] = set()
-    for path in paths:
+def folders_to_bind(paths: Iterable[Path], surroundings: Iterable[Path] = ()) -> list[Path]:
+    """Covers each path, what lies directly in it, and every symbolic link on the way to either.
+
+    `surroundings` are covered too, but the links in them may lead anywhere and are not followed.
+    """
+    needed = {station for path in surroundings for station in _stations(path)}
+    for path in set(paths) - _THE_IMAGES:
         needed.update(_stations(path))
         with contextlib.suppress(OSError), os.scandir(path) as entries:
             for entry in entries:
                 if entry.is_symlink():
                     needed.update(_stations(Path(entry.path)))
     outermost: list[Path] = []
-    for folder in sorted(map(_bindable, needed)):
+    for folder in sorted(map(_bindable, needed - _THE_IMAGES)):
         if not any(folder.is_relative_to(outer) for outer in outermost[-1:]):
             outermost.append(folder)
     return outermost
@@ -51,8 +57,7 @@ def _stations(path: Path) -> Iterator[Path]:
     # A file is bound with its folder, and a path that the job will create with what exists of it.
     while not os.path.isdir(real) and real.parent not in _THE_IMAGES:
         real = real.parent
-    if real not in _THE_IMAGES:
-        yield real
+    yield real
 
 
 def _bindable(folder: Path) -> Path:

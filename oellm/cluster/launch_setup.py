@@ -44,7 +44,7 @@ class Setup:
         # A site's own certificate authorities matter wherever a job may download.
         known = [*variables.values(), *(os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "SSL_CERT_FILE"))]
         around = [Path.cwd(), user_cache(), Path.home() / ".cache/huggingface", *(Path(path) for path in known if path)]
-        binds = folders_to_bind([*needed, *(path for path in around if path.exists())])
+        binds = folders_to_bind(needed, filter(Path.exists, around))
         binds = [path for path in binds if not any(path.is_relative_to(root) for root in self.profile.binds)]
         options = []
         if self.dev:

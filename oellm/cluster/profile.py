@@ -219,6 +219,8 @@ def _check_form(name: str, value: Any) -> None:
     for item in value if isinstance(value, list) else [value]:
         if isinstance(item, str) and ("\n" in item or "\r" in item):
             raise ValueError("must not hold a line break.")
+        if isinstance(item, str) and name not in ("output_dir", "hostnames") and re.search("<[A-Z_]+>", item):
+            raise ValueError(f'still has a placeholder in "{item}". Fill it in.')
         if name in _PATTERNS and not re.fullmatch(_PATTERNS[name][0], item):
             raise ValueError(f'must list {_PATTERNS[name][1]}, not "{item}".')
         if name == "hostnames":

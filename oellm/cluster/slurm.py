@@ -111,7 +111,7 @@ def parse_queue(output: str) -> list[QueuedJob]:
     return [
         QueuedJob(job, state, count(nodes), parse_duration(left), start if start[:1].isdigit() else None, reason)
         for job, state, nodes, left, start, reason in table(output, 6)
-        if job.isdigit()
+        if re.fullmatch("[0-9]+", job)
     ]
 
 

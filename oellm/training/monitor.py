@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
+import re
 import subprocess
 import threading
 import time
@@ -51,7 +51,7 @@ def watch_heartbeat(path: Path, first_seconds: float, seconds: float, on_silence
 def parse_gpus(output: str, visible: str | None) -> list[dict[str, float]]:
     """Without device cgroups, nvidia-smi lists the GPUs of other jobs too."""
     rows = [[field.strip() for field in line.split(",")] for line in output.splitlines()]
-    rows = [row for row in rows if len(row) == 5 and all(field.isdigit() for field in row[2:])]
+    rows = [row for row in rows if len(row) == 5 and all(re.fullmatch("[0-9]{1,9}", field) for field in row[2:])]
     names = (visible or "").split(",")
     own = [row for row in rows if row[0] in names or row[1] in names]
     return [
@@ -60,21 +60,22 @@ def parse_gpus(output: str, visible: str | None) -> list[dict[str, float]]:
     ]
 
 
-def watch_gpus(run: RunFolder, node_rank: int) -> None:
+def record_gpu_use(run: RunFolder, node_rank: int) -> None:
     """Leaves the figures in the run folder, where `status` reads them without a step on the node."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        command = ["nvidia-smi", _QUERY, "--format=csv,noheader,nounits"]
+        output = subprocess.run(command, capture_output=True, text=True, timeout=GPU_SECONDS).stdout
+        gpus = parse_gpus(output, os.environ.get("CUDA_VISIBLE_DEVICES"))
+        write_record(run.logs / f"gpus-{node_rank}.json", {"time": time.time(), "gpus": gpus})
 
+
+def watch_gpus(run: RunFolder, node_rank: int) -> None:
     def watch() -> None:
         while True:
-            with contextlib.suppress(OSError, subprocess.SubprocessError):
-                command = ["nvidia-smi", _QUERY, "--format=csv,noheader,nounits"]
-                output = subprocess.run(command, capture_output=True, text=True, timeout=GPU_SECONDS).stdout
-                gpus = parse_gpus(output, os.environ.get("CUDA_VISIBLE_DEVICES"))
-                run.logs.mkdir(parents=True, exist_ok=True)
-                write_record(run.logs / f"gpus-{node_rank}.json", {"time": time.time(), "gpus": gpus})
             time.sleep(GPU_SECONDS)
+            record_gpu_use(run, node_rank)
 
-    if shutil.which("nvidia-smi"):
-        threading.Thread(target=watch, name="gpu-use", daemon=True).start()
+    threading.Thread(target=watch, name="gpu-use", daemon=True).start()
 
 
 def read_gpu_use(run: RunFolder) -> dict[str, Any] | None:

@@ -1,0 +1,85 @@
+import pytest
+
+from oellm.cluster.launched_job import load_launched_job
+from oellm.config.cluster_paths import read_cluster_paths
+from oellm.errors import UserError
+from tests.support.commands import ROOT, oellm, refusal, run
+
+TITAN_OELLMS = """
+["cluster.juwels"]
+output_dir = "$SCRATCH/out"
+cache_base = "~/cache"
+hf_home = "${SCRATCH}/hf"
+account = "project"
+["cluster.capella"]
+output_dir = "$NOT_SET_HERE/<YOUR_PROJECT>"
+["tokenizer.neox.juwels"]
+path = "%s"
+[dataset.slim.neox.juwels]
+train_prefix = "/elsewhere/train"
+train_chunks = "%s"
+validation_prefix = "/elsewhere/validation"
+dataloader = "BestFitPackedDataset"
+min-doc-len = 3
+"""
+
+
+@pytest.fixture
+def paths_file(tmp_path, byte_tokenizer, tokens, monkeypatch):
+    monkeypatch.setenv("SCRATCH", str(tmp_path / "scratch"))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "user/configs").mkdir(parents=True)
+    (tmp_path / "user/cluster_paths.toml").write_text(TITAN_OELLMS % (byte_tokenizer, tokens))
+    return tmp_path / "user/cluster_paths.toml"
+
+
+def test_tables_beat_the_job_file_and_flags_beat_both(paths_file, tiny_job, tokens, tmp_path):
+    file, paths = str(tiny_job({"data.chunks_dir": "stale", "job.dump_folder": "a"})), read_cluster_paths("juwels")
+    job = load_launched_job([file, "--data.min_doc_len=5"], paths, "slim")
+    assert (job["data.chunks_dir"], job["data.data_prefix"]) == ([str(tokens)], [])
+    assert (job["data.packing"], job["data.min_doc_len"]) == ("best_fit", 5)
+    assert job["job.dump_folder"] == str(tmp_path / "scratch/out/a")
+    plain = load_launched_job([file, "--job.dump_folder=./a"], paths)
+    assert (plain["data.chunks_dir"], plain["job.dump_folder"]) == (["stale"], "./a")
+
+
+def test_caches_lie_under_the_base_unless_named(paths_file, tmp_path):
+    variables = read_cluster_paths("juwels").variables()
+    assert (variables["HF_HOME"], variables["TORCH_HOME"]) == (f"{tmp_path}/scratch/hf", f"{tmp_path}/cache/torch")
+
+
+def test_mistakes_are_named(paths_file, monkeypatch):
+    with pytest.raises(UserError, match="placeholder <YOUR_PROJECT>"):
+        read_cluster_paths("capella").path("cluster", "output_dir")
+    with pytest.raises(UserError, match=r'no table \["dataset.pile.neox.juwels"\]. It has: slim.neox'):
+        read_cluster_paths("juwels").dataset("pile", "neox")
+    monkeypatch.delenv("SCRATCH")
+    with pytest.raises(UserError, match="jutil env activate"):
+        read_cluster_paths("juwels").variables()
+    paths_file.write_text('["cluster.juwels"]\noutput_folder = "x"')
+    with pytest.raises(UserError, match="Did you mean output_dir"):
+        read_cluster_paths("juwels")
+
+
+def test_submit_job_works_as_in_titan_oellm(paths_file, tiny_job, tmp_path):
+    job = tiny_job({"data.chunks_dir": None, "model.tokenizer_path": None, "training.global_batch_size": None})
+    job.rename(tmp_path / "user/configs/base.toml")
+    script, env = ["bash", ROOT / "submit_job.sh"], {"CONFIG": "base.toml", "DATASET": "slim", "TOKENIZER": "neox"}
+
+    queued = run([*script, "--dry-run", "--nodes=2", "slurm/juwels.sh", "--", "--training.steps=9"], env=env).stdout
+    assert all(line in queued for line in ("--nodes=2\n", "--account=project\n", "--partition=booster\n", "HF_HOME"))
+    here = run([*script, "--local", "--dry-run"], env={**env, "CLUSTER": "juwels", "NPROC": 2, "CONTAINER": "my.sif"})
+    assert "my.sif" in here.stdout
+    assert here.stdout.endswith("--nproc=2\n")
+    assert "DATASET" in run([*script, "--help"]).stdout
+
+
+def test_init_adds_a_cluster_and_overwrites_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("SCRATCH", "/scratch/me")
+    oellm("init", "--cluster=lonestar6")
+    assert "jutil" not in oellm("init", "--cluster=juwels", "--account=p1", "--output-dir=~/o").stderr
+    before = (tmp_path / "user/cluster_paths.toml").read_text()
+    assert "already" in refusal("init", "--cluster=juwels")
+    assert (tmp_path / "user/cluster_paths.toml").read_text() == before
+    assert str(read_cluster_paths("lonestar6").path("cluster", "output_dir")) == "/scratch/me/oellm"
+    assert read_cluster_paths("juwels").text("cluster", "account") == "p1"

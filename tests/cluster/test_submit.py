@@ -1,0 +1,152 @@
+"""`submit --dry-run`, which needs neither Slurm nor an image."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import ROOT, oellm, refusal, run
+
+SITES = ["juwels", "jupiter", "capella", "leonardo", "lonestar6", "neuronic", "local"]
+SHELLCHECK = Path(sys.executable).with_name("shellcheck")
+
+
+def header(script):
+    lines = [line.removeprefix("#SBATCH ") for line in script.splitlines() if line.startswith("#SBATCH")]
+    return {name: value for name, _, value in (line.partition("=") for line in lines)}
+
+
+# From the sites' documentation, not from the profiles.
+@pytest.mark.parametrize(
+    ("site", "required", "refused", "lines"),
+    [
+        (
+            "juwels",
+            {"--gres": "gpu:4", "--cpus-per-task": "48", "--threads-per-core": "1"},
+            ["--requeue"],
+            ["%%.*}i\n"],
+        ),
+        (
+            "jupiter",
+            {"--partition": "booster", "--time": "12:00:00"},
+            ["--requeue", "--constraint"],
+            ["=0,1,2,3", "(/e"],
+        ),
+        ("capella", {"--nodes": "1", "--cpus-per-task": "56", "--mem": "773000M"}, [], ["(singularity run"]),
+        (
+            "leonardo",
+            {"--partition": "boost_usr_prod", "--gres": "gpu:4", "--cpus-per-task": "32"},
+            [],
+            ["/leonardo_work"],
+        ),
+        (
+            "lonestar6",
+            {"--nodes": "1", "--ntasks-per-node": "1", "--time": "2-00:00:00"},
+            ["--gres", "--gpus-per-task", "--mem", "--export", "--requeue"],
+            ["module load tacc-apptainer"],
+        ),
+        ("neuronic", {"--gres": "gpu:8", "--cpus-per-task": "104", "--mem": "480000M"}, [], ["/n/fs"]),
+    ],
+)
+def test_scripts_obey_their_site(dry_run, site, required, refused, lines):
+    for script in (dry_run(site).stdout, (ROOT / f"slurm/{site}.sh").read_text()):
+        assert required.items() <= header(script).items()
+        assert not header(script).keys() & set(refused)
+        assert all(line in script for line in lines)
+        assert "scontrol requeue" not in script
+        assert not any(line.startswith("sbatch") for line in script.splitlines())
+
+
+def test_every_script_passes_shellcheck(dry_run, byte_tokenizer, tmp_path):
+    odd = {"job.dump_folder": tmp_path / "it's $(odd) `here`"}
+    scripts = [dry_run(site, "--mail-user=a@example.org", settings=odd).stdout for site in SITES]
+    tokenize = ["--shards=2", "tokenize", "$HOME's*.jsonl", "--tokenizer", byte_tokenizer, "--output=tokens"]
+    scripts.append(oellm("submit", "--cluster=juwels", "--dry-run", *tokenize).stdout)
+    for number, script in enumerate(scripts):
+        (tmp_path / f"{number}.sh").write_text(script)
+    run([SHELLCHECK, *tmp_path.glob("*.sh")])
+
+
+def test_shared_nodes_are_asked_for_in_proportion(dry_run):
+    result = dry_run("capella", "--gpus-per-node=1", "--time=2:00:00", "--chain=3")
+    assert {"--cpus-per-task": "14", "--mem": "193250M"}.items() <= header(result.stdout).items()
+    assert "2 GPU hours a job, in up to 3 jobs (6 GPU hours at most)" in result.stderr
+
+
+def test_options_for_sbatch_are_passed_on_in_any_spelling(dry_run):
+    options = ["-N2", "-t", "90", "-Aproject", "--exclude", "n[1-3]", "--exclusive", "--gres=gpu:2", "-J", "a b"]
+    result = dry_run("juwels", *options, "--optimizer.lr", "1e-3", "--mail-user", "a@example.org")
+    expected = {"--nodes": "2", "--time": "01:30:00", "--account": "project", "--exclude": '"n[1-3]"'}
+    expected |= {"--exclusive": "", "--gres": "gpu:2", "--job-name": '"a b"', "--mail-type": "END,FAIL"}
+    assert expected.items() <= header(result.stdout).items()
+    assert "--nproc=2" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("site", "options", "complaint"),
+    [
+        ("jupiter", ["--time=13:00:00"], "allows 12:00:00"),
+        ("jupiter", ["--continue-by=requeue"], "refuses requeueing"),
+        ("jupiter", ["-C", "gpu"], "refuses jobs with --constraint"),
+        ("jupiter", ["-p", "develbooster", "--chain=5"], "queue 4 jobs"),
+        ("lonestar6", ["--gpus-per-node=4"], "takes 1 to 3"),
+        ("lonestar6", ["--mem=1G"], "refuses jobs with --mem"),
+        ("lonestar6", ["-p", "gpu-h100", "-N2"], "takes 1 to 1"),
+        ("leonardo", ["--nodes=65"], "boost_qos_bprod"),
+        ("leonardo", ["--qos=boost_qos_dbg", "--time=31"], "allows 00:30:00"),
+        ("juwels", ["--partition=boster"], "Did you mean booster"),
+        ("juwels", ["--time=soon"], "--time must be"),
+        ("juwels", ["--dryrun"], "Did you mean --dry-run"),
+        ("juwels", ["--ntasks=8"], "one task on each node"),
+        ("juwels", ["--signal=USR1"], "B:USR1@SECONDS"),
+        ("juwels", ["--comment", "a\nb"], "line break"),
+        ("juwels", ["-N3", "--training.global_batch_size=16"], "multiple of 24"),
+        ("juwels", ["--training.stpes=3"], "Did you mean training.steps"),
+        ("jupiter", ["--job.dump_folder=/p/scratch/run"], "compute nodes lack"),
+        ("jewels", [], "Did you mean juwels"),
+    ],
+)
+def test_what_cannot_work_is_refused(dry_run, site, options, complaint):
+    assert complaint in dry_run(site, *options, code=2).stderr
+
+
+def test_a_dry_run_only_warns_of_what_it_cannot_see(dry_run, tmp_path):
+    far = {
+        "data.chunks_dir": "/p/data/tokens",
+        "model.tokenizer_path": "/p/neox",
+        "job.dump_folder": "/p/scratch/x/run",
+    }
+    result = dry_run("juwels", settings=far)
+    assert all(word in result.stderr for word in ("no image", "needs an account", "/p/neox", "after 90 days"))
+    assert result.stdout.startswith("#!/bin/bash")
+    assert not Path("/p/scratch/x").exists()
+    assert "multiple of 8" in dry_run("juwels", "--training.global_batch_size=6", settings=far, code=2).stderr
+
+
+def test_node_local_output_draws_a_warning(dry_run):
+    assert "node-local" in dry_run("neuronic", "--job.dump_folder=/scratch/run").stderr
+
+
+def test_a_run_without_checkpoints_is_not_continued(dry_run):
+    result = dry_run("local", "--checkpoint.enable=false", "--json")
+    assert json.loads(result.stdout)["continue_by"] == "none"
+    assert "start again from nothing" in result.stderr
+
+
+def test_a_real_submission_needs_a_whole_image(tiny_job, tmp_path):
+    assert "make build CLUSTER=juwels" in refusal("submit", tiny_job(), "--cluster=juwels")
+    (tmp_path / "cut.sif").write_bytes(b"#!/usr/bin/env run-singularity\n\0SIF_MAGIC")
+    assert "not a whole SIF" in refusal("submit", tiny_job(), "--image=cut.sif")
+
+
+def test_no_secret_of_the_environment_reaches_the_script(dry_run):
+    assert "hf_secret" not in dry_run("juwels", env={"HF_TOKEN": "hf_secret", "WANDB_API_KEY": "hf_secret"}).stdout
+
+
+@pytest.mark.parametrize(
+    ("site", "start"),
+    [("capella", "srun --job-name"), ("juwels", "salloc --job-name"), ("lonestar6", "idev -p gpu-a100 -N 1 -n 1 -t")],
+)
+def test_a_shell_is_allocated_the_sites_way(site, start):
+    assert oellm("shell", "--cluster", site, "--dry-run").stdout.startswith(start)

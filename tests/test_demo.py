@@ -1,0 +1,15 @@
+import re
+
+from tests.support.commands import oellm, refusal
+
+
+def test_the_demo_learns_and_says_where_it_ran(tmp_path):
+    result = oellm("demo", "--no-image", "--steps=20", cwd=tmp_path)
+    first, last = map(float, re.search(r"fell from ([\d.]+) to ([\d.]+) ", result.stdout).groups())
+    assert last < first - 2
+    assert "without an image" in result.stderr
+
+
+def test_the_demo_overwrites_only_itself(tmp_path):
+    (tmp_path / "demo/run").mkdir(parents=True)
+    assert "another --output" in refusal("demo", cwd=tmp_path)
