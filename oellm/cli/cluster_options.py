@@ -79,6 +79,8 @@ def resources_from(flags: dict[str, Any], setup: Setup, passed_on: Options) -> R
         if not flags["dry_run"]:
             raise UserError(problem)
         console.warn(problem)
+    if not profile.partitions and not passed_on.keys() & {"--cpus-per-task", "--cpus-per-gpu", "--exclusive"}:
+        console.warn(f"The profile {profile.name} knows no node's size, so Slurm gives one core. Give --cpus-per-task.")
     wishes = {name: flags[name] for name in ("nodes", "gpus_per_node", "partition", "qos", "time")}
     return resolve_resources(profile, Request(**wishes, account=account, passed_on=passed_on))
 

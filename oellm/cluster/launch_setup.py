@@ -30,13 +30,11 @@ class Setup:
     image: Image
     dev: bool = False
 
-    def require_gpus(self) -> None:
+    @property
+    def has_cuda(self) -> bool | None:
+        """None where the image is not on this machine."""
         stack = STACKS.get(self.image.labels.get("stack", ""))
-        if stack and not stack.has_cuda:
-            raise UserError(
-                f"The job asks for GPUs, and {self.image.path} has torch for CPUs only. Build it with STACK=cuda13, "
-                "or pass --training.device=cpu."
-            )
+        return stack.has_cuda if stack else None
 
     def container(self, needed: Iterable[Path], scratch: Path | None) -> Container:
         """With `dev`, a copy of this oellm goes into `scratch` and lies over the image's. None copies nothing."""

@@ -73,7 +73,8 @@ def _step_lines(profile: Profile, gpus: int) -> list[str]:
         lines.append("MASTER_ADDR=$(scontrol show node \"$SLURMD_NODENAME\" | grep -oP 'NodeAddr=\\K\\S+')")
         lines.append("export MASTER_ADDR")
     cores = '${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"}'
-    return [*lines, f"step=(srun --ntasks-per-node=1 {cores} --mpi=none --kill-on-bad-exit=1)"]
+    # Killing the other nodes at once would hide the exit code of a mistake that they are all about to report.
+    return [*lines, f"step=(srun --ntasks-per-node=1 {cores} --mpi=none --kill-on-bad-exit=0 --wait=30)"]
 
 
 def _opening(comments: Sequence[str], options: Options, container: Container, gpus: int) -> str:

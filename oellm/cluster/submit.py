@@ -23,7 +23,7 @@ from oellm.cluster.storage import require_reachable, storage_warnings
 from oellm.cluster.submission import DEFAULT_TRIES, Submission, submissions_of
 from oellm.config.job import Job
 from oellm.errors import UserError
-from oellm.files import locked, write_text
+from oellm.files import write_text
 from oellm.training.plan import Plan, make_plan
 from oellm.training.run_folder import RunFolder, now
 
@@ -79,8 +79,8 @@ def submit_training(
     result = {**record, "run": str(run.path), "submission": str(submission.path)}
     if dry_run:
         return {**result, "jobs": [], "script": script(None)}
-    with draft(submission), locked(submission.path.parent / ".lock"):
-        require_idle(run)
+    require_idle(run)
+    with draft(submission):
         freeze(job, submission)
         return {**result, "jobs": enqueue(submission, script(submission.path), options, record, length)}
 
@@ -131,7 +131,7 @@ def require_idle(run: RunFolder) -> None:
 
 
 def _is_finished(plan: Plan) -> bool:
-    return bool(plan.resumes and plan.resumes.cursor.step >= plan.job["training.steps"])
+    return plan.start.cursor.step >= plan.job["training.steps"]
 
 
 def _processes(job: Job, setup: Setup, resources: Resources, asked: int | None) -> int:
@@ -139,11 +139,17 @@ def _processes(job: Job, setup: Setup, resources: Resources, asked: int | None) 
     if device == "cuda" and not gpus:
         raise job.error("training.device", 'is "cuda", and the job asks for no GPUs. Give --gpus-per-node.')
     if gpus and device != "cpu":
-        setup.require_gpus()
+        if setup.has_cuda is False:
+            raise UserError(
+                f"The job asks for GPUs, and {setup.image.path} has torch for CPUs only. "
+                "Build it with STACK=cuda13, or pass --training.device=cpu."
+            )
         if asked and asked > gpus:
             raise UserError(f"--nproc is {asked}, and the job has {gpus} GPU(s) on a node.")
     elif gpus:
         job.warn("training.device", 'is "cpu", so the GPUs of this job stay idle.')
+    elif device == "auto" and setup.has_cuda:
+        job.warn("training.device", 'is "auto", and the job asks for no GPUs. Give --gpus-per-node to use some.')
     return asked or gpus or 1
 
 

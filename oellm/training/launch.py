@@ -66,7 +66,7 @@ def _claim(plan: Plan, layout: Layout) -> Iterator[None]:
         stop = run.read_stop()
         if stop and stop["allocation"] != layout.allocation:
             run.stop.unlink()
-        step = plan.resumes.cursor.step if plan.resumes else 0
+        step = plan.start.cursor.step
         run.write_status("running", step, steps=plan.job["training.steps"], allocation=layout.allocation)
         try:
             yield
@@ -82,7 +82,7 @@ def _announce(plan: Plan) -> None:
         console.note(job.to_toml())
     device = "GPU" if job["training.device"] == "cuda" else "CPU"
     console.note(
-        f"Training {job['model.name']} {job['model.flavor']} ({plan.shape.parameters:,} parameters) on "
+        f"Training {job['model.name']} {job['model.flavor']} ({plan.parameters:,} parameters) on "
         f"{plan.ranks} {device} rank(s) in {job['training.mixed_precision_param']}"
         f"{', compiled' if job['compile.enable'] else ''}."
     )

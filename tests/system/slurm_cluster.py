@@ -16,6 +16,10 @@ DAEMONS = ("munged", "mariadbd", "mariadb-install-db", "slurmdbd", "slurmctld", 
 CLIENTS = ("sbatch", "srun", "salloc", "squeue", "scancel", "scontrol", "sinfo", "sacct", "sacctmgr", "sshare", "sprio")
 SEARCH = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
 NODES = ("n1", "n2")
+# Keeps the namespace until the tests' process is gone, however it went, and then ends all that is in it.
+_HOLD = """{ cat; for p in /proc/[0-9]*; do
+    [ $p/ns/net -ef /proc/$$/ns/net ] && [ $p != /proc/$$ ] && kill -9 ${p#/proc/}
+done; }"""
 
 
 def missing():
@@ -115,6 +119,7 @@ class Slurm:
 
     def stop(self):
         self._kill(self.processes())
+        self._holder.stdin.close()
         for daemon in (*self.daemons.values(), self._holder):
             daemon.wait()
 
@@ -128,8 +133,9 @@ class Slurm:
     def _enter_namespace(self):
         # Slurm looks addresses up only where some interface has one beyond 127.0.0.1.
         setup = "hostname localhost && ip link set lo up && ip address add 127.0.0.2/8 dev lo && echo up"
-        command = ["unshare", "--net", "--uts", "sh", "-c", f"{setup} && exec sleep 7200"]
-        self._holder = subprocess.Popen(command, stdout=subprocess.PIPE, env=self.env, text=True)
+        command = ["unshare", "--net", "--uts", "sh", "-c", f"{setup} && {_HOLD}"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self._holder = subprocess.Popen(command, **pipes, env=self.env, text=True, start_new_session=True)
         with self._holder.stdout as output:
             assert output.readline() == "up\n"
         self._inside = ["nsenter", f"--target={self._holder.pid}", "--net", "--uts"]

@@ -20,7 +20,7 @@ def report(login, *names):
 
 
 def test_watching_and_stopping_a_run(slurm, login, tiny_job, tmp_path):
-    job, gpus = tiny_job({"training.steps": 10**6, "training.device": "cpu"}), ["--gpus-per-node=3", "--nproc=1"]
+    job, gpus = tiny_job({"training.steps": 10**6, "training.device": "cpu"}), ["--gpus-per-node=3", "--nproc=1", "-c8"]
     queued = login("submit", job, "-N2", "-t", "30", *gpus, "--chain=3", "--mail-user=a@example.org")
     assert "3 GPU hours a job" in queued.stderr
     first = queued.stdout.split()[3].rstrip(",")

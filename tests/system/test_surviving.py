@@ -66,7 +66,7 @@ def test_three_allocations_give_the_losses_of_an_unbroken_run(slurm, login, tiny
         slurm.run("scontrol", "update", f"JobId={job_id}", "TimeLimit=20")
     wait_for(lambda: status(run)["state"] == "stopped", "the first save")
     with held(slurm, run, submitted, 2, status(run)["step"] + 3):
-        slurm.run("sbatch", "--partition=urgent", "--exclusive", "--output=/dev/null", "--wrap=true")
+        slurm.run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
         wait_for((run / "STOP").exists, "preemption")
         assert json.loads((run / "STOP").read_text())["reason"] == "preempted"
     wait_for(lambda: not slurm.queued(), "the run to end")
