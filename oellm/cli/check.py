@@ -1,65 +1,121 @@
 from __future__ import annotations
 
+import copy
+from dataclasses import asdict, replace
 from typing import Any
 
 import click
 
 from oellm import console
-from oellm.cli.options import COUNT, TAKES_OVERRIDES, job_arguments, json_option, print_json
+from oellm.cli.options import COUNT, TAKES_OVERRIDES, cluster_option, job_arguments, json_option, print_json
+from oellm.cluster.profile import Partition, load_profile
 from oellm.config.load import job_from_arguments
+from oellm.training import estimate
+from oellm.training.device import settle_device
 from oellm.training.plan import Plan, make_plan
 
 
 @click.command("check", context_settings=TAKES_OVERRIDES)
 @job_arguments
-@click.option("--nproc", type=COUNT, help="Check for this many ranks on each node.")
+@cluster_option
+@click.option("--partition", "partition_name", help="Estimate for this partition's GPUs. Default: the first.")
 @click.option("--nodes", type=COUNT, help="Check for this many nodes.")
+@click.option("--nproc", "--gpus-per-node", type=COUNT, help="Ranks on each node. Default: the partition's GPUs.")
 @json_option
-def command(arguments: tuple[str, ...], nproc: int | None, nodes: int | None, as_json: bool) -> None:
-    """Resolve and check a job, and index its data, without training. It needs no torch.
+def command(
+    arguments: tuple[str, ...],
+    cluster: str | None,
+    partition_name: str | None,
+    nodes: int | None,
+    nproc: int | None,
+    as_json: bool,
+) -> None:
+    """Resolve and check a job, index its data, and estimate what it needs. It does not train, and needs no torch.
 
     \b
     Example:
-      oellm check job.toml --nodes 2 --nproc 4
+      oellm check job.toml --cluster leonardo --nodes 2
     """
-    job = job_from_arguments(arguments)
+    job, partition = job_from_arguments(arguments), Partition()
+    if cluster or partition_name or nodes:
+        partition = load_profile(cluster).partition(partition_name)
+    if job["training.device"] == "cpu":
+        partition = replace(partition, gpu=None, gpu_memory_gib=None, gpu_tflops=None)
+    if partition.gpu or job["training.device"] != "auto":
+        settle_device(job, on_gpus=job["training.device"] != "cpu")
+    nproc = nproc or partition.gpus_per_node
     plan = make_plan(job, (nproc or 1) * (nodes or 1) if nproc or nodes else None)
+    if partition.gpu:
+        estimate.check_gpus(plan, partition)
     for warning in job.warnings:
         console.warn(warning)
-    facts = _facts(plan)
+    facts = {**_facts(plan), "estimate": _estimate(plan, partition)}
     if as_json:
         print_json({**facts, "warnings": job.warnings, "config": job.tables()})
     else:
-        click.echo("\n".join(_describe(plan, facts)))
+        lines = [*_describe_model(plan), *_describe_run(plan, facts), *_describe_estimate(facts["estimate"])]
+        click.echo("\n".join([*lines, f"{job.path} is ready to train."]))
 
 
 def _facts(plan: Plan) -> dict[str, Any]:
-    job, timeline = plan.job, plan.timeline()
-    start = timeline.start
-    end = timeline.cursor_after(max(job["training.steps"], start.step))
+    start = plan.start.cursor.step
+    end = plan.timeline().cursor_after(max(plan.job["training.steps"], start))
     rows = end.phase.positions_at(end.rows)
     sources = {name: {**source.summary(), "rows": rows.get(name, 0)} for name, source in plan.dataset.sources.items()}
     for source in sources.values():
         source["epochs"] = source["rows"] / source["rows_per_epoch"]
     return {
         "parameters": plan.parameters,
+        "active_parameters": plan.shape.active(plan.weights),
         "ranks": plan.ranks,
-        "tokens": end.rows * job["training.seq_len"],
-        "resumes_from_step": start.step,
+        "degrees": asdict(plan.degrees),
+        "tokens": plan.start.tokens + (end.step - start) * plan.tokens_per_step,
+        "resumes_from_step": start if plan.resumes else 0,
+        "parent": plan.start.parent,
         "sources": sources,
     }
 
 
-def _describe(plan: Plan, facts: dict[str, Any]) -> list[str]:
-    job, shape = plan.job, plan.shape
-    rows, local = job["training.global_batch_size"], job["training.local_batch_size"]
-    tied = "tied" if shape.enable_weight_tying else "untied"
-    lines = [
-        f"model     {job['model.name']} {job['model.flavor']}: {plan.parameters:,} parameters",
+def _estimate(plan: Plan, partition: Partition) -> dict[str, Any]:
+    """Where the device is still open, for GPUs."""
+    plan = replace(plan, job=copy.deepcopy(plan.job))
+    on_gpus = plan.job["training.device"] != "cpu"
+    settle_device(plan.job, on_gpus)
+    memory = estimate.estimate_memory(plan)
+    gpu_hours = estimate.estimate_gpu_hours(plan, partition.gpu_tflops) if partition.gpu_tflops else None
+    return {
+        "device": plan.job["training.device"],
+        "memory_gib": memory.on_gpu if on_gpus else memory.tensors,
+        "tensors_gib": asdict(memory),
+        "gpu": partition.gpu,
+        "gpu_memory_gib": partition.gpu_memory_gib,
+        "gpu_hours": gpu_hours,
+        "hours": gpu_hours and gpu_hours / plan.ranks,
+        "assumed_utilisation": estimate.utilisation(plan),
+    }
+
+
+def _describe_model(plan: Plan) -> list[str]:
+    shape, size, width = plan.shape, f"{plan.parameters:,} parameters", f"FFN {plan.shape.hidden_dim}"
+    if shape.moe_enabled:
+        size += f", {shape.active(plan.weights):,} for each token"
+        width = f"{shape.moe_top_k} of {shape.moe_num_experts} experts of {shape.moe_inter_dim}"
+    plugin = f" with {plan.plugin.path.name}" if plan.plugin else ""
+    return [
+        f"model     {shape.name} {plan.job['model.flavor']}{plugin}: {size}",
         f"          {shape.n_layers} layers, dim {shape.dim}, {shape.n_heads} heads ({shape.n_kv_heads} KV) of "
-        f"{shape.head_dim}, FFN {shape.hidden_dim}, vocabulary {shape.vocab_size:,}, {tied}",
-        f"batch     {rows} rows of {job['training.seq_len']} tokens = {plan.ranks} rank(s) x "
-        f"{rows // (local * plan.ranks)} micro-batch(es) x {local} rows",
+        f"{shape.head_dim}, {width}, vocabulary {shape.vocab_size:,}, {'' if shape.enable_weight_tying else 'un'}tied",
+    ]
+
+
+def _describe_run(plan: Plan, facts: dict[str, Any]) -> list[str]:
+    job, readers = plan.job, plan.degrees.data
+    rows, local = job["training.global_batch_size"], job["training.local_batch_size"]
+    degrees = ", ".join(f"{name} {degree}" for name, degree in facts["degrees"].items() if degree > 1)
+    lines = [
+        *([f"ranks     {plan.ranks}: {degrees}"] if degrees else []),
+        f"batch     {rows} rows of {job['training.seq_len']} tokens = {readers} rank(s) x "
+        f"{rows // (local * readers)} micro-batch(es) x {local} rows",
         f"length    {job['training.steps']:,} steps, {facts['tokens']:,} tokens",
     ]
     for name, source in facts["sources"].items():
@@ -69,5 +125,23 @@ def _describe(plan: Plan, facts: dict[str, Any]) -> list[str]:
         if job["data.packing"] == "best_fit":
             line += f"; {source['padding']:.3%} padding"
         lines.append(f"data      {name}: {line}")
-    start = f"resumes from step {facts['resumes_from_step']:,}" if plan.resumes else "starts at step 1"
-    return [*lines, f"run       {plan.run.path}, {start}", f"{job.path} is ready to train."]
+    step = plan.start.cursor.step
+    start = f"resumes from step {step:,}" if plan.resumes else f"starts at step {step + 1:,}"
+    return [*lines, f"run       {plan.run.path}, {start}{f' from {plan.parent.path}' if plan.parent else ''}"]
+
+
+def _describe_estimate(facts: dict[str, Any]) -> list[str]:
+    place = "for each GPU" if facts["device"] == "cuda" else "of tensors for each rank"
+    room = f", of {facts['gpu_memory_gib']:g} ({facts['gpu']})" if facts["gpu_memory_gib"] else ""
+    parts = ", ".join(f"{name} {size:.1f}" for name, size in facts["tensors_gib"].items() if size >= 0.05)
+    lines = [f"memory    about {facts['memory_gib']:.1f} GiB {place}{room}{parts and ': '}{parts}"]
+    if facts["gpu_hours"] is not None:
+        lines.append(
+            f"time      about {_rounded(facts['gpu_hours'])} GPU hours, {_rounded(facts['hours'])} on the clock, "
+            f"if it reaches {facts['assumed_utilisation']:.0%} of the card's peak"
+        )
+    return lines
+
+
+def _rounded(value: float) -> str:
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"

@@ -40,9 +40,7 @@ class Job:
     def declare(self, key: Key) -> None:
         """Check the value that a plug-in's key was given, or fill its default in."""
         value = self.values.get(key.name, key.default)
-        if isinstance(value, (int, float)) and key.kind == "str":  # A flag's type was a guess.
-            value = str(value)
-        try:
+        try:  # A flag's value stays text until its kind is known.
             self.values[key.name] = key.parse([value]) if isinstance(value, str) else key.convert(value)
         except ValueError as error:
             raise self.error(key.name, str(error)) from None

@@ -19,6 +19,8 @@ _WANTED = {
     "paths": "a path or a list of paths",
     "weights": "a table of source names and weights",
     "list[int]": "a list of whole numbers",
+    "list[float]": "a list of numbers",
+    "patterns": "a pattern or a list of patterns",
     "list[str]": "a list of strings",
     "list[list[str]]": "a list of lists of strings",
     "tables": "an array of tables, each headed by the key in double brackets",
@@ -70,11 +72,9 @@ class Key:
             return None
         if self.kind == "tables":
             raise ValueError("can be set in the job file only.")
-        if self.kind == "any":
-            return _TRUTH.get(text.lower(), _number(text))
         if self.kind in ("paths", "list[str]"):
             return self.convert([item for item in text.split(",") if item])
-        if self.kind == "list[int]":
+        if self.kind in ("list[int]", "list[float]"):
             return self.convert([_number(item) for item in text.replace(",", " ").split()])
         if self.kind == "bool":
             return self.convert(_TRUTH.get(text.lower(), text))
@@ -103,7 +103,7 @@ class Key:
                     raise ValueError(f"entry {number}: {name} {error}") from None
             elif not column.optional:
                 raise ValueError(f"entry {number} needs the key {name}.")
-        return converted
+        return {name: value for name, value in converted.items() if value is not None}
 
 
 def _number(text: str) -> int | float | str:
@@ -125,7 +125,7 @@ def _as_kind(kind: str, value: Any) -> Any:
         return value
     if kind == "str" and isinstance(value, str) and "\0" not in value:
         return value
-    if kind == "paths":
+    if kind in ("paths", "patterns"):
         paths = _as_kind("list[str]", [value] if isinstance(value, str) else value)
         return [path for path in paths if path]
     if kind == "any":

@@ -31,7 +31,7 @@ _SOURCE = (
 )
 _MIX_CHANGE = (Key("step", "int", None, minimum=1), Key("weights", "weights", None))
 _GROUP = (
-    Key("match", "paths", None),
+    Key("match", "patterns", None),
     _unset("lr_factor", "float", "", minimum=0),
     _unset("weight_decay", "float", "", minimum=0),
 )

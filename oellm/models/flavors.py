@@ -21,6 +21,8 @@ _OWN_KEYS = {
     "gpt_plus": SHAPE_KEYS[SHAPE_KEYS.index("qk_norm_type") :],
 }
 _TITAN_OELLM_DEFAULTS = {"moe_enabled": False, "moe_inter_dim": 768}  # Its files list them for every model.
+# By depth, the matrices of width x width and of width x dim, as Titan-OELLM counts them: for four SiLU layers one more.
+_MLP_MATRICES = {"swiglu": {3: (2, 3), 4: (4, 3)}, "silu": {2: (0, 2), 3: (1, 2), 4: (2, 3)}}
 _TIED = {"enable_weight_tying": True}
 
 
@@ -110,8 +112,8 @@ def _mlp_width(dim: int, multiple: int, layers: int, activation: str) -> int:
     plain = math.ceil(4 * dim / multiple) * multiple
     if (layers, activation) == (2, "swiglu"):
         return plain
-    branches = 2 if activation == "swiglu" else 1
-    a, b, c = branches * (layers - 2), (branches + 1) * dim, 3 * dim * plain  # a * width**2 + b * width = c
+    inner, outer = _MLP_MATRICES[activation][layers]
+    a, b, c = inner, outer * dim, 3 * dim * plain  # a * width**2 + b * width = c
     width = int((math.sqrt(b * b + 4 * a * c) - b) / (2 * a) if a else c / b)
     multiple = 128 if dim > 2048 else 64
     return math.ceil(width / multiple) * multiple

@@ -18,6 +18,7 @@ from oellm.config.job import Job
 from oellm.models.decoder import Decoder
 from oellm.models.sharding import apply_compile, apply_fsdp, compiles, mixtures
 from oellm.models.tensor_parallel import apply_tensor_parallel
+from oellm.titan import recomputation
 from oellm.titan.meshes import Meshes
 from oellm.training.device import uses_grouped_product
 
@@ -46,6 +47,7 @@ def parallelize(job: Job, model: Decoder, meshes: Meshes, config: Any) -> Decode
         if meshes.ep_enabled:
             parallelize_module(moe.experts, meshes.get_mesh("ep"), ExpertParallel())
     if config.activation_checkpoint.mode != "none":
+        recomputation.ignore_profiler_marks()
         compiled = compiles(job, "model")
         apply_ac(
             model, config.activation_checkpoint, model_compile_enabled=compiled, op_sac_save_list=_op_sac_save_list

@@ -24,6 +24,7 @@ from oellm.models.initial_weights import plain_name
 from oellm.models.shards import local
 from oellm.training import checkpoint_folder as folder
 from oellm.training.checkpoint_folder import Progress, Saved
+from oellm.training.monitor import beat
 from oellm.training.optimizers import Optimizers
 from oellm.training.plan import Plan
 
@@ -41,6 +42,18 @@ def on_first_rank(action: Callable[[], Any]) -> Any:
     result = [action() if dist.get_rank() == 0 else None]
     dist.broadcast_object_list(result)
     return result[0]
+
+
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, *arguments: Any) -> Any:
+        """torch reports a failed write as a wrong position in its archive. Only this rank still has the cause."""
+        try:
+            return super().write_data(*arguments)
+        except RuntimeError as error:
+            cause = error.__context__
+            while cause and not isinstance(cause, OSError):
+                cause = cause.__context__
+            raise cause or error from None
 
 
 class Checkpoints:
@@ -65,6 +78,7 @@ class Checkpoints:
 
     def save(self, progress: Progress) -> None:
         self.wait()
+        beat()
         plan, began, step = self._plan, time.monotonic(), progress.cursor.step
         state = {**self._weights(), **self._optimizers.moments()}
         if name := next(filter(None, from_every_rank(_first_non_finite(state))), None):
@@ -75,9 +89,9 @@ class Checkpoints:
         path = folder.draft_folder(self._folder, step)
         draft = Saved(path, progress, plan.job.values, plan.identity(), plan.weights, files={})
         if self._group is None:
-            self._complete(draft, lambda: dcp.save(state, checkpoint_id=path), began)
+            self._complete(draft, lambda: dcp.save(state, storage_writer=_Writer(path)), began)
         else:
-            writing: Any = dcp.async_save(state, checkpoint_id=path, process_group=self._group)
+            writing: Any = dcp.async_save(state, storage_writer=_Writer(path), process_group=self._group)
             self._in_background = self._background.submit(self._complete, draft, writing.result, began)
         self._last_save = time.monotonic()
 
@@ -100,8 +114,8 @@ class Checkpoints:
             cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
             shutil.rmtree(draft.path, ignore_errors=True)  # Which also makes room for the report of this failure.
             raise RunError(
-                f"Cannot save step {step} in {self._folder}: {_root_cause(cause)}. Is the disk or the quota full? "
-                "Earlier checkpoints are intact, and the same command resumes from them."
+                f"Cannot save step {step} in {self._folder}: {getattr(cause, 'strerror', None) or cause}. "
+                "Is the disk or the quota full? Earlier checkpoints are intact, and the same command resumes."
             ) from error
         if rank == 0:
             folder.prune(self._folder, job["checkpoint.keep_latest_k"], job["checkpoint.extra_steps"])
@@ -165,10 +179,3 @@ def _first_non_finite(state: dict[str, Any]) -> str | None:
     tensors = {name: local(value) for name, value in state.items() if isinstance(value, Tensor)}
     verdicts = {name: tensor.isfinite().all() for name, tensor in tensors.items()}
     return next((name for name, is_finite in verdicts.items() if not is_finite), None)
-
-
-def _root_cause(error: BaseException) -> str:
-    """torch's writer reports a failed write as a wrong position in its archive."""
-    while not isinstance(error, OSError) and error.__context__:
-        error = error.__context__
-    return error.strerror or str(error) if isinstance(error, OSError) else str(error)

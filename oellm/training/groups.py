@@ -28,13 +28,13 @@ def settings_of(job: Job, name: str, size: tuple[int, ...]) -> tuple[float, floa
     settings = {"lr_factor": 1.0, "weight_decay": 0.0 if is_spared else job["optimizer.weight_decay"]}
     for group in job["optimizer.groups"]:
         if any(fnmatchcase(name, pattern) for pattern in group["match"]):
-            settings |= {key: value for key, value in group.items() if value is not None}
+            settings |= group
     return settings["lr_factor"], settings["weight_decay"]
 
 
 def check_groups(job: Job, weights: Sizes) -> None:
     for number, group in enumerate(job["optimizer.groups"], 1):
-        if not group["match"] or all(group.get(key) is None for key in ("lr_factor", "weight_decay")):
+        if not group["match"] or len(group) == 1:
             raise job.error("optimizer.groups", f"entry {number} needs a match, and lr_factor or weight_decay.")
         for pattern in group["match"]:
             if not any(fnmatchcase(name, pattern) for name in weights):

@@ -127,6 +127,9 @@ def _check_model(plugin: Plugin, job: Job, shape: Shape) -> Sizes:
         for name, module in model.named_modules():
             if list(module.buffers(recurse=False)) and not hasattr(type(module), "init_buffers"):
                 raise UserError(f"{name} has buffers, which start empty. Fill them in a method init_buffers.")
+        for name, _ in model.named_parameters() if job["parallelism.pipeline_parallel_degree"] > 1 else ():
+            if not name.startswith(("tok_embeddings.", "layers.", "norm.", "output.")):
+                raise UserError(f"{name} lies outside the embedding, the blocks and the head, so in no pipeline stage.")
         if job["parallelism.tensor_parallel_degree"] > 1:
             if not plugin.get("TENSOR_PARALLEL"):
                 raise UserError("tensor parallelism needs TENSOR_PARALLEL = True here. See docs/extending.md.")

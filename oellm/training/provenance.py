@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import platform
-import shutil
-import subprocess
 from dataclasses import asdict
 from typing import Any
 
 from oellm.cluster.assets import IS_CHECKOUT, PACKAGE
+from oellm.cluster.image.package import revision
 from oellm.data.mixing import Cursor, Timeline
 from oellm.files import read_record, sha256_file, sha256_json, write_record
 from oellm.training.checkpoint_folder import Progress
@@ -30,10 +29,8 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, list[Any]
 def code_record() -> dict[str, Any]:
     """The digest is of the package as it runs, so it shows edits that no commit holds."""
     sources = {str(path.relative_to(PACKAGE)): sha256_file(path) for path in PACKAGE.rglob("*.py")}
-    commit = (image_record() or {}).get("commit")
-    if IS_CHECKOUT and (PACKAGE.parent / ".git").exists() and shutil.which("git"):
-        answer = subprocess.run(["git", "-C", PACKAGE, "rev-parse", "HEAD"], capture_output=True, text=True)
-        commit = answer.stdout.strip() or None
+    image = image_record()
+    commit = image["commit"] if image and not IS_CHECKOUT else revision().commit
     return {"commit": commit, "sha256": sha256_json(sources)}
 
 
@@ -72,13 +69,17 @@ def record_allocation(plan: Plan, layout: Layout, start: Progress, hardware: dic
     return changed
 
 
+def allocation_of_step(allocations: list[dict[str, Any]], step: int) -> dict[str, Any] | None:
+    """The last one to train it."""
+    return next((entry for entry in reversed(allocations) if entry["cursor"]["step"] < step), None)
+
+
 def timeline_of_step(plan: Plan, step: int) -> Timeline:
     """A step that is already trained had the batch size and the mix of its allocation, not today's."""
     if not plan.resumes or step > plan.resumes.cursor.step:
         return plan.timeline()
-    entries = [entry for entry in read_allocations(plan.run) if entry["cursor"]["step"] < step]
-    if not entries:
+    entry = allocation_of_step(read_allocations(plan.run), step)
+    if not entry:
         return plan.timeline(Cursor())
-    entry = entries[-1]
     start = Cursor.from_record(entry["cursor"])
     return Timeline(start, entry["mix"], entry["settings"]["training.global_batch_size"])

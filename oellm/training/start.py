@@ -43,6 +43,8 @@ def find_parent(job: Job, resumes: Saved | None) -> Saved | None:
         recorded = resumes.progress.parent["path"] if resumes.progress.parent else None
         if job[LOAD_PATH] and recorded and Path(recorded).is_relative_to(job[LOAD_PATH]):
             job[LOAD_PATH] = recorded
+        if job[LOAD_PATH] and Path(job[LOAD_PATH]).resolve().is_relative_to(Path(job["job.dump_folder"]).resolve()):
+            raise job.error(LOAD_PATH, "lies in this run's own folder. A branch needs a new job.dump_folder.")
         for key in (LOAD_PATH, MODEL_ONLY, INITIAL_STEP):
             if job[key] != resumes.settings[key]:
                 job.warn_if_changed(key, f"now that the run resumes from {resumes.path}")
@@ -93,7 +95,7 @@ def check_same_model(job: Job, tokenizer: Tokenizer, weights: Sizes | None, save
                 "job.plugin", f"makes another model: {name} is {now} here and {was} in {saved.path}. {remedy}"
             )
     for key in _INITIAL_KEYS:
-        if job[key] != saved.settings[key]:
+        if job.wrote(key) and job[key] != saved.settings[key]:
             job.warn(key, f"does not change the weights, which come from {saved.path}.")
 
 

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from oellm.config.foreign import FOREIGN_KEYS
@@ -6,6 +8,7 @@ from oellm.config.schema import KEYS, TITAN_KEYS
 from oellm.errors import UserError
 from tests.support.jobs import write_job
 from tests.support.ranks import plan_for
+from tests.training.cases import GPT_PLUS, MOE
 
 
 @pytest.fixture
@@ -56,11 +59,23 @@ def test_files_that_windows_saved(job_file, encoding):
     assert load_job(job_file)["training.steps"] == 3
 
 
-def test_a_resolved_job_reads_back_as_itself(tiny_job, tmp_path):
-    job = plan_for(tiny_job({"data.eos_id": "None"})).job
+@pytest.mark.parametrize("settings", [{"data.eos_id": "None"}, MOE, GPT_PLUS, {"training.tokens": 6 * 12 * 32}])
+def test_a_resolved_job_reads_back_as_itself(tiny_job, tmp_path, settings):
+    job = plan_for(tiny_job(settings)).job
     (tmp_path / "frozen.toml").write_text(job.to_toml())
     again = plan_for(tmp_path / "frozen.toml").job
     assert (again.values, again.warnings) == (job.values, [])
+
+
+def test_a_planned_job_lists_its_paths_and_all_are_absolute(tiny_job, tmp_path, byte_tokenizer, tokens, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text("def build_model(model, job): return model")
+    sources = [{"name": "a", "path": os.path.relpath(tokens / "chunk_0000")}]
+    relative = {"job.dump_folder": "out", "job.plugin": "mine.py", "data.cache_dir": "cache", "data.sources": sources}
+    job = plan_for(tiny_job({**relative, "data.chunks_dir": None})).job
+    monkeypatch.chdir("/")
+    own = {tmp_path / name for name in ("out", "mine.py", "cache")}
+    assert {path.resolve() for path in job.paths()} == {*own, byte_tokenizer, tokens}
 
 
 def other_value(key):

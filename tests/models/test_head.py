@@ -17,11 +17,15 @@ def case(dtype=torch.float32):
 @pytest.mark.parametrize("row_loss", [row_loss_in_place, row_loss_for_compile])
 @pytest.mark.parametrize("chunk_tokens", [1, 16, 1000])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-2)])
-def test_the_fused_loss_and_its_gradients_are_the_plain_ones(row_loss, chunk_tokens, dtype, tolerance):
+@pytest.mark.parametrize("z_loss", [0.0, 0.03])
+def test_the_fused_loss_and_its_gradients_are_the_plain_ones(row_loss, chunk_tokens, dtype, tolerance, z_loss):
     head, hidden, labels = case(dtype)
-    head.row_loss, head.chunk_tokens = row_loss, chunk_tokens
-    plain = functional.cross_entropy(head(hidden).float().flatten(0, 1), labels.flatten(), reduction="sum")
-    fused = head(hidden, labels)
+    head.row_loss, head.chunk_tokens, head.z_loss = row_loss, chunk_tokens, z_loss
+    logits, by_token = head(hidden).float(), torch.empty(3, 17, 2)
+    entropy = functional.cross_entropy(logits.mT, labels, reduction="none")
+    squared_log = logits.logsumexp(dim=-1).square() * (labels >= 0)
+    plain, fused = (entropy + z_loss * squared_log).sum(), head(hidden, labels, by_token)
+    torch.testing.assert_close(by_token, torch.stack([entropy, squared_log], dim=-1))
     torch.testing.assert_close(fused, plain)
     gradients = [torch.autograd.grad(loss / 3, [hidden, head.weight]) for loss in (fused, plain)]
     torch.testing.assert_close(*gradients, atol=tolerance, rtol=tolerance)

@@ -1,18 +1,21 @@
 """Our forward pass against Transformers', on the same weights."""
 
 import re
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
+import pytest
 import torch
 
-from oellm.models.decoder import Decoder
-from oellm.models.flavors import flavor_shape
+from tests.models.small import EXPERTS, small
 from tests.support.commands import reference
 
-SMALL = flavor_shape(
-    "qwen3_custom", "0.6B", dim=32, n_layers=2, n_heads=4, n_kv_heads=2, head_dim=16, hidden_dim=48, vocab_size=99
-)
-CASES = [SMALL, replace(SMALL, enable_weight_tying=True, rope_theta=100.0, norm_eps=1e-2)]
+LLAMA = {"qk_norm_type": "None", "rope_original_max_position_embeddings": 64, "rope_theta": 1e3}
+CASES = {
+    "qwen3": ("qwen3_custom", "0.6B", {}),
+    "tied": ("qwen3_custom", "Qwen3-0.6B", {"rope_theta": 100.0, "norm_eps": 1e-2}),
+    "moe": ("qwen3_custom", "Qwen3-30B-A3B", EXPERTS),
+    "llama": ("gpt_plus", "8B", LLAMA),
+}
 NAMES = {
     r"^tok_embeddings": "model.embed_tokens",
     r"^(layers|norm)": r"model.\1",
@@ -21,46 +24,80 @@ NAMES = {
     r"attention\.": "self_attn.",
     r"attention_norm": "input_layernorm",
     r"ffn_norm": "post_attention_layernorm",
-    r"feed_forward": "mlp",
+    r"feed_forward|moe\.router|moe": "mlp",
     r"\.w1": ".gate_proj",
     r"\.w2": ".down_proj",
     r"\.w3": ".up_proj",
 }
 SCRIPT = """
 import json, sys, torch, transformers
-differences = []
-for shape, weights, tokens, logits in torch.load(sys.argv[1]):
-    config = transformers.Qwen3Config(
-        vocab_size=shape["vocab_size"], hidden_size=shape["dim"], intermediate_size=shape["hidden_dim"],
+from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
+
+results = {}
+for case, (shape, weights, tokens, logits) in torch.load(sys.argv[1]).items():
+    rope = {"rope_type": "default", "rope_theta": shape["rope_theta"]}
+    kind, extra = "qwen3", {}
+    if shape["name"] == "gpt_plus":
+        kind = "llama"
+        rope.update(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0,
+                    original_max_position_embeddings=64)
+    if shape["moe_enabled"]:
+        kind = "qwen3_moe"
+        extra = dict(num_experts=8, num_experts_per_tok=2, moe_intermediate_size=16, norm_topk_prob=True)
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=shape["vocab_size"], hidden_size=shape["dim"], intermediate_size=shape["hidden_dim"],
         num_hidden_layers=shape["n_layers"], num_attention_heads=shape["n_heads"], head_dim=shape["head_dim"],
         num_key_value_heads=shape["n_kv_heads"], rms_norm_eps=shape["norm_eps"],
-        tie_word_embeddings=shape["enable_weight_tying"],
-        rope_parameters={"rope_type": "default", "rope_theta": shape["rope_theta"]},
+        tie_word_embeddings=shape["enable_weight_tying"], rope_parameters=rope, **extra,
     )
-    model = transformers.Qwen3ForCausalLM(config).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
     model.load_state_dict(weights)
-    differences.append((model(tokens).logits - logits).abs().max().item())
-print(json.dumps(differences))
+    results[case] = (model(tokens).logits - logits).abs().max().item()
+    if extra:
+        routers = [model(row[None], output_router_logits=True).router_logits for row in tokens]
+        results["balance"] = [[load_balancing_loss_func((one,), 8, 2).item() / 2 for one in row] for row in routers]
+print(json.dumps(results))
 """
 
 
-def their_name(name):
-    for ours, theirs in NAMES.items():
-        name = re.sub(ours, theirs, name)
-    return name
+def their_weights(model):
+    weights = {}
+    for name, tensor in model.state_dict().items():
+        if model.shape.name == "gpt_plus" and name.endswith(("wq.weight", "wk.weight")):
+            tensor = tensor.unflatten(0, (-1, 8, 2)).transpose(1, 2).flatten(0, 2)  # They rotate halves.
+        for ours, theirs in NAMES.items():
+            name = re.sub(ours, theirs, name)
+        weights[name] = tensor
+    for name in [name for name in weights if name.endswith("experts.gate_proj")]:
+        halves = [weights.pop(name), weights.pop(name.replace("gate_", "up_"))]
+        weights[name.replace("gate_", "gate_up_")] = torch.cat(halves, dim=1)
+    return weights
 
 
-@torch.no_grad()
-def test_logits_equal_those_of_transformers(tmp_path):
-    torch.manual_seed(0)
-    cases = []
-    for shape in CASES:
-        model, tokens = Decoder(shape, 200), torch.randint(99, (2, 200))
-        model.init_weights()
-        for parameter in model.parameters():  # Far from the start, where every block is nearly the identity.
-            parameter += 0.2 * torch.randn_like(parameter)
-        weights = {their_name(name): tensor for name, tensor in model.state_dict().items()}
-        cases.append((asdict(shape), weights, tokens, model(tokens)))
-    torch.save(cases, tmp_path / "cases.pt")
-    differences = reference(SCRIPT, tmp_path / "cases.pt")
-    assert len(differences) == len(CASES) and max(differences) < 1e-4, differences
+def build(case):
+    name, flavor, changes = CASES[case]
+    return small(name, flavor, **changes), torch.randint(99, (2, 200))
+
+
+@pytest.fixture(scope="module")
+def theirs(tmp_path_factory):
+    path, cases = tmp_path_factory.mktemp("reference") / "cases.pt", {}
+    for case in CASES:
+        model, tokens = build(case)
+        cases[case] = (asdict(model.shape), their_weights(model), tokens, model(tokens).detach())
+    torch.save(cases, path)
+    return reference(SCRIPT, path)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_equal_those_of_transformers(theirs, case):
+    assert theirs[case] < 1e-4
+
+
+def test_the_balance_loss_is_theirs_for_each_row_and_block(theirs):
+    model, tokens = build("moe")
+    routing, by_token = torch.zeros(2, 2, 9), torch.zeros(2, 200, 2)
+    minimised = model(tokens, tokens, losses_out=by_token, routing_out=routing)
+    expected = torch.tensor(theirs["balance"])
+    torch.testing.assert_close(routing[:, :, -1] / 200, expected)
+    assert (minimised - by_token[..., 0].sum()).item() == pytest.approx(1e-3 * 200 * expected.sum().item(), rel=1e-2)

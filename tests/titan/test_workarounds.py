@@ -8,9 +8,10 @@ import sys
 import pytest
 import torch
 
-from oellm.titan import cpu, key_table, loop
+from oellm.titan import cpu, key_table, loop, meshes, recomputation
 from tests.support.commands import run
 from tests.support.ranks import RankError, on_ranks, plan_for, train, work
+from tests.training.cases import MOE, degrees
 
 
 def test_the_committed_key_table_is_torchtitans():
@@ -33,6 +34,37 @@ def without_cpu_support():
 def test_torchtitan_assumes_cuda(tiny_job):
     with pytest.raises(RankError, match=r"(?i)cuda|nvidia"):
         train(tiny_job(), prepare=without_cpu_support)
+
+
+def without_the_kernels_twin():
+    kernels, use_cpu = sys.modules["torchtitan.models.moe.kernels"], cpu.use_cpu
+    triton_kernel = kernels.fill_indices_wrapper
+    cpu.use_cpu = lambda: (use_cpu(), setattr(kernels, "fill_indices_wrapper", triton_kernel))
+
+
+def test_torchtitan_feeds_experts_through_triton(tiny_job):
+    with pytest.raises(RankError, match="_fill_indices_kernel"):
+        train(tiny_job({**MOE, "model.moe_use_grouped_mm": True}), prepare=without_the_kernels_twin)
+
+
+def without_a_mesh_of_one():
+    del meshes.Meshes._mesh_exist
+
+
+def test_torchtitan_has_no_mesh_for_fsdp_on_one_rank(tiny_job):
+    with pytest.raises(RankError, match="Mesh 'fsdp' is not available"):
+        train(tiny_job(), prepare=without_a_mesh_of_one)
+
+
+def with_profiler_marks():
+    recomputation.ignore_profiler_marks = lambda: None
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch does not count the operations")
+def test_selective_recomputation_trips_over_the_experts_hooks(tiny_job):
+    job = tiny_job({**MOE, **degrees(expert=2), "activation_checkpoint.selective_ac_option": "op"})
+    with pytest.raises(RankError, match="encountered during backward but not found"):
+        train(job, ranks=2, prepare=with_profiler_marks)
 
 
 def habits(plan, cured):

@@ -1,4 +1,8 @@
-"""Settings that several tests lay over the tiny job."""
+"""Settings that several tests lay over the tiny job, and ways to look at the run."""
+
+import json
+
+from oellm.training.checkpoint_folder import step_folders, step_of
 
 # Best fit pads its rows, so ranks and micro-batches hold unequal numbers of valid tokens.
 UNEVEN = {"data.packing": "best_fit", "data.mask_eot_loss": True}
@@ -24,3 +28,15 @@ MOE = {
 def degrees(**by_word):
     prefixes = {"shard": "data_parallel_shard", "replicate": "data_parallel_replicate"}
     return {f"parallelism.{prefixes.get(word, f'{word}_parallel')}_degree": n for word, n in by_word.items()}
+
+
+def saved_steps(run):
+    return sorted(map(step_of, step_folders(run / "checkpoint")))
+
+
+def allocations(run):
+    return json.loads((run / "provenance.json").read_text())["allocations"]
+
+
+def fingerprint(folder):
+    return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in (folder, *folder.rglob("*"))}

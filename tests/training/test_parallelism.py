@@ -1,9 +1,20 @@
 """However a job is split, it has the losses and the gradient norms of one process."""
 
-import pytest
+import importlib.util
+import sys
+from types import SimpleNamespace
 
-from tests.support.jobs import metrics
-from tests.support.ranks import plan_for, train
+import pytest
+from torch.distributed.checkpoint import FileSystemReader
+
+from oellm.config.load import load_job
+from oellm.config.schema import FLOAT8
+from oellm.errors import UserError
+from oellm.training.plan import make_plan
+from oellm.training.plugin_file import build_model
+from tests.support.commands import REFERENCES
+from tests.support.jobs import losses, metrics
+from tests.support.ranks import on_ranks, plan_for, train
 from tests.training.cases import GPT_PLUS, MOE, UNEVEN, degrees
 
 SHORT = {**UNEVEN, "training.steps": 4, "training.global_batch_size": 8}
@@ -57,4 +68,182 @@ def assert_same_training(run, expected, tolerance=1e-4):
 def test_each_parallelism_trains_as_one_process_does(tiny_job, one_process, model, split):
     settings = {**SHORT, **MODELS[model]}
     job = tiny_job({**settings, **SPLITS[split]})
-    assert_same_training(train(job, ranks=plan_for(job, ranks=None).ranks), one_process(settings))
+    asked = plan_for(job, ranks=None).degrees
+    run = train(job, ranks=asked.ranks)
+    assert_same_training(run, one_process(settings))
+
+    # An ignored degree would train alike too, so the checkpoint must show that the weights were split.
+    stored = FileSystemReader(run / "checkpoint/step-4").read_metadata()
+    assert len(stored.state_dict_metadata["layers.0.attention.wq.weight"].chunks) == asked.shards * asked.tensor
+    if asked.expert > 1:
+        assert stored.state_dict_metadata["layers.0.moe.experts.w1"].chunks[0].sizes[0] <= 8 // asked.expert
+    assert ("Using pipeline schedule 1F1B" in (run / "logs/rank-0.log").read_text()) == (asked.pipeline > 1)
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_any_split_into_micro_batches(tiny_job, one_process, rows):
+    expected = one_process(settings := {**SHORT, **MODELS["moe"]})
+    assert len({line["valid_tokens"] for line in metrics(expected)}) > 1
+    assert_same_training(train(tiny_job(settings), f"--training.local_batch_size={rows}"), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "logged"),
+    [
+        (
+            {"schedule": "GPipe", "microbatch_size": 2, "first_stage_less_layers": 2, "last_stage_less_layers": 0},
+            "GPipe with 3 microbatches and 2 stages",
+        ),
+        ({"schedule": "Interleaved1F1B", "layers_per_stage": 1}, "Interleaved1F1B with 6 microbatches and 4 stages"),
+    ],
+)
+def test_other_pipeline_schedules(tiny_job, one_process, options, logged):
+    """Each has a first stage without blocks. With six rows, the loss is divided by a number that is no power of 2."""
+    settings = {**SHORT, **MODELS["moe"], "training.global_batch_size": 12}
+    split = {f"parallelism.pipeline_parallel_{key}": value for key, value in options.items()}
+    job = tiny_job({**settings, **split, **degrees(pipeline=2), "training.local_batch_size": 6})
+    assert_same_training(run := train(job, ranks=2), one_process(settings))
+    log = (run / "logs/rank-0.log").read_text()
+    assert logged in log and "stage_idx 0 with modules ['tok_embeddings']" in log
+
+
+@pytest.mark.parametrize(
+    ("options", "ranks"),
+    [
+        ({"activation_checkpoint.mode": "none", "parallelism.fsdp_reshard_after_forward": "never"}, 2),
+        ({"activation_checkpoint.mode": "full", **degrees(tensor=2, expert=2)}, 2),
+        ({"activation_checkpoint.selective_ac_option": "op", **degrees(expert=2)}, 2),
+    ],
+)
+def test_recomputation_counts_no_token_twice(tiny_job, one_process, options, ranks):
+    settings = {**SHORT, **MODELS["biased_moe"]}
+    assert_same_training(train(tiny_job({**settings, **options}), ranks=ranks), one_process(settings))
+
+
+def with_flex_attention():
+    """As on a GPU, but the kernel is FlexAttention's plain definition. A third compilation of a block is an error."""
+    import torch
+    from torch.nn.attention import flex_attention
+
+    from oellm.models import decoder
+
+    flex_attention._validate_device = lambda *_: None
+    decoder.dense_document_mask = decoder.block_document_mask
+    torch._dynamo.config.recompile_limit, torch._dynamo.config.fail_on_recompile_limit_hit = 2, True
+
+
+@pytest.mark.parametrize(
+    ("model", "split"),
+    [("tied", {}), *(pytest.param("gpt_plus", SPLITS[split], marks=pytest.mark.thorough) for split in ("tp", "pp"))],
+)
+def test_the_path_for_gpus_compiles_once_whatever_the_documents(tiny_job, one_process, model, split):
+    settings = {**SHORT, **MODELS[model]}
+    job = tiny_job({**settings, **split, "compile.enable": True, "compile.backend": "aot_eager"})
+    assert_same_training(train(job, ranks=1 + bool(split), prepare=with_flex_attention), one_process(settings))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("model", "split", "backend"),
+    [
+        ("tied", "fsdp", "inductor"),
+        ("gpt_plus", "tp", "aot_eager"),
+        ("gpt_plus", "pp", "aot_eager"),
+        ("moe", "ep", "aot_eager"),
+        ("biased_moe", "tp", "aot_eager"),
+    ],
+)
+def test_compiled_equals_eager(tiny_job, one_process, model, split, backend):
+    settings = {**SHORT, **MODELS[model]}
+    job = tiny_job({**settings, **SPLITS[split], "compile.enable": True, "compile.backend": backend})
+    assert_same_training(train(job, ranks=2), one_process(settings))
+
+
+@pytest.mark.parametrize(
+    ("model", "split"),
+    [("moe", "tp+ep"), *(pytest.param("gpt_plus", split, marks=pytest.mark.thorough) for split in ("tp", "pp", "ddp"))],
+)
+def test_bf16_follows_float32(tiny_job, one_process, model, split):
+    settings = {**SHORT, **MODELS[model]}
+    job = tiny_job({**settings, **SPLITS[split], "training.mixed_precision_param": "bfloat16"})
+    ours, exact = losses(train(job, *["--model.moe_use_grouped_mm"] * (model == "moe"), ranks=2)), one_process(settings)
+    assert ours == pytest.approx(losses(exact), abs=0.02) and ours != pytest.approx(losses(exact), abs=1e-5)
+
+
+def with_torchao():
+    sys.path.append(str(REFERENCES))
+
+
+needs_torchao = pytest.mark.skipif(
+    not (importlib.util.find_spec("torchao") or (REFERENCES / "torchao").is_dir()), reason="torchao is missing"
+)
+GATHERED_IN_FLOAT8 = {"enable_fsdp_float8_all_gather": True, "precompute_float8_dynamic_scale_for_fsdp": True}
+
+
+@needs_torchao
+@pytest.mark.parametrize(
+    ("options", "split"),
+    [
+        (GATHERED_IN_FLOAT8, "fsdp"),
+        pytest.param({"filter_fqns": ["attention"]}, "tp", marks=pytest.mark.thorough),
+    ],
+)
+def test_emulated_float8_follows_float32_and_resumes(tiny_job, one_process, options, split):
+    float8 = {f"quantize.linear.float8.{key}": value for key, value in {**options, "emulate": True}.items()}
+    job = tiny_job({**SHORT, **SPLITS[split], **float8, "model.converters": ["quantize.linear.float8"]})
+    train(job, "--training.steps=2", ranks=2, prepare=with_torchao)
+    ours, exact = losses(train(job, ranks=2, prepare=with_torchao)), losses(one_process(SHORT))
+    assert ours == pytest.approx(exact, abs=0.05) and ours != pytest.approx(exact, abs=1e-5)
+
+
+def converted(plan):
+    """The layers in float8 and their scaling, as a card that has it would get them."""
+    with_torchao()
+    from torchtitan.components.quantization import float8
+
+    from oellm.titan.job_config import build_job_config
+
+    float8.has_cuda_capability = lambda *_: True
+    model, dims = build_model(plan.job, plan.shape, None), SimpleNamespace(dp_shard_enabled=True)
+    converter = float8.Float8LinearConverter(build_job_config(plan.job), dims)
+    converter.convert(model)
+    names = {name.split(".")[-1] for name, module in model.named_modules() if type(module).__name__ == "Float8Linear"}
+    return names, converter.config.cast_config_weight.scaling_granularity.value, converter.precompute_scale
+
+
+@needs_torchao
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"recipe_name": "rowwise", "filter_fqns": ["wk", "wv"]}, ({"wq", "wo"}, "axiswise", False)),
+        (GATHERED_IN_FLOAT8, ({"wq", "wk", "wv", "wo"}, "tensorwise", True)),
+    ],
+)
+def test_float8_keys_reach_torchao_and_routers_are_left_out(tiny_job, options, expected):
+    float8 = {f"{FLOAT8}.{key}": value for key, value in options.items()}
+    job = load_job(tiny_job({**MOE, **float8, "model.moe_num_experts": 16, "model.converters": [FLOAT8]}))
+    assert on_ranks(1, converted, make_plan(job)) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("settings", "ranks", "message"),
+    [
+        ({"parallelism.context_parallel_degree": 2}, 2, "Context parallelism"),
+        (degrees(tensor=2), 3, r"tensor_parallel_degree = 2 .* does not make 3 rank\(s\)"),
+        (degrees(tensor=4), 4, "must divide model.n_kv_heads = 2"),
+        ({**degrees(tensor=2), "training.seq_len": 33}, 2, "must divide training.seq_len"),
+        ({**degrees(pipeline=2), "model.enable_weight_tying": True}, 2, "tied embedding"),
+        ({**degrees(pipeline=2), "training.local_batch_size": 1}, 2, "makes 1 pipeline micro-batch"),
+        ({**degrees(pipeline=2), "parallelism.pipeline_parallel_microbatch_size": 3}, 2, "must divide training.local"),
+        ({**degrees(pipeline=2), "parallelism.pipeline_parallel_layers_per_stage": 1}, 2, "into 4 stages"),
+        (degrees(pipeline=5), 5, "too many for 2 layers"),
+        (degrees(expert=2), 2, "needs a mixture of experts"),
+        ({**MOE, **degrees(expert=2)}, 3, "must divide the shard degree"),
+        ({**MOE, **degrees(expert=4), "training.local_batch_size": 1}, 4, "must divide model.moe_num_experts = 6"),
+        ({"model.converters": ["quantize.linear.float8"]}, 1, "needs a GPU with float8"),
+        ({"model.converters": ["quantize.linear.mx"]}, 1, "may hold only"),
+    ],
+)
+def test_what_cannot_work_is_refused(tiny_job, settings, ranks, message):
+    with pytest.raises(UserError, match=message):
+        plan_for(tiny_job(settings), ranks=ranks)

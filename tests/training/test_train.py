@@ -36,8 +36,10 @@ def test_two_ranks_learn_and_leave_a_whole_run_folder(tiny_job, tmp_path):
 
 
 def test_a_signal_saves_and_stops_and_a_second_job_is_refused(tiny_job, tmp_path, one_process):
-    job, run = tiny_job({"training.steps": 100_000}), tmp_path / "run"
-    with subprocess.Popen([*OELLM, "train", str(job)], env=environment(), stdout=subprocess.DEVNULL) as process:
+    shown = {"job.print_config": True, "job.description": "a note", "metrics.enable_tensorboard": False}
+    job, run = tiny_job({"training.steps": 100_000, **shown}), tmp_path / "run"
+    screen = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*OELLM, "train", str(job)], env=environment(), **screen) as process:
         try:
             while not (run / "metrics.jsonl").exists() or not (run / "metrics.jsonl").stat().st_size:
                 assert process.poll() is None
@@ -45,7 +47,8 @@ def test_a_signal_saves_and_stops_and_a_second_job_is_refused(tiny_job, tmp_path
             assert "Another job is training" in refusal("train", job, "--training.device=cpu")
         finally:
             process.send_signal(signal.SIGINT)
-    assert process.returncode == 0
+        assert 'description = "a note"' in process.stderr.read()
+    assert process.returncode == 0 and not (run / "tb").exists()
     stopped = status(run)
     assert (stopped["state"], stopped["reason"]) == ("stopped", "user")
     assert (run / f"checkpoint/step-{stopped['step']}").is_dir()

@@ -1,0 +1,75 @@
+"""A worked plug-in: a short causal convolution before every MLP, and the Lion optimiser (Chen et al., 2023).
+
+[job]
+plugin = "examples/plugin.py"
+[plugin]
+kernel_size = 3
+[optimizer]
+name = "plugin"
+lr = 3e-4
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from oellm.plugin import Block, Context, Decoder, Job, Normal, Shape, key
+
+KEYS = [
+    key("kernel_size", 4, "Tokens that the convolution sees, the current one included.", minimum=1),
+    key("dropout", 0.0, "Share of the convolution's outputs that training drops.", minimum=0, below=1),
+]
+
+
+class ShortConvolution(nn.Module):
+    def __init__(self, dim: int, kernel_size: int) -> None:
+        super().__init__()
+        self.taps = nn.Parameter(torch.empty(kernel_size, dim))
+        self.initial_values = {"taps": Normal(0.1)}
+
+    def forward(self, x: Tensor, positions: Tensor) -> Tensor:
+        # A token looks back no further than its position, so never into another document.
+        return sum(tap * x.roll(back, dims=1) * (positions >= back)[..., None] for back, tap in enumerate(self.taps))
+
+
+class ConvolutionBlock(Block):
+    def __init__(self, shape: Shape, job: Job) -> None:
+        super().__init__(shape)
+        self.convolution = ShortConvolution(shape.dim, job["plugin.kernel_size"])
+        self.dropout = nn.Dropout(job["plugin.dropout"])
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), context)
+        normed = self.ffn_norm(x)
+        return x + self.feed_forward(normed + self.dropout(self.convolution(normed, context.positions)))
+
+
+def build_model(model: Decoder, job: Job) -> Decoder:
+    if model.shape.moe_enabled:
+        raise job.error("model.moe_enabled", "is not supported by this plug-in.")
+    for number in model.layers:
+        model.layers[number] = ConvolutionBlock(model.shape, job)
+    return model
+
+
+class Lion(torch.optim.Optimizer):
+    def __init__(self, groups: list[dict[str, Any]], beta1: float, beta2: float) -> None:
+        super().__init__(groups, {"beta1": beta1, "beta2": beta2})
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                state = self.state[parameter]
+                if not state:
+                    state["momentum"] = torch.zeros_like(parameter)
+                direction = state["momentum"].lerp(parameter.grad, 1 - group["beta1"]).sign()
+                parameter.mul_(1 - group["lr"] * group["weight_decay"]).sub_(direction, alpha=group["lr"])
+                state["momentum"].lerp_(parameter.grad, 1 - group["beta2"])
+
+
+def build_optimizer(groups: list[dict[str, Any]], job: Job) -> Lion:
+    return Lion(groups, job["optimizer.beta1"], job["optimizer.beta2"])

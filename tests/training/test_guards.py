@@ -1,0 +1,114 @@
+import functools
+import os
+import platform
+
+import pytest
+import torch
+
+from oellm.training.checkpoint_folder import newest_saved
+from tests.support.commands import oellm
+from tests.support.jobs import losses, metrics, status
+from tests.support.ranks import RankError, train
+from tests.training.cases import MOE, degrees, saved_steps
+
+
+def spoil_gradients(factors):
+    """Multiplies one gradient of the last rank at these steps, and checks that skipped steps change nothing."""
+    from oellm.models.shards import local
+    from oellm.training.trainer import Trainer
+
+    update = Trainer._update
+
+    def state(trainer):
+        tensors = [*trainer.optimizers.moments().values()]
+        tensors += [tensor for part in trainer.model_parts for tensor in part.state_dict().values()]
+        return [local(tensor).clone() for tensor in tensors]
+
+    def spoiled(trainer, own):
+        if trainer.step not in factors:
+            return update(trainer, own)
+        if int(os.environ["RANK"]) == trainer.plan.ranks - 1:
+            local(trainer.optimizers.parameters["norm.weight"].grad).mul_(factors[trainer.step])
+        before = state(trainer)
+        update(trainer, own)
+        assert all(map(torch.equal, before, state(trainer))), "the update reached the weights or the moments"
+        return None
+
+    Trainer._update = spoiled
+
+
+def spoiling(factors):
+    return functools.partial(spoil_gradients, factors)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"checkpoint.async_mode": "async"},
+        {**MOE, **degrees(pipeline=2), "model.moe_bias_rate": 0.1, "optimizer.name": "Muon"},
+        {"optimizer.implementation": "foreach"},
+    ],
+)
+def test_a_non_finite_gradient_on_one_rank_reaches_no_weight_and_no_checkpoint(tiny_job, tmp_path, settings):
+    job = tiny_job({**settings, "checkpoint.interval": 2, "metrics.log_freq": 100})
+    with pytest.raises(RankError, match="Training diverged at step 3"):
+        train(job, ranks=2, prepare=spoiling({3: float("nan")}))
+    assert saved_steps(tmp_path / "run") == [2]
+    assert [line["step"] for line in metrics(tmp_path / "run")] == [1, 2]
+
+
+def overflow_at_step_3():
+    from oellm.training.optimizers import Optimizers
+
+    step, calls = Optimizers.step, []
+    Optimizers.step = lambda self, rate, *rest: step(self, 1e39 if len(calls.append(1) or calls) == 3 else rate, *rest)
+
+
+def test_weights_that_the_optimiser_overflowed_are_not_saved(tiny_job, tmp_path):
+    with pytest.raises(RankError, match="is not finite after step 3, so that step was not saved"):
+        train(tiny_job({"checkpoint.interval": 1}), prepare=overflow_at_step_3)
+    assert saved_steps(tmp_path / "run") == [1, 2]
+
+
+def test_spikes_are_skipped_and_the_window_survives_a_restart(tiny_job):
+    settings = {"training.steps": 10, "training.skip_spikes": True, "training.spike_window": 8}
+    settings["training.spike_sigmas"] = 50
+    faults = spoiling({7: 1e3, 9: float("inf")})
+    unbroken = train(tiny_job(settings, "unbroken"), prepare=faults)
+    assert [(line["step"], line["grad_norm"] is None) for line in metrics(unbroken) if line.get("skipped")] == [
+        (7, False),
+        (9, True),
+    ]
+    train(tiny_job(settings), "--training.steps=6")
+    run = train(tiny_job(settings), prepare=faults)
+    assert losses(run) == losses(unbroken)
+    assert len(newest_saved(run / "checkpoint").progress.guard["recent"]) == 8
+
+
+def test_skipping_does_not_hide_a_run_that_has_diverged(tiny_job):
+    job = tiny_job({"training.steps": 20, "training.skip_spikes": True, "training.global_batch_size": 2})
+    with pytest.raises(RankError, match=r"step 12.*11 steps in a row"):
+        train(job, prepare=spoiling(dict.fromkeys(range(2, 21), float("nan"))))
+
+
+FAILS_ON_RANK_1 = """
+import os
+
+def fail(module, arguments):
+    if os.environ["RANK"] == "1":
+        raise ValueError("the first cause")
+
+def build_model(model, job):
+    model.layers["1"].register_forward_pre_hook(fail)
+    return model
+"""
+
+
+def test_a_failure_leaves_its_first_cause_with_the_rank_and_the_host(tiny_job, tmp_path):
+    (tmp_path / "fails.py").write_text(FAILS_ON_RANK_1)
+    result = oellm("train", tiny_job({"job.plugin": tmp_path / "fails.py"}), "--nproc=2", code=1)
+    assert "ValueError: the first cause" in result.stderr and "Traceback" not in result.stderr
+    state = status(tmp_path / "run")
+    assert (state["state"], state["error"]["rank"], state["error"]["host"]) == ("failed", 1, platform.node())
+    assert "the first cause" in state["error"]["message"]
+    assert "fails.py" in (tmp_path / "run/logs/rank-1.log").read_text()

@@ -1,0 +1,225 @@
+"""Every key changes what a job does: here, or in the test that `ELSEWHERE` names."""
+
+import itertools
+import os
+import shutil
+
+import pytest
+import torch
+
+from oellm.config.schema import FLOAT8, KEYS
+from oellm.data.loader import Loader
+from oellm.training.plugin_file import build_model
+from tests.support.commands import ROOT
+from tests.support.jobs import losses
+from tests.support.ranks import on_ranks, plan_for, train
+from tests.training.cases import GPT_PLUS, MOE
+
+# Each table has other values for its keys, under the settings that they need in order to count.
+FIRST_LOSS = [
+    (
+        {},
+        {
+            "model.name": "gpt_plus",
+            "model.flavor": "0.6B",
+            "model.vocab_size": 300,
+            "model.dim": 16,
+            "model.n_layers": 1,
+            "model.n_heads": 2,
+            "model.n_kv_heads": 1,
+            "model.head_dim": 4,
+            "model.hidden_dim": 32,
+            "model.enable_weight_tying": True,
+            "model.rope_theta": 10.0,
+            "model.norm_eps": 0.1,
+            "model.depth_init": False,
+            "model.attn_mask_type": "block_causal",
+            "model.qk_norm": False,
+            "model.moe_enabled": True,
+            "data.packing": "best_fit",
+            "data.seed": 1,
+            "data.min_doc_len": 50,
+            "data.mask_eot_loss": True,
+            "training.seq_len": 16,
+            "training.global_batch_size": 4,
+        },
+    ),
+    (
+        MOE,
+        {
+            "model.moe_num_experts": 4,
+            "model.moe_inter_dim": 8,
+            "model.moe_top_k": 3,
+            "model.moe_num_shared_experts": 1,
+            "model.moe_score_func": "sigmoid",
+            "model.moe_score_before_experts": True,
+            "model.moe_route_norm": False,
+            "model.moe_route_scale": 2.0,
+            "model.moe_aux_loss_coeff": 0,
+        },
+    ),
+    (
+        {**GPT_PLUS, "model.rope_original_max_position_embeddings": 400},
+        {
+            "model.qk_norm_type": "RMSNorm",
+            "model.mlp_layers": 4,
+            "model.mlp_activation": "silu",
+            "model.attn_gate_type": "scalar",
+            "model.attn_gate_input": "x",
+            "model.attn_gate_activation": "tanh_sq",
+            "model.attn_gate_lowrank_dim": 2,
+            "model.attn_gate_bias": False,
+            "model.rope_scaling_factor": 2.0,
+            "model.rope_low_freq_factor": 2.0,
+            "model.rope_high_freq_factor": 3.0,
+            "model.rope_original_max_position_embeddings": 64,
+        },
+    ),
+]
+DECAYS = {"lr_scheduler.main_decay_type": "linear", "lr_scheduler.warm_direction": "down"}
+RATES = [
+    (
+        {},
+        {"training.steps": 5, "optimizer.lr": 1.0, "lr_scheduler.warm_ratio": 0.5, "lr_scheduler.cooldown_ratio": 0.5},
+    ),
+    (
+        {**DECAYS, "training.steps": 20, "lr_scheduler.warm_steps": 5, "lr_scheduler.cooldown_steps": 5},
+        {
+            "lr_scheduler.warm_steps": 4,
+            "lr_scheduler.warm_direction": "up",
+            "lr_scheduler.warm_type": "sqrt",
+            "lr_scheduler.warm_start_ratio": 3,
+            "lr_scheduler.main_decay_type": "exp",
+            "lr_scheduler.main_decay_ratio": 0.5,
+            "lr_scheduler.cooldown_steps": 4,
+            "lr_scheduler.cooldown_type": "linear",
+            "lr_scheduler.min_lr_factor": 0.1,
+            "lr_scheduler.lr_min_absolute": 1e-4,
+            "lr_scheduler.lr_steps": 30,
+        },
+    ),
+]
+BRIEF = {"training.steps": 3, "training.global_batch_size": 2, "checkpoint.enable": False, "model.n_layers": 1}
+LATER_LOSSES = [
+    (BRIEF, {"optimizer.name": "Adam", "optimizer.eps": 1e-3, "debug.seed": 1}),
+    ({**BRIEF, "optimizer.name": "Muon"}, {"optimizer.muon_momentum": 0.5, "optimizer.muon_ns_steps": 1}),
+]
+# Keys that leave the losses alone. `machinery` shows where each arrives.
+MACHINERY = {
+    "training.loss_chunk_tokens": 7,
+    "training.gc_freq": 7,
+    "optimizer.implementation": "foreach",
+    "parallelism.fsdp_reshard_after_forward": "never",
+    "activation_checkpoint.selective_ac_option": "1",
+    "compile.components": ["loss"],
+    "metrics.save_tb_folder": "board",
+    "debug.deterministic": True,
+    "debug.deterministic_warn_only": True,
+    "comm.init_timeout_seconds": 77,
+    "comm.trace_buf_size": 7,
+}
+ELSEWHERE = {
+    "training/test_branching.py": "checkpoint.initial_load_path checkpoint.initial_load_model_only "
+    "checkpoint.initial_step checkpoint.enable job.dump_folder data.sources",
+    "training/test_checkpoints.py": "checkpoint.interval checkpoint.interval_minutes checkpoint.async_mode "
+    "checkpoint.keep_latest_k checkpoint.extra_steps training.tokens optimizer.beta1 model.tokenizer_path",
+    "training/test_device.py": "training.device",
+    "training/test_guards.py": "training.skip_spikes training.spike_window training.spike_sigmas metrics.log_freq",
+    "training/test_optimizers.py": "optimizer.groups optimizer.decay_norms optimizer.decay_embeddings "
+    "optimizer.weight_decay training.z_loss training.max_norm model.moe_bias_rate",
+    "training/test_parallelism.py": "training.local_batch_size training.mixed_precision_param model.moe_use_grouped_mm "
+    "model.converters compile.enable compile.backend activation_checkpoint.mode",
+    "training/test_plugin.py": "job.plugin",
+    "training/test_reproduce.py": "optimizer.beta2",
+    "training/test_train.py": "job.description job.print_config metrics.enable_tensorboard",
+    "data": "data.mix data.cache_dir",
+}
+# test_parallelism.py composes these names. The last has one possible value, and the launcher's tests have the timeout.
+COMPOSED = ("parallelism.", f"{FLOAT8}.", "training.mixed_precision_reduce", "comm.train_timeout_seconds")
+
+
+def unchanged_by(tables, tiny_job, effect):
+    idle = []
+    for number, (base, changes) in enumerate(tables):
+        before = effect(tiny_job(base, f"base-{number}"))
+        idle += [key for key, value in changes.items() if effect(tiny_job({**base, key: value}, key)) == before]
+    return idle
+
+
+def first_loss(job):
+    plan = plan_for(job)
+    model, batch = build_model(plan.job, plan.shape, None), Loader(plan.dataset, plan.timeline()).read(1)
+    model.init_weights()
+    with torch.no_grad():
+        for parameter in model.parameters():  # Far from the start, where a bias is 0 and a block nearly the identity.
+            parameter.mul_(5).add_(0.01)
+        return model(*(torch.tensor(array).long() for array in batch)).item()
+
+
+def rates(job):
+    plan = plan_for(job)
+    return [plan.schedule.rate(finished) for finished in range(plan.job["training.steps"])]
+
+
+def test_keys_of_the_model_and_the_data_change_the_first_loss(tiny_job):
+    assert unchanged_by(FIRST_LOSS, tiny_job, first_loss) == []
+
+
+def test_keys_that_name_the_data_change_the_first_loss(tiny_job, other_tokens, tmp_path):
+    bare = shutil.copytree(other_tokens, tmp_path / "bare", ignore=shutil.ignore_patterns("manifest.json", ".*"))
+    by_prefix = {"data.chunks_dir": None, "data.data_prefix": bare / "chunk_0000"}
+    ours, by_folder = first_loss(tiny_job()), first_loss(tiny_job({"data.chunks_dir": other_tokens}))
+    assert ours != by_folder == first_loss(tiny_job(by_prefix)) != first_loss(tiny_job({**by_prefix, "data.eos_id": 0}))
+
+
+def test_keys_of_the_schedule_change_the_rates(tiny_job):
+    assert unchanged_by(RATES, tiny_job, rates) == []
+
+
+def test_keys_of_the_optimiser_change_later_losses(tiny_job):
+    assert unchanged_by(LATER_LOSSES, tiny_job, lambda job: losses(train(job))) == []
+
+
+def machinery(plan):
+    from oellm.titan import cpu
+    from oellm.training.layout import Layout
+    from oellm.training.trainer import Trainer
+
+    cpu.use_cpu()
+    trainer = Trainer(plan, Layout("test"), None)
+    trainer.metrics_processor.start(0)
+    (model,), (optimizer,) = trainer.model_parts, trainer.optimizers._optimizers
+    (group, *_) = torch.distributed.distributed_c10d._world.pg_map
+    block = model.layers["0"]
+    return {
+        "training.loss_chunk_tokens": model.output.chunk_tokens,
+        "training.gc_freq": trainer.gc_handler.gc_freq,
+        "optimizer.implementation": "foreach" if optimizer.defaults["foreach"] else "fused",
+        "parallelism.fsdp_reshard_after_forward": (
+            "default" if block._get_fsdp_state()._fsdp_param_group.post_forward_mesh_info else "never"
+        ),
+        "activation_checkpoint.selective_ac_option": "1" if "CheckpointWrapper" in repr(block) else "2",
+        "compile.components": ["model", "loss"] if "OptimizedModule" in repr(block) else ["loss"],
+        "metrics.save_tb_folder": next(plan.run.path.glob("*/events.*")).parent.name,
+        "debug.deterministic": torch.are_deterministic_algorithms_enabled(),
+        "debug.deterministic_warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
+        "comm.init_timeout_seconds": group._get_backend(torch.device("cpu")).options._timeout.seconds,
+        "comm.trace_buf_size": int(os.environ["TORCH_FR_BUFFER_SIZE"]),
+    }
+
+
+@pytest.mark.parametrize("changes", [{}, MACHINERY])
+def test_keys_of_the_machinery_arrive(tiny_job, changes):
+    plan = plan_for(tiny_job({**changes, "compile.enable": True, "compile.backend": "eager"}))
+    assert on_ranks(1, machinery, plan) == [{key: plan.job[key] for key in MACHINERY}]
+
+
+def test_no_key_is_left_out():
+    here = {key for _, changes in itertools.chain(FIRST_LOSS, RATES, LATER_LOSSES) for key in changes} | set(MACHINERY)
+    here |= {"data.chunks_dir", "data.data_prefix", "data.eos_id"}
+    for place, keys in ELSEWHERE.items():
+        path = ROOT / "tests" / place
+        text = "".join(file.read_text() for file in (path.rglob("*.py") if path.is_dir() else [path]))
+        assert [key for key in keys.split() if key not in text] == [], place
+        here.update(keys.split())
+    assert [key for key in KEYS if key not in here and not key.startswith(COMPOSED)] == []
