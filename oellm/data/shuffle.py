@@ -27,6 +27,7 @@ from oellm.files import locked, read_record, sync, write_record
 
 _BYTES_PER_DOCUMENT = 96  # Positions, lengths and the sort's own arrays.
 _BATCH_BYTES = 1 << 20
+_READ_TOKENS = 1 << 19
 
 
 class _Part(NamedTuple):
@@ -123,9 +124,12 @@ def _read(parts: list[_Part], positions: np.ndarray, dtype: str) -> _Pile:
     edges = _edges(np.concatenate([part.lengths for part in parts]))
     tokens, filled = np.empty(edges[-1], dtype), 0
     for part in parts:
-        count, offset = int(part.lengths.sum()), part.first_token * np.dtype(part.dtype).itemsize
-        tokens[filled : filled + count] = np.fromfile(part.path, part.dtype, count, offset=offset)
-        filled += count
+        first, filled = filled, filled + int(part.lengths.sum())
+        with part.path.open("rb") as file:
+            file.seek(part.first_token * np.dtype(part.dtype).itemsize)
+            for low in range(first, filled, _READ_TOKENS):
+                count = min(_READ_TOKENS, filled - low)
+                tokens[low : low + count] = np.fromfile(file, part.dtype, count)
     return _Pile(positions, edges, tokens)
 
 
@@ -170,7 +174,7 @@ class _Sort:
         for file in self._files:
             index = read_index(file.prefix)
             costs = index.lengths.astype(np.int64) * self._width + _BYTES_PER_DOCUMENT
-            for first, end in _stretches(costs, self._memory_bytes // 16):  # A part is copied as it is read.
+            for first, end in _stretches(costs, self._memory_bytes // 16):  # Small parts fill a pile well.
                 cost = int(costs[first:end].sum())
                 if parts and filled + cost > self._memory_bytes:
                     yield parts

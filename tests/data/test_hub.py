@@ -36,7 +36,7 @@ def test_a_saved_dataset_gives_one_split_in_its_order(tmp_path, tokenize):
     splits = {"train": TEXTS[:20], "test": TEXTS[20:]}
     saved = datasets.DatasetDict({name: datasets.Dataset.from_dict({"text": texts}) for name, texts in splits.items()})
     saved.save_to_disk(tmp_path / "saved", num_shards={"train": 3, "test": 1})
-    tokenize(tmp_path / "saved", tmp_path / "saved/test")
+    assert "split train, and not test" in tokenize(tmp_path / "saved", tmp_path / "saved/test").stderr
     assert read_texts(tmp_path / "out") == TEXTS
     (test,) = find_inputs([str(tmp_path / "saved")], None, "file", None, "test")
     assert test.path.parent.name == "test"

@@ -119,6 +119,7 @@ def test_plain_text_is_cut_into_the_chosen_unit(tmp_path, unit, expected):
     clean = "One\u2028ä\n two \n\n\nthree\n"
     windows = clean.replace("\n", "\r\n")
     forms = [clean.encode(), clean[:-1].encode(), f"\n{clean}\n\n".encode(), gzip.compress(clean.encode())]
+    forms.append(clean.replace("\n", "\r").encode())
     for content in [*forms, windows.encode("utf-8-sig"), windows.encode("utf-16"), windows.encode("utf-32")]:
         assert read(tmp_path / "a.txt", content, 5, text_unit=unit) == (expected, [])
 

@@ -65,6 +65,13 @@ def test_the_manifest_records_inputs_tokenizer_counts_and_checksums(job, byte_to
         assert [span["sha256"] for span in entry["spans"]] == [hashlib.sha256(part).hexdigest() for part in parts]
 
 
+def test_a_large_input_has_its_checksum_and_every_text(tmp_path, tokenize, text):
+    text.write_bytes(jsonl(TEXTS) * 8)  # Several batches, and hashed in a thread.
+    ((span,),) = (entry["spans"] for entry in json.loads(tokenize(text, "--json").stdout)["inputs"])
+    assert span["end"] > 5e6 and span["sha256"] == hashlib.sha256(text.read_bytes()).hexdigest()
+    assert read_texts(tmp_path / "out") == TEXTS * 8
+
+
 def test_skipped_records_are_listed_by_file_and_line(job):
     listed = map(json.loads, (job[1] / "skipped.jsonl").read_text().splitlines())
     assert [(entry["path"], entry["line"]) for entry in listed] == [(str(job[0][1]), 2501), (str(job[0][2]), 1)]
@@ -108,6 +115,12 @@ def test_after_kills_the_same_command_writes_the_same_bytes(job, tmp_path):
     assert "unfinished job that differs in: bos_id" in refusal(*job[0], "--bos-token", "a", "--output", output)
     assert "chunks are done already" in oellm(*job[0], "--output", output).stderr
     assert contents(output) == contents(job[1])
+
+
+def test_an_interrupt_ends_the_workers_without_a_traceback(job, tmp_path):
+    output = tmp_path / "out"
+    errors = kill_when(lambda: any(output.glob("*.idx")), *job[0], "--output", output, signal=signal.SIGINT)
+    assert "Traceback" not in errors and not (output / "manifest.json").exists()
 
 
 def test_a_full_disk_is_an_error_and_the_job_goes_on_when_there_is_room(job, tmp_path):

@@ -13,6 +13,8 @@ import numpy as np
 import orjson
 import tokenizers
 
+from oellm.data.text.inputs import Span, find_inputs
+from oellm.data.text.readers import ReadOptions, SpanReader
 from oellm.data.text.streams import zstd
 from oellm.data.tokenizer import find_tokenizer
 from oellm.processes import usable_cores
@@ -22,6 +24,7 @@ from tests.support.commands import OELLM
 
 MEGABYTES = 2000
 CHARACTERS_PER_TOKEN = 4
+SHORT = 200
 BARE_BATCH = 4096
 
 
@@ -34,9 +37,9 @@ def sources():
         yield "prose", Path(folder, "wiki.test.raw").read_text() + "\n".join(passages)
 
 
-def write_jsonl(path, text, megabytes):
-    """Stretches of `text` of web-like lengths, from random places."""
-    lengths = web_lengths(megabytes * 1000) * CHARACTERS_PER_TOKEN
+def write_jsonl(path, text, megabytes, lengths=None):
+    """Stretches of `text` of web-like lengths, or else of `lengths`, from random places."""
+    lengths = web_lengths(megabytes * 1000) * CHARACTERS_PER_TOKEN if lengths is None else lengths
     starts = np.random.default_rng(0).integers(0, len(text) - lengths)
     with path.open("wb") as file:
         for number, (start, length) in enumerate(zip(starts.tolist(), lengths.tolist())):
@@ -63,6 +66,12 @@ def our_cost(tokenizer, path):
     return cost_of([*OELLM, "tokenize", path, "--tokenizer", tokenizer, "--output", output])
 
 
+def read_only(path):
+    (file,) = find_inputs([str(path)], None, "file", None, None)
+    for _ in SpanReader(Span(file, 0, file.size), ReadOptions(), print):
+        pass
+
+
 def compare(measure, megabytes, ours, bare, least=None):
     rates = f"{megabytes / ours.seconds:.0f} MB/s", f"bare {megabytes / bare:.0f} MB/s; {bare / ours.seconds:.0%}"
     return Result(measure, *rates, *((f"at least {least:.0%}", bare / ours.seconds >= least) if least else ()))
@@ -79,9 +88,14 @@ def run(scratch):
             yield compare(f"{kind}, one file of {megabytes:,} MB", megabytes, ours, bare, least)
         yield scaling(kind, *costs, memory_limit=1.5)
     megabytes = MEGABYTES // 4
+    path = write_jsonl(scratch / "text.jsonl", text, megabytes, np.full(megabytes * 10**6 // SHORT, SHORT))
+    trials = partial(our_cost, tokenizer, path), partial(bare_seconds, tokenizer, path)
+    yield compare(f"{kind}, {megabytes} MB in documents of {SHORT} characters", megabytes, *medians(*trials))
     path = write_jsonl(scratch / "text.jsonl", text, megabytes)
     for suffix, packer in (("gz", partial(gzip.open, compresslevel=4)), ("zst", zstd.open)):
         with path.open("rb") as plain, packer(archive := scratch / f"text.jsonl.{suffix}", "wb") as packed:
             shutil.copyfileobj(plain, packed)
         trials = partial(our_cost, tokenizer, archive), partial(bare_seconds, tokenizer, path)
         yield compare(f"{kind}, {megabytes} MB as one .{suffix}", megabytes, *medians(*trials))
+        (reading,) = medians(partial(seconds_of, partial(read_only, archive)))
+        yield Result(f"reading that .{suffix} alone, which no number of cores beats", f"{megabytes / reading:.0f} MB/s")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
 import threading
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -22,7 +23,7 @@ from oellm.data.text.inputs import Span
 from oellm.data.text.readers import ReadOptions, SpanReader
 from oellm.data.tokenizer import Tokenizer
 from oellm.errors import UserError
-from oellm.files import read_record, sha256_file, write_record
+from oellm.files import READ_BYTES, read_record, sha256_file, write_record
 
 BATCH_CHARACTERS = 2 << 20
 BATCH_DOCUMENTS = 16384
@@ -79,17 +80,21 @@ def read_receipt(settings: Settings, name: str, spans: list[Span]) -> dict[str, 
 
 
 @contextlib.contextmanager
-def _checksums() -> Iterator[Callable[[Span], Future[str]]]:
-    """Spans are hashed beside their parsing. A failure does not wait for the end of a large file."""
+def _checksums() -> Iterator[Callable[[Span], Callable[[], str]]]:
+    """Large spans are hashed beside their parsing. A failure does not wait for that to end."""
     has_ended = threading.Event()
 
     def go_on(_: bytes) -> None:
         if has_ended.is_set():
             raise CancelledError
 
+    def begin(span: Span) -> Callable[[], str]:
+        checksum = functools.partial(sha256_file, span.input.path, span.start, span.end, go_on)
+        return thread.submit(checksum).result if span.end - span.start > READ_BYTES else checksum
+
     with ThreadPoolExecutor(1) as thread:
         try:
-            yield lambda span: thread.submit(sha256_file, span.input.path, span.start, span.end, go_on)
+            yield begin
         finally:
             has_ended.set()
 
@@ -142,9 +147,7 @@ class ChunkMaker:
                         self._on_progress(progress - reported)
                         yield texts
                         texts, characters, reported = [], 0, progress
-                done.append(
-                    {"start": span.start, "end": span.end, "records": reader.records, "sha256": checksum.result()}
-                )
+                done.append({"start": span.start, "end": span.end, "records": reader.records, "sha256": checksum()})
                 status = span.input.path.stat()
                 if (status.st_size, status.st_mtime_ns) != (span.input.size, span.input.modified_ns):
                     raise UserError(f"{span.input.path} changed while it was read. Run the command again.")

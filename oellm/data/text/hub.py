@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from oellm import console
 from oellm.data.tokenizer import HUB_NAME
 from oellm.errors import UserError
 from oellm.files import read_json
@@ -72,4 +73,6 @@ def _choose_split(dataset: object, splits: list[str], split: str | None) -> str:
     split = split or DEFAULT_SPLIT
     if split not in splits:
         raise UserError(f"{dataset} has no split {split}. Give --split, one of: {', '.join(splits)}.")
+    if others := [other for other in splits if other != split]:
+        console.note(f"{dataset}: reading the split {split}, and not {', '.join(others)}.")
     return split

@@ -92,25 +92,31 @@ class SpanReader:
                 else:
                     yield text
 
+    def _plain_lines(self) -> Iterator[tuple[str, int]]:
+        """Each with its size. A lone carriage return ends a line too."""
+        for raw in self._lines():
+            for part in raw.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n").split(b"\r"):
+                try:
+                    line = part.decode()
+                except UnicodeDecodeError:
+                    line = "\0"
+                if "\0" in line:  # Valid, but the sign of UTF-16 without its mark, or of a binary file.
+                    self._on_bad(self.records, _NOT_UTF8)
+                else:
+                    yield line, len(part) + 1
+
     def _plain_texts(self) -> Iterator[str]:
         """Line ends become `\\n`, and a document has none at either end."""
         unit, limit = self._options.text_unit, self._options.max_record_bytes
         lines: list[str] = []
         size = 0
-        for raw in self._lines():
-            try:
-                line = raw.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n").decode()
-            except UnicodeDecodeError:
-                line = "\0"
-            if "\0" in line:  # Valid, but the sign of UTF-16 without its mark, or of a binary file.
-                self._on_bad(self.records, _NOT_UTF8)
-                continue
+        for line, line_bytes in self._plain_lines():
             is_blank = not line.strip()
             if (lines or not is_blank) and (unit == "file" or not is_blank):
-                size += len(raw)
+                size += line_bytes
                 if size <= limit:
                     lines.append(line)
-                elif size - len(raw) <= limit:
+                elif size - line_bytes <= limit:
                     self._on_bad(self.records, f"{self._too_large}; --text-unit splits a file up")
             if size and (unit == "line" or (unit == "paragraph" and is_blank)):
                 if size <= limit:

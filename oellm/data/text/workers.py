@@ -22,7 +22,7 @@ from oellm.errors import RunError
 from oellm.files import locked
 from oellm.processes import end_with_parent
 
-STREAM_CORES = 6  # About as many as one stream of text keeps busy.
+STREAM_CORES = 3  # About as many as one stream of text keeps busy.
 LARGE_STREAM_BYTES = 1 << 30
 
 
@@ -80,6 +80,8 @@ def _mention_slow_stream(chunks: dict[str, list[Span]], total_bytes: int, cores:
 
 
 def make_chunks(settings: Settings, chunks: dict[str, list[Span]], cores: int) -> None:
+    # Each worker's NumPy would start an idle thread for each core, past the limit on a large node.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     context = multiprocessing.get_context("spawn")
     chunks_left, bytes_done = context.Value("q", len(chunks)), context.Value("q", 0)
     sizes = {name: sum(span.end - span.start for span in spans) for name, spans in chunks.items()}
