@@ -87,6 +87,10 @@ def run(scratch):
             costs.append(ours)
             yield compare(f"{kind}, one file of {megabytes:,} MB", megabytes, ours, bare, least)
         yield scaling(kind, *costs, memory_limit=1.5)
+    yield from harder_inputs(scratch, tokenizer, kind, text)
+
+
+def harder_inputs(scratch, tokenizer, kind, text):
     megabytes = MEGABYTES // 4
     path = write_jsonl(scratch / "text.jsonl", text, megabytes, np.full(megabytes * 10**6 // SHORT, SHORT))
     trials = partial(our_cost, tokenizer, path), partial(bare_seconds, tokenizer, path)
