@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ from oellm.cluster.submission import DEFAULT_TRIES, Submission, submissions_of
 from oellm.config.job import Job
 from oellm.errors import UserError
 from oellm.files import write_text
+from oellm.training import estimate
+from oellm.training.device import settle_device
 from oellm.training.plan import Plan, make_plan
 from oellm.training.run_folder import RunFolder, now
 
@@ -45,6 +47,7 @@ def submit_training(
     plan = (_plan_unseen if dry_run else make_plan)(job, resources.nodes * processes)
     run = RunFolder(job["job.dump_folder"])
     continue_by, length = _continuation(job, resources, survival)
+    expected = _estimate(plan, resources) if plan else None
     inputs = [path for path in job.paths() if path != run.path]
     require_reachable(setup.profile, [*job.paths(), setup.image.path, Path.cwd()])
     for warning in (*job.warnings, *storage_warnings(setup.profile, run.path, inputs)):
@@ -68,6 +71,8 @@ def submit_training(
         "max_tries": survival.max_tries,
     }
     console.note(summary(resources, length if continue_by != "requeue" else None))
+    if expected:
+        console.note(f"The steps that are left need about {expected:,.1f} GPU hours, by the estimate of `check`.")
 
     def script(scratch: Path | None) -> str:
         needed = [*job.paths(), *([plan.tokenizer.file] if plan else [])]
@@ -128,6 +133,18 @@ def require_idle(run: RunFolder) -> None:
         raise UserError(f"Job {alive[0].id} is queued for {run.path} already. See `oellm status`, or `oellm stop` it.")
     if is_training_here(run):
         raise UserError(f"Another job is training in {run.path}. Stop it, or give another job.dump_folder.")
+
+
+def _estimate(plan: Plan, resources: Resources) -> float | None:
+    """The GPU hours of the whole run. Also warns of a job that will not fit."""
+    partition = resources.partition
+    if not partition.gpu or plan.job["training.device"] == "cpu":
+        return None
+    on_gpus = replace(plan, job=copy.deepcopy(plan.job))  # The frozen job leaves the device to the node.
+    settle_device(on_gpus.job, on_gpus=True)
+    estimate.check_gpus(on_gpus, partition)
+    plan.job.warnings = on_gpus.job.warnings
+    return estimate.estimate_gpu_hours(on_gpus, partition.gpu_tflops) if partition.gpu_tflops else None
 
 
 def _is_finished(plan: Plan) -> bool:

@@ -124,6 +124,10 @@ def test_a_dry_run_only_warns_of_what_it_cannot_see(dry_run, tmp_path):
     assert "multiple of 8" in dry_run("juwels", "--training.global_batch_size=6", settings=far, code=2).stderr
 
 
+def test_a_job_that_will_not_fit_draws_a_warning(dry_run):
+    assert "will probably not fit" in dry_run("juwels", "--model.dim=16384", "--model.hidden_dim=200000").stderr
+
+
 def test_node_local_output_draws_a_warning(dry_run):
     assert "node-local" in dry_run("neuronic", "--job.dump_folder=/scratch/run").stderr
 
