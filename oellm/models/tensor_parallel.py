@@ -77,6 +77,9 @@ def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, splits_experts: bool
             for owner in model.get_submodule(name).modules():
                 if list(owner.parameters(recurse=False)):
                     parallelize_module(owner, mesh, _STYLES[style](), src_data_rank=None)
+    if model.tok_embeddings is not None:
+        # Its output stands for a collective in flight. A compiled block that is given one drops its gradient.
+        model.tok_embeddings.register_forward_hook(lambda module, arguments, output: output.clone())
     for moe in model.modules():
         if splits_experts and isinstance(moe, MoE):
             moe.width_mesh = mesh

@@ -16,9 +16,9 @@ from torchtitan.protocols.train_spec import TrainSpec, register_train_spec
 
 from oellm.config.job import Job
 from oellm.models.decoder import Decoder
-from oellm.models.sharding import apply_compile, apply_fsdp, compiles, mixtures
+from oellm.models.sharding import apply_compile, apply_fsdp, mixtures
 from oellm.models.tensor_parallel import apply_tensor_parallel
-from oellm.titan import recomputation
+from oellm.titan import many_ranks, recomputation
 from oellm.titan.meshes import Meshes
 from oellm.training.device import uses_grouped_product
 
@@ -46,14 +46,16 @@ def parallelize(job: Job, model: Decoder, meshes: Meshes, config: Any) -> Decode
         moe.experts.use_grouped_mm = uses_grouped_product(job)
         if meshes.ep_enabled:
             parallelize_module(moe.experts, meshes.get_mesh("ep"), ExpertParallel())
+    # Recomputation belongs inside the compiled graph, but there torch 2.13 fails to keep a mesh for the backward pass.
+    if meshes.tp_enabled:
+        apply_compile(model, job)
     if config.activation_checkpoint.mode != "none":
         recomputation.ignore_profiler_marks()
-        compiled = compiles(job, "model")
-        apply_ac(
-            model, config.activation_checkpoint, model_compile_enabled=compiled, op_sac_save_list=_op_sac_save_list
-        )
-    apply_compile(model, job)
-    apply_fsdp(model, meshes.for_fsdp("fsdp"), meshes.for_fsdp("efsdp") if meshes.ep_enabled else None, job)
+        apply_ac(model, config.activation_checkpoint, op_sac_save_list=_op_sac_save_list)
+    if not meshes.tp_enabled:
+        apply_compile(model, job)
+    with many_ranks.cutting_lazily():
+        apply_fsdp(model, meshes.for_fsdp("fsdp"), meshes.for_fsdp("efsdp") if meshes.ep_enabled else None, job)
     return model
 
 

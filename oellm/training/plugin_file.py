@@ -123,10 +123,12 @@ def _check_model(plugin: Plugin, job: Job, shape: Shape) -> Sizes:
     with torch.device("meta"):
         model = build_model(job, shape, plugin)
     with plugin.blamed():
-        model.initial_rules()
+        for name in [name for name, parameter in model.named_parameters() if not parameter.ndim]:
+            raise UserError(f"{name} is a scalar, which cannot be sharded. Give it the size (1,).")
         for name, module in model.named_modules():
             if list(module.buffers(recurse=False)) and not hasattr(type(module), "init_buffers"):
                 raise UserError(f"{name} has buffers, which start empty. Fill them in a method init_buffers.")
+        model.initial_rules()
         for name, _ in model.named_parameters() if job["parallelism.pipeline_parallel_degree"] > 1 else ():
             if not name.startswith(("tok_embeddings.", "layers.", "norm.", "output.")):
                 raise UserError(f"{name} lies outside the embedding, the blocks and the head, so in no pipeline stage.")

@@ -7,8 +7,9 @@ import sys
 
 import pytest
 import torch
+from torch.distributed.fsdp._fully_shard._fsdp_common import _chunk_with_empty
 
-from oellm.titan import cpu, key_table, loop, meshes, recomputation
+from oellm.titan import cpu, key_table, loop, many_ranks, meshes, recomputation
 from tests.support.commands import run
 from tests.support.ranks import RankError, on_ranks, plan_for, train, work
 from tests.training.cases import MOE, degrees
@@ -65,6 +66,15 @@ def test_selective_recomputation_trips_over_the_experts_hooks(tiny_job):
     job = tiny_job({**MOE, **degrees(expert=2), "activation_checkpoint.selective_ac_option": "op"})
     with pytest.raises(RankError, match="encountered during backward but not found"):
         train(job, ranks=2, prepare=with_profiler_marks)
+
+
+@pytest.mark.parametrize(("rows", "ranks"), [(8, 4), (7, 4), (5, 4), (3, 1024), (9, 1)])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_fsdp_cuts_a_piece_for_every_rank_and_lazy_pieces_are_the_same(rows, ranks, dim):
+    tensor = torch.randn(rows, rows)
+    theirs, ours = _chunk_with_empty(tensor, ranks, dim), many_ranks.Pieces(tensor, ranks, dim)
+    assert type(theirs) is list and len(theirs) == ranks
+    assert all(torch.equal(theirs[rank], ours[rank]) for rank in range(ranks))
 
 
 def habits(plan, cured):

@@ -1,6 +1,10 @@
 """Settings that several tests lay over the tiny job, and ways to look at the run."""
 
 import json
+import tempfile
+
+import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from oellm.training.checkpoint_folder import step_folders, step_of
 
@@ -32,6 +36,13 @@ def degrees(**by_word):
 
 def saved_steps(run):
     return sorted(map(step_of, step_folders(run / "checkpoint")))
+
+
+def final_state(run):
+    """The newest checkpoint's tensors, whole."""
+    with tempfile.NamedTemporaryFile() as file:
+        dcp_to_torch_save(step_folders(run / "checkpoint")[0], file.name)
+        return torch.load(file.name)
 
 
 def allocations(run):

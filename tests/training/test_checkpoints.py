@@ -12,14 +12,12 @@ import time
 
 import pytest
 import torch
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from oellm.errors import UserError
-from oellm.training import checkpoint_folder
 from tests.support.commands import OELLM, environment
 from tests.support.jobs import losses, metrics, status
 from tests.support.ranks import RankError, plan_for, start_training, train
-from tests.training.cases import MOE, UNEVEN, allocations, degrees, saved_steps
+from tests.training.cases import MOE, UNEVEN, allocations, degrees, final_state, saved_steps
 
 EVERY_STEP = {"checkpoint.interval": 1, "checkpoint.keep_latest_k": 2}
 # All that a checkpoint can hold: both optimisers' moments, a routing bias and the window of the spike guard.
@@ -47,11 +45,6 @@ def flip_a_byte(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
     path.write_bytes(content)
-
-
-def final_state(run):
-    dcp_to_torch_save(checkpoint_folder.newest_saved(run / "checkpoint").path, run.with_suffix(".pt"))
-    return torch.load(run.with_suffix(".pt"))
 
 
 def figures(run):

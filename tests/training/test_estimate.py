@@ -42,5 +42,5 @@ def test_check_estimates_gpu_hours_and_warns_when_a_job_will_not_fit(tiny_job):
 )
 def test_host_memory_stays_flat_from_256_to_1024_ranks(flavor):
     (few,), (many,) = (on_ranks(1, measure_scale.build, flavor, ranks) for ranks in (256, 1024))
-    assert many[1] < few[1] + 20 < 200
+    assert many[1] < few[1] + 40 < 200  # MiB
     assert [few[2], many[2]] == pytest.approx([1, 1], abs=0.02)

@@ -15,7 +15,7 @@ from oellm.training.plugin_file import build_model
 from tests.support.commands import REFERENCES
 from tests.support.jobs import losses, metrics
 from tests.support.ranks import on_ranks, plan_for, train
-from tests.training.cases import GPT_PLUS, MOE, UNEVEN, degrees
+from tests.training.cases import GPT_PLUS, MOE, UNEVEN, degrees, final_state
 
 SHORT = {**UNEVEN, "training.steps": 4, "training.global_batch_size": 8}
 MODELS = {
@@ -62,6 +62,11 @@ def assert_same_training(run, expected, tolerance=1e-4):
         assert [line[key] for line in metrics(run)] == pytest.approx(
             [line[key] for line in metrics(expected)], abs=tolerance, rel=0
         ), key
+    # Adam hides a gradient of the wrong size from the losses, and a large gradient hides a small one in the norm.
+    ours, theirs = final_state(run), final_state(expected)
+    assert ours.keys() == theirs.keys()
+    for name in [name for name in theirs if name.endswith(("exp_avg", "momentum_buffer"))]:
+        assert (ours[name] - theirs[name]).norm() <= 1e-3 * theirs[name].norm(), name
 
 
 @pytest.mark.parametrize(("model", "split"), list(matrix()))
@@ -134,29 +139,34 @@ def with_flex_attention():
 
 @pytest.mark.parametrize(
     ("model", "split"),
-    [("tied", {}), *(pytest.param("gpt_plus", SPLITS[split], marks=pytest.mark.thorough) for split in ("tp", "pp"))],
+    [
+        ("qwen3", SPLITS["tp"]),
+        pytest.param("tied", {}, marks=pytest.mark.thorough),
+        *(pytest.param("gpt_plus", SPLITS[split], marks=pytest.mark.thorough) for split in ("tp", "pp")),
+    ],
 )
 def test_the_path_for_gpus_compiles_once_whatever_the_documents(tiny_job, one_process, model, split):
-    settings = {**SHORT, **MODELS[model]}
+    settings = {**SHORT, **MODELS[model], "model.attn_mask_type": "block_causal"}
     job = tiny_job({**settings, **split, "compile.enable": True, "compile.backend": "aot_eager"})
     assert_same_training(train(job, ranks=1 + bool(split), prepare=with_flex_attention), one_process(settings))
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
-    ("model", "split", "backend"),
+    ("model", "split", "backend", "recomputed"),
     [
-        ("tied", "fsdp", "inductor"),
-        ("gpt_plus", "tp", "aot_eager"),
-        ("gpt_plus", "pp", "aot_eager"),
-        ("moe", "ep", "aot_eager"),
-        ("biased_moe", "tp", "aot_eager"),
+        ("tied", "fsdp", "inductor", "2"),
+        ("qwen3", "tp", "inductor", "op"),
+        ("gpt_plus", "pp", "aot_eager", "op"),
+        ("moe", "ep", "inductor", "op"),
+        ("biased_moe", "tp", "aot_eager", "2"),
     ],
 )
-def test_compiled_equals_eager(tiny_job, one_process, model, split, backend):
+def test_compiled_equals_eager(tiny_job, one_process, model, split, backend, recomputed):
     settings = {**SHORT, **MODELS[model]}
     job = tiny_job({**settings, **SPLITS[split], "compile.enable": True, "compile.backend": backend})
-    assert_same_training(train(job, ranks=2), one_process(settings))
+    run = train(job, f"--activation_checkpoint.selective_ac_option={recomputed}", ranks=2)
+    assert_same_training(run, one_process(settings))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -85,6 +86,14 @@ def test_a_layer_that_says_how_runs_tensor_parallel(tiny_job, tmp_path):
     assert losses(train(tiny_job({**settings, **degrees(tensor=2)}), ranks=2)) == pytest.approx(expected, abs=1e-4)
 
 
+def test_the_plug_in_of_the_manual(tiny_job, tmp_path):
+    (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    job = tiny_job({**with_source(tmp_path, source), "plugin.ratio": 3})
+    assert plan_for(job).weights["layers.1.feed_forward.w1.weight"] == (96, 32)
+    first, *_, last = losses(train(job))
+    assert last < first - 0.5
+
+
 def test_a_login_node_passes_the_keys_on_and_says_so(tiny_job, tmp_path):
     shutil.copyfile(EXAMPLE, tmp_path / "mine.py")
     job = tiny_job({**USES_EXAMPLE, "job.plugin": "mine.py"})
@@ -124,6 +133,7 @@ def test_mistakes_in_the_job(tiny_job, settings, message):
         (changing_model("model.nothing"), r"mine\.py, line 5: AttributeError"),
         (changing_model("model.norm.gain = nn.Parameter(torch.ones(3))"), "norm.gain has no initial value"),
         (changing_model("model.norm.register_buffer('table', torch.ones(3))"), "norm has buffers.*init_buffers"),
+        (changing_model("model.norm.gain = nn.Parameter(torch.ones(()))"), "norm.gain is a scalar"),
         (changing_model("model.extra = nn.Linear(2, 2)"), "extra.weight lies outside"),
         ("TENSOR_PARALLEL = True\n" + changing_model("model.layers['0'].x = nn.Linear(2, 2)"), "covers layers.0.x"),
     ],
