@@ -15,7 +15,7 @@ from pathlib import Path
 from oellm.cluster.profile import Profile
 from oellm.errors import RunError, UserError
 
-_PACKING = {"gzip": "-comp gzip", "zstd": "-comp zstd -Xcompression-level 3"}
+_PACKING = {"gzip": "-comp gzip -Xcompression-level 3", "zstd": "-comp zstd -Xcompression-level 3"}
 _ADVICE = {
     "capability set": "root has too few capabilities here: run `apptainer config fakeroot --add root` once",
     "no mapping entry": "ask for subordinate ids (`apptainer config fakeroot --add $USER`, as root)",
