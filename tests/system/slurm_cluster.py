@@ -6,6 +6,7 @@ no internet, as on most clusters. Its commands are small scripts on the PATH tha
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -92,9 +93,7 @@ class Slurm:
 
     def start_node(self, node):
         self._daemon(node, "slurmd", "-D", "-N", node)
-        wait_for(
-            lambda: self.run("sinfo", "-h", "-n", node, "-p", "debug", "-o", "%t") in ("idle", "mix", "alloc"), node
-        )
+        wait_for(lambda: re.search(r"State=(IDLE|MIXED|ALLOCATED) ", self.run("scontrol", "show", "node", node)), node)
 
     def stop_daemon(self, name):
         daemon = self.daemons.pop(name)

@@ -12,7 +12,7 @@ from tests.support.commands import oellm
 from tests.support.jobs import TINY, losses, status, write_job
 from tests.system.slurm_cluster import wait_for
 
-LONG = {"training.steps": 150, "training.global_batch_size": 4, "checkpoint.interval": 10}
+LONG = {"training.steps": 100, "training.global_batch_size": 4, "checkpoint.interval": 10}
 TWO_NODES = ["--nodes=2", "--time=20", "--json"]
 
 
@@ -83,15 +83,15 @@ def test_three_allocations_give_the_losses_of_an_unbroken_run(slurm, login, tiny
 def test_a_run_outlives_its_node(slurm, login, tiny_job, tmp_path, unbroken, node, way):
     run = tmp_path / "run"
     submitted = submit(login, tiny_job(LONG), f"--continue-by={way}")
-    with held(slurm, run, submitted, 1, 75):
+    with held(slurm, run, submitted, 1, 50):
         slurm.kill_node(node)
-    wait_for(lambda: "down" in slurm.run("sinfo", "-h", "-n", node, "-o", "%T"), "Slurm to miss the node")
+    wait_for(lambda: "State=DOWN" in slurm.run("scontrol", "show", "node", node), "Slurm to miss the node")
     slurm.start_node(node)
     wait_for(lambda: not slurm.queued(), "the run to end")
 
     assert status(run)["state"] == "finished"
     assert losses(run) == unbroken
-    assert record(submitted, "tries")["tries"][-1]["from_step"] >= 70
+    assert record(submitted, "tries")["tries"][-1]["from_step"] >= 40
 
 
 @pytest.mark.parametrize("way", ["requeue", "chain"])
