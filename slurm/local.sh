@@ -4,7 +4,6 @@
 #SBATCH --job-name=oellm
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1
-#SBATCH --exclusive
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -15,7 +14,7 @@ binds=(/data /home /media /mnt /scratch /srv /work)
 for path in "${binds[@]}"; do [ -e "$path" ] && container+=(--bind "$path"); done
 MASTER_ADDR=$(scontrol show node "$SLURMD_NODENAME" | grep -oP 'NodeAddr=\K\S+')
 export MASTER_ADDR
-step=(srun --ntasks-per-node=1 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} --mpi=none --kill-on-bad-exit=1)
+step=(srun --ntasks-per-node=1 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} --mpi=none --kill-on-bad-exit=0 --wait=30)
 
 # Where preemption signals every process, it would end the helper that mounts the image. So unpack it.
 slurm=$(scontrol show config)

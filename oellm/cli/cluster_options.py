@@ -87,7 +87,8 @@ def resources_from(flags: dict[str, Any], setup: Setup, passed_on: Options) -> R
 
 def refuse_with_local(flags: dict[str, Any], passed_on: Options) -> None:
     context = click.get_current_context()
-    for name in ("nodes", "gpus_per_node", "partition", "qos", "time", "account", "continue_by", "chain", "shards"):
+    asking = ("nodes", "gpus_per_node", "partition", "qos", "time", "account")
+    for name in (*asking, "continue_by", "chain", "max_tries", "shards"):
         if name in flags and context.get_parameter_source(name) == click.core.ParameterSource.COMMANDLINE:
             passed_on = {f"--{name.replace('_', '-')}": None}
     if passed_on:

@@ -21,6 +21,7 @@ from oellm.cluster.submission import DEFAULT_TRIES
 from oellm.cluster.submit import Survival, submit_training
 from oellm.cluster.submit_command import QUEUEABLE, paths_in, submit_command
 from oellm.config.job import Job
+from oellm.errors import UserError
 
 
 @click.command("submit", cls=cluster_options.TakesSbatchOptions)
@@ -30,7 +31,7 @@ from oellm.config.job import Job
 @click.option("--dataset", help="A dataset of cluster_paths.toml. Default: DATASET.")
 @click.option("--continue-by", type=click.Choice(CONTINUATIONS), help="After a time limit or a failure.")
 @click.option("--chain", type=COUNT, help="Jobs in a chain. Default: 10, or as many as the site allows.")
-@click.option("--max-tries", type=COUNT, default=DEFAULT_TRIES, help="Allocations in a row without progress.")
+@click.option("--max-tries", type=COUNT, help=f"Allocations in a row without progress. Default: {DEFAULT_TRIES}.")
 @click.option("--mail-user", help="Where Slurm sends mail.")
 @click.option("--mail-type", help="When. Default with --mail-user: END,FAIL.")
 @click.option("--shards", type=COUNT, help="For tokenize: the jobs of its array.")
@@ -56,6 +57,12 @@ def command(words: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     setup = cluster_options.setup_from(flags)
     is_training = not arguments or arguments[0] not in QUEUEABLE
     job = load_launched_job(arguments, setup.paths, flags["dataset"]) if is_training else None
+    for name in ("shards",) if is_training else ("dataset", "continue_by", "chain", "max_tries"):
+        if flags[name]:
+            what = "training" if is_training else arguments[0]
+            raise UserError(f"--{name.replace('_', '-')} has no meaning for {what}. Leave it out.")
+    if flags["nproc"] and not is_training:
+        arguments.append(f"--nproc={flags['nproc']}")
     if flags["local"]:
         sys.exit(_run_locally(job, arguments, setup, flags))
     if job is None and flags["gpus_per_node"] is None and arguments[0] != "doctor":
@@ -64,10 +71,8 @@ def command(words: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     resources = cluster_options.resources_from(flags, setup, passed_on)
     if job is None:
         result = submit_command(arguments, setup, resources, flags["shards"], flags["dry_run"])
-    elif flags["shards"]:
-        raise click.UsageError("--shards splits tokenize only.")
     else:
-        survival = Survival(flags["continue_by"], flags["chain"], flags["max_tries"])
+        survival = Survival(flags["continue_by"], flags["chain"], flags["max_tries"] or DEFAULT_TRIES)
         result = submit_training(job, setup, resources, survival, flags["nproc"], flags["dry_run"])
     _report(result, as_json)
 

@@ -11,10 +11,7 @@ from oellm import console
 from oellm.cli.options import COUNT, json_option, print_json
 from oellm.data.manifest import VALIDATION
 from oellm.data.output import explaining_full_disk
-from oellm.data.text.chunk import Settings
-from oellm.data.text.inputs import FORMATS, Input, find_inputs
-from oellm.data.text.readers import TEXT_UNITS, ReadOptions
-from oellm.data.text.tokenize import SKIPPED, tokenize
+from oellm.data.text.options import FORMATS, SKIPPED, TEXT_UNITS, ReadOptions
 from oellm.data.tokenizer import Tokenizer, find_tokenizer
 from oellm.errors import UserError
 from oellm.processes import usable_cores
@@ -57,9 +54,14 @@ def command(names: tuple[str, ...], tokenizer_name: str, output: Path, as_json: 
     Example:
       oellm tokenize 'corpus/*.jsonl.gz' --tokenizer openai-community/gpt2 --output tokens
     """
+    # `submit` checks this command's flags on a login node, which lacks the libraries behind these.
+    from oellm.data.text.chunk import Settings
+    from oellm.data.text.inputs import find_inputs
+    from oellm.data.text.tokenize import tokenize
+
     began, shard = time.monotonic(), _shard(flags["shard"])
     inputs = find_inputs(names, flags["format"], flags["text_unit"], flags["subset"], flags["split"])
-    _require_effect(inputs, flags["text_key"], flags["text_unit"])
+    _require_effect({file.format for file in inputs}, flags["text_key"], flags["text_unit"])
     tokenizer = find_tokenizer(tokenizer_name, download=True)
     settings = Settings(
         output=output.expanduser().absolute(),
@@ -88,8 +90,8 @@ def _shard(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _require_effect(inputs: list[Input], text_key: str, text_unit: str) -> None:
-    formats, defaults = {file.format for file in inputs}, ReadOptions()
+def _require_effect(formats: set[str], text_key: str, text_unit: str) -> None:
+    defaults = ReadOptions()
     if text_unit != defaults.text_unit and "text" not in formats:
         raise UserError("--text-unit is for plain text, and no input is. Leave it out, or give --format text.")
     if text_key != defaults.text_key and formats == {"text"}:

@@ -41,15 +41,17 @@ def describe(target: Target, queue: list[QueuedJob] | None) -> dict[str, Any]:
     jobs = [job for job in queue or [] if job.id in ids]
     status = target.run.read_status() if target.run else {}
     latest = target.submissions[-1] if target.submissions else None
+    writer = status.get("allocation", "").split(".")[0]
+    is_by_hand = bool(status) and writer not in ids
     outcome = latest.outcome() if latest else None
-    # A run that was started by hand after its last submission has left that behind.
-    is_by_hand = bool(status) and status.get("allocation", "").split(".")[0] not in ids
+    if latest and writer not in latest.read()["jobs"] and status.get("updated", "") > latest.read()["created"]:
+        outcome = None  # Another job has trained here since.
     state, message = status.get("state", "ended"), status.get("error", {}).get("message")
     if any(job.state in ("RUNNING", "CONFIGURING") for job in jobs):
         state, message = "running", None
     elif any(job.state == "PENDING" for job in jobs):
         state = "waiting"
-    elif outcome and (not is_by_hand or (latest and status["updated"] < latest.read()["created"])):
+    elif outcome:
         state = _FINAL.get(outcome["outcome"], "failed")
         message = " ".join(filter(None, (outcome["message"], message))) if state == "failed" else None
     elif state == "running" and target.run and not is_training_here(target.run):

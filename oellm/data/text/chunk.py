@@ -20,7 +20,8 @@ from oellm.data.indexed import IndexedWriter, bin_path, idx_path, token_type
 from oellm.data.manifest import VALIDATION, WORK_FOLDER
 from oellm.data.text.codec import Encoder
 from oellm.data.text.inputs import Span
-from oellm.data.text.readers import ReadOptions, SpanReader
+from oellm.data.text.options import ReadOptions
+from oellm.data.text.readers import SpanReader
 from oellm.data.tokenizer import Tokenizer
 from oellm.errors import UserError
 from oellm.files import READ_BYTES, read_record, sha256_file, write_record

@@ -13,10 +13,10 @@ from pathlib import Path
 from oellm import console
 from oellm.data.manifest import MANIFEST, WORK_FOLDER
 from oellm.data.text import hub
+from oellm.data.text.options import FORMATS
 from oellm.data.text.streams import compression_of, open_text, wide_encoding_of
 from oellm.errors import UserError
 
-FORMATS = ("jsonl", "text", "parquet", "arrow")
 _BY_SUFFIX = {
     ".jsonl": "jsonl",
     ".json": "jsonl",

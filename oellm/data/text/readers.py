@@ -5,26 +5,18 @@ from __future__ import annotations
 import codecs
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import orjson
 
 from oellm.data.text.inputs import Span
+from oellm.data.text.options import ReadOptions
 from oellm.data.text.streams import BUFFER_BYTES, open_text
 from oellm.errors import UserError
 
-TEXT_UNITS = ("file", "paragraph", "line")
 _ARROW_STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 _TABLE_ROWS = 256
 _NOT_UTF8 = "this is not UTF-8 text. Convert the file, as with iconv"
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    text_key: str = "text"
-    text_unit: str = "file"
-    max_record_bytes: int = 64 << 20
 
 
 class SpanReader:

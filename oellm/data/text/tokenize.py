@@ -14,11 +14,11 @@ from oellm.data.manifest import MANIFEST, chunk_name, read_manifest, write_manif
 from oellm.data.output import claim, refusal, require_same
 from oellm.data.text.chunk import Settings, read_receipt, record_word
 from oellm.data.text.inputs import Input, Span, share_out
+from oellm.data.text.options import SKIPPED
 from oellm.data.text.workers import make_chunks
 from oellm.errors import UserError
 from oellm.files import FORMAT_VERSION, locked, sha256_file
 
-SKIPPED = "skipped.jsonl"
 SHOWN_SKIPS = 5
 
 
