@@ -39,6 +39,8 @@ def command(
     job, partition = job_from_arguments(arguments), Partition()
     if cluster or partition_name or nodes:
         partition = load_profile(cluster).partition(partition_name)
+    if (cluster or partition_name) and not partition.gpu:
+        console.warn("That profile or partition names no GPU, so GPU hours and the fit are not estimated.")
     if job["training.device"] == "cpu":
         partition = replace(partition, gpu=None, gpu_memory_gib=None, gpu_tflops=None)
     if partition.gpu or job["training.device"] != "auto":

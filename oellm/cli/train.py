@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import importlib.util
+
 import click
 
 from oellm.cli.options import COUNT, TAKES_OVERRIDES, job_arguments
@@ -17,4 +19,7 @@ def command(arguments: tuple[str, ...], nproc: int | None) -> None:
     Example:
       oellm train job.toml --nproc 2 --optimizer.lr=1e-3
     """
-    train(job_from_arguments(arguments), nproc)
+    job = job_from_arguments(arguments)
+    if not importlib.util.find_spec("torch"):  # A job for CPUs would find out only after it has claimed its folder.
+        raise ModuleNotFoundError(name="torch")
+    train(job, nproc)

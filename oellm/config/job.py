@@ -60,6 +60,8 @@ class Job:
         values += [source["path"] for source in self["data.sources"]]
         if self["model.tokenizer_path"] and Path(self["model.tokenizer_path"]).expanduser().exists():
             values.append(self["model.tokenizer_path"])
+        if Path(self["metrics.save_tb_folder"]).is_absolute():  # Otherwise it lies in the run folder.
+            values.append(self["metrics.save_tb_folder"])
         names = [name for value in values if value for name in ([value] if isinstance(value, str) else value)]
         paths = [Path(name).expanduser().absolute() for name in names]
         return list(dict.fromkeys(path.parent if Path(f"{path}.idx").exists() else path for path in paths))

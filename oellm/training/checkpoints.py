@@ -146,7 +146,9 @@ class Checkpoints:
                 damaged[path] = problem
                 continue
             for path, problem in damaged.items() if dist.get_rank() == 0 else ():
-                log.warning("%s is damaged (%s), and is now %s.", path, problem, folder.set_aside(path).name)
+                # Without a description it may be somebody else's, and it stays until its name is needed.
+                fate = f"is now {folder.set_aside(path).name}" if (path / folder.DESCRIPTION).exists() else "is ignored"
+                log.warning("%s is damaged (%s), and %s.", path, problem, fate)
             return saved
         if damaged:
             raise folder.none_is_whole(self._folder, damaged)

@@ -154,14 +154,14 @@ def test_a_run_never_starts_from_nothing_while_checkpoints_exist(tiny_job, saved
 def test_retention_removes_only_what_is_ours_and_expendable(tiny_job, saved_run):
     folder = saved_run / "checkpoint"
     (folder / "step-2/export.bin").write_text("mine")
-    for name in ("step-1", "step-90", "step-91", "step-2.tmp", "best"):
+    for name in ("step-1", "step-10", "step-90", "step-91", "step-2.tmp", "best"):
         (folder / name).mkdir()
         (folder / name / "mine").touch()
     train(tiny_job({"training.steps": 9, "checkpoint.extra_steps": [4, 7], "checkpoint.keep_latest_k": 1}))
-    assert saved_steps(saved_run) == [1, 2, 4, 7, 9]
+    assert saved_steps(saved_run) == [1, 2, 4, 7, 9, 10, 90, 91]
     train(tiny_job({"training.steps": 11, **EVERY_STEP, "checkpoint.extra_steps": [4]}))
-    assert saved_steps(saved_run) == [1, 2, 4, 7, 10, 11]
-    assert len(list(folder.glob("*/mine"))) == 5
+    assert saved_steps(saved_run) == [1, 2, 4, 7, 10, 11, 90, 91]
+    assert len(list(folder.glob("*/mine"))) == 6 and (folder / "damaged-1-step-10/mine").exists()
 
 
 def with_small_files():

@@ -5,6 +5,7 @@ from oellm.config.load import load_job
 from oellm.errors import UserError
 from oellm.training.device import granted_gpus, likely_cause, settle_device, usable_gpus
 from tests.support.commands import refusal
+from tests.test_sides import on_login_node
 
 IN_IMAGE = {"APPTAINER_CONTAINER": "titan.sif"}
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU that works")
@@ -25,6 +26,11 @@ def test_only_the_user_chooses_cpus_over_gpus(tiny_job, monkeypatch):
     with pytest.raises(UserError, match="CUDA_VISIBLE_DEVICES=0,1"):
         usable_gpus(load_job(tiny_job()))
     assert usable_gpus(load_job(tiny_job({"training.device": "cpu"}))) == 0
+
+
+def test_a_job_for_cpus_without_torch_leaves_no_run(tiny_job, tmp_path):
+    assert "needs torch" in on_login_node("train", tiny_job({"training.device": "cpu"}), code=2).stderr
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(

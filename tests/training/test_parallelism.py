@@ -125,6 +125,25 @@ def test_recomputation_counts_no_token_twice(tiny_job, one_process, options, ran
     assert_same_training(train(tiny_job({**settings, **options}), ranks=ranks), one_process(settings))
 
 
+def logits_of(plan):
+    import torch
+
+    from oellm.titan import cpu
+    from oellm.training.layout import Layout
+    from oellm.training.trainer import Trainer
+
+    cpu.use_cpu()
+    (model,) = Trainer(plan, Layout("test"), None).model_parts
+    with torch.no_grad():
+        return model(torch.arange(225, 257)[None]).numpy().copy()
+
+
+def test_tensor_ranks_gather_the_logits_of_an_uneven_vocabulary(tiny_job):
+    (alone,) = on_ranks(1, logits_of, plan_for(tiny_job()))
+    for gathered in on_ranks(2, logits_of, plan_for(tiny_job(degrees(tensor=2)), ranks=2)):
+        assert gathered == pytest.approx(alone, abs=1e-5)
+
+
 def with_flex_attention():
     """As on a GPU, but the kernel is FlexAttention's plain definition. A third compilation of a block is an error."""
     import torch
