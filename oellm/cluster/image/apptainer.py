@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import getpass
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -16,6 +17,8 @@ from oellm.cluster.profile import Profile
 from oellm.errors import RunError, UserError
 
 _PACKING = {"gzip": "-comp gzip -Xcompression-level 3", "zstd": "-comp zstd -Xcompression-level 3"}
+# A user's settings for running an image. They would reach into a build, or take its subordinate ids away.
+_FOR_RUNNING = re.compile(r"(APPTAINER|SINGULARITY)(ENV_|_BIND|_MOUNT|_USERNS|_UNSQUASH|_NV)")
 _ADVICE = {
     "capability set": "root has too few capabilities here: run `apptainer config fakeroot --add root` once",
     "no mapping entry": "ask for subordinate ids (`apptainer config fakeroot --add $USER`, as root)",
@@ -89,9 +92,8 @@ class Builder:
             search = [str(Path(self._program).parent), os.environ.get("PATH", ""), "/usr/sbin", "/sbin"]
             os.environ["PATH"] = os.pathsep.join([programs, *search])
             os.environ["SOURCE_DATE_EPOCH"] = str(self._source_date)
-            for name in environment:  # They are meant for running an image, and must not reach into one.
-                if name.startswith(("APPTAINERENV_", "SINGULARITYENV_", "APPTAINER_BIND", "SINGULARITY_BIND")):
-                    del os.environ[name]
+            for name in filter(_FOR_RUNNING.match, environment):
+                del os.environ[name]
             os.chdir(folder)
             try:
                 yield
