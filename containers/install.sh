@@ -47,9 +47,11 @@ stack() {
     packages="python3.11 python3.11-venv python3.11-dev g++ ca-certificates"
     if grep -q '^nvidia-nccl' "$build/requirements.txt"; then
         packages="$packages libibverbs1 ibverbs-providers librdmacm1"
+        # Their installation would add this group, which fails without subordinate ids.
+        grep -q '^rdma:' /etc/group || echo 'rdma:x:997:' >>/etc/group
     fi
     # shellcheck disable=SC2086
-    apt install -y --no-install-recommends $packages >/dev/null
+    apt install -y --no-install-recommends $packages
     apt clean
     rm -rf /var/lib/apt/lists/* /var/log/* /usr/share/man /usr/share/locale
     python3.11 -m venv "$home/venv"
