@@ -34,15 +34,15 @@ def draft(submission: Submission) -> Iterator[None]:
 
 
 def enqueue(
-    submission: Submission, script: str, options: Options, record: dict[str, Any], length: int = 1
+    submission: Submission, script: str, options: Options, record: dict[str, Any], length: int = 1, hold: bool = False
 ) -> list[str]:
-    """`length` jobs, of which each waits for all before it to end."""
+    """`length` jobs, of which each waits for all before it to end. `hold` leaves the first one held."""
     write_text(submission.script, script)
     submission.write({**record, "jobs": []})
     hidden = [_VARIABLES.get(name, "SBATCH" + name[1:].upper().replace("-", "_")) for name in options]
     # A chain's first job is held until it can be told of the others.
-    holds = length > 1 and "--hold" not in options
-    jobs = [slurm.submit(str(submission.script), *(["--hold"] if holds else []), without=hidden)]
+    holds = length > 1 and not hold
+    jobs = [slurm.submit(str(submission.script), *(["--hold"] if hold or holds else []), without=hidden)]
     try:
         while len(jobs) < length:
             try:

@@ -63,6 +63,7 @@ def submit_training(
         **resources.options,
         **resources.continuation_options(continue_by),
     }
+    hold = options.pop("--hold", "") is None  # In the script it would hold every job of a chain.
     record = {
         **describe(setup, resources, "train"),
         "job_file": str(job.path.resolve()),
@@ -87,7 +88,7 @@ def submit_training(
     require_idle(run)
     with draft(submission):
         freeze(job, submission)
-        return {**result, "jobs": enqueue(submission, script(submission.path), options, record, length)}
+        return {**result, "jobs": enqueue(submission, script(submission.path), options, record, length, hold)}
 
 
 def describe(setup: Setup, resources: Resources, command: str) -> dict[str, Any]:
