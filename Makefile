@@ -19,7 +19,7 @@ demo: $(INSTALLED) ## Train a tiny model, in the image if Apptainer is on the PA
 	$(BIN)/oellm demo
 
 test: $(REFERENCE) ## Run the tests; ARGS goes to pytest
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 lint: $(INSTALLED) ## Run ruff, mypy and shellcheck
 	$(BIN)/ruff check .
@@ -35,6 +35,7 @@ lock: $(INSTALLED) ## Resolve containers/locks again; ARGS=--upgrade takes newer
 
 render: $(INSTALLED) ## Rewrite the files made from the profiles and the job schema
 	$(BIN)/python scripts/render.py
+	$(BIN)/python scripts/job_file_doc.py
 
 bench: $(REFERENCE) ## Measure speed against the baselines; ARGS names benchmarks
 	$(BIN)/python -m tests.speed $(ARGS)
