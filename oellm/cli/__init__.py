@@ -18,6 +18,9 @@ COMMANDS = {
     "schedule": "Plot a job's learning rate.",
     "train": "Train, or resume training.",
     "reproduce": "Replay steps of a run, and compare the losses.",
+    "benchmarks": "Download benchmarks, or score a model.",
+    "export": "Write a run as a Hugging Face model.",
+    "generate": "Sample text from a model.",
     "init": "Write this cluster's paths into user/cluster_paths.toml.",
     "submit": "Check a job and queue it on Slurm.",
     "status": "Show how runs are doing, and why a job waits.",
@@ -33,7 +36,7 @@ COMMANDS = {
     "version": "Show the versions here, and the image's.",
 }
 _FOR_SCRIPTS = ("allocation", "submit_job")
-_TRAINING_SIDE = ("torch", "torchtitan", "tokenizers", "orjson", "backports", "pyarrow", "datasets")
+_TRAINING_SIDE = ("torch", "torchtitan", "tokenizers", "orjson", "backports", "pyarrow", "datasets", "safetensors")
 
 
 class _Commands(click.Group):

@@ -10,6 +10,7 @@ from oellm import console
 from oellm.cli.options import COUNT, TAKES_OVERRIDES, cluster_option, job_arguments, json_option, print_json
 from oellm.cluster.profile import Partition, load_profile
 from oellm.config.load import job_from_arguments
+from oellm.evaluation.validation_rows import Rows
 from oellm.training import estimate
 from oellm.training.device import settle_device
 from oellm.training.plan import Plan, make_plan
@@ -124,12 +125,21 @@ def _describe_run(plan: Plan, facts: dict[str, Any]) -> list[str]:
         line = f"{source['tokens']:,} tokens in {source['documents']:,} documents, {source['epochs']:.3g} epochs"
         if source["skipped_documents"]:
             line += f"; {source['skipped_documents']:,} documents are shorter than data.min_doc_len"
+        if "held_out" in source:
+            line += f"; {source['held_out']:,} more are held out"
         if job["data.packing"] == "best_fit":
             line += f"; {source['padding']:.3%} padding"
         lines.append(f"data      {name}: {line}")
     step = plan.start.cursor.step
+    for found in plan.validation_sets:
+        rows = Rows(found, job["training.seq_len"], job["data.mask_eot_loss"]).count
+        lines.append(f"validate  {found.name}: {rows:,} rows, every {job['validation.freq']:,} steps")
+    if plan.tasks:
+        interval = job["benchmarks.freq"] or job["validation.freq"]
+        lines.append(f"score     {', '.join(task.name for task in plan.tasks)}, every {interval:,} steps")
+    origin = plan.parent or plan.imported
     start = f"resumes from step {step:,}" if plan.resumes else f"starts at step {step + 1:,}"
-    return [*lines, f"run       {plan.run.path}, {start}{f' from {plan.parent.path}' if plan.parent else ''}"]
+    return [*lines, f"run       {plan.run.path}, {start}{f' from {origin.path}' if origin else ''}"]
 
 
 def _describe_estimate(facts: dict[str, Any]) -> list[str]:

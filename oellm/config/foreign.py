@@ -25,6 +25,8 @@ _TITAN_OELLM_DEFAULTS: dict[str, dict[str, Any]] = {
         "seq_len": 2048,
     },
     "lr_scheduler": {"lr_min_ratio": 0.0, "stable_decay_ratio": 0.0},
+    "validation": {"dataloader": "MMapDataset", "split_seed": 42},
+    "parameter_logging": {"log_gates": False},
     "model": {"use_flex_attn": False, "tie_embedding": False, "qk_norm_scale_mode": "scalar"},
 }
 _LOADERS = {
@@ -72,7 +74,12 @@ _HARMLESS = {
     "data.best_fit_buffer_size": "best fit plans over the whole corpus",
     "data.local_batch_size": "training.local_batch_size decides",
     "data.seq_len": "training.seq_len decides",
-    "checkpoint.export_dtype": "checkpoints keep float32 weights",
+    "validation.dataloader": "validation.eval_mode decides how rows are filled",
+    "validation.seq_len": "training.seq_len decides",
+    "validation.split_seed": "the held-out documents are one fixed random sample",
+    "parameter_logging.log_gates": "gates are logged like every other parameter",
+    "checkpoint.initial_load_in_hf": "what checkpoint.initial_load_path holds is told from its files",
+    "checkpoint.export_dtype": "checkpoints keep float32 weights, and `oellm export --dtype` converts them",
     "quantize.": "only the converter quantize.linear.float8 is supported",
     "model.use_flex_attn": "model.attn_mask_type alone chooses the kernel",
     "parallelism.disable_loss_parallel": "the fused loss always splits the vocabulary",
@@ -86,6 +93,9 @@ _REMEDIES = {
     "parallelism.context_parallel_degree": "Context parallelism cannot be shown to be right yet. Remove the key.",
     "checkpoint.load_step": "Branch from that step with checkpoint.initial_load_path and a new job.dump_folder.",
     "checkpoint.enable_first_step_checkpoint": "Add 1 to checkpoint.extra_steps.",
+    "checkpoint.last_save_in_hf": "Run `oellm export` afterwards.",
+    "validation.dataset": "Run `oellm tokenize` and set validation.data_prefix.",
+    "validation.dataset_path": "Run `oellm tokenize` and set validation.data_prefix.",
     "training.dataset": "Run `oellm tokenize` and set data.chunks_dir.",
     "training.dataset_path": "Run `oellm tokenize` and set data.chunks_dir.",
 }

@@ -56,8 +56,14 @@ class Job:
 
     def paths(self) -> list[Path]:
         """Every file or folder that the job reads or writes. A prefix of token files gives its folder."""
-        values = [self[name] for name, key in self.keys.items() if key.path and name != "model.tokenizer_path"]
+        from oellm.weights.hub import folder_to_bind
+
+        idle = tuple(f"{section}." for section in ("validation", "benchmarks") if not self[f"{section}.enable"])
+        apart = ("model.tokenizer_path", "checkpoint.initial_load_path", *idle)  # The first two may be hub names.
+        values = [self[name] for name, key in self.keys.items() if key.path and not name.startswith(apart)]
+        values.append(self["checkpoint.initial_load_path"] and folder_to_bind(self["checkpoint.initial_load_path"]))
         values += [source["path"] for source in self["data.sources"]]
+        values += [table.get("data_prefix") for table in self["validation.datasets"] if self["validation.enable"]]
         if self["model.tokenizer_path"] and Path(self["model.tokenizer_path"]).expanduser().exists():
             values.append(self["model.tokenizer_path"])
         if Path(self["metrics.save_tb_folder"]).is_absolute():  # Otherwise it lies in the run folder.

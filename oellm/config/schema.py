@@ -35,6 +35,16 @@ _GROUP = (
     _unset("lr_factor", "float", "", minimum=0),
     _unset("weight_decay", "float", "", minimum=0),
 )
+_MODES, _ORIGINS = ("concatenated", "document"), ("offline", "split")
+_VALIDATION_SET = (
+    _unset("name", "str", ""),
+    _unset("data_prefix", "paths", "", path=True),
+    _unset("data_source", "str", "", choices=_ORIGINS),
+    _unset("source", "str", ""),
+    _unset("split_samples", "int", "", minimum=0),
+    _unset("eval_mode", "str", "", choices=_MODES),
+    *(_unset(name, "int", "", minimum=-1) for name in ("max_eval_samples", "steps", "local_batch_size")),
+)
 FLOAT8 = "quantize.linear.float8"
 
 # fmt: off
@@ -200,13 +210,52 @@ _KEYS = (
     _titan("checkpoint.async_mode", "`async` copies to the host's memory, and writes while training goes on."),
     _titan("checkpoint.keep_latest_k", "Checkpoints to keep. 0: all.", minimum=0),
     Key("checkpoint.extra_steps", "list[int]", [], "Further steps to save. They are never removed."),
-    _titan("checkpoint.initial_load_path", "Another run, or one of its checkpoints, to start from.", path=True),
+    _titan("checkpoint.initial_load_path",
+           "A run or checkpoint (ours or Titan-OELLM's), or a Hugging Face model, to start from.", path=True),
     _titan("checkpoint.initial_load_model_only", "False: also take its optimiser, step and place in the data."),
     Key("checkpoint.initial_step", "int", -1, "The step that loaded weights count as. -1: 0.", minimum=-1),
 
     _titan("metrics.log_freq", "Steps between lines on the screen and points in TensorBoard.", minimum=1),
     _titan("metrics.enable_tensorboard", "Write TensorBoard events.", default=True),
     _titan("metrics.save_tb_folder", "Their folder, inside the run folder."),
+    _titan("metrics.enable_wandb", "Log to Weights & Biases too."),
+    Key("metrics.wandb_mode", "str", "offline", "`offline` leaves files for `wandb sync`.",
+        choices=("offline", "online")),
+    _unset("metrics.wandb_project", "str", "Unset: WANDB_PROJECT, else `oellm`."),
+
+    _titan("validation.enable", "Validate during training."),
+    _titan("validation.freq", "Steps between rounds. The last step has one too.", default=100, minimum=1),
+    Key("validation.data_source", "str", "offline", "Files of its own, or documents held out from training.",
+        choices=_ORIGINS),
+    Key("validation.data_prefix", "paths", [], "For `offline`: token files, or folders of chunks.", path=True),
+    Key("validation.split_samples", "int", 0, "For `split`: documents held out from each source.", minimum=0),
+    Key("validation.eval_mode", "str", "concatenated", "`document`: one to a row, cut to the row's length.",
+        choices=_MODES),
+    Key("validation.max_eval_samples", "int", -1, "Only the first N documents. -1: all.", minimum=-1),
+    _titan("validation.steps", "Only as many rows as N training steps have. -1: all.", minimum=-1),
+    _titan("validation.local_batch_size", "Rows in one pass of one rank. -1: as in training.", default=-1, minimum=-1),
+    Key("validation.datasets", "tables", [], "Several sets: `name`, `source`, and any of the seven keys above.",
+        columns=_VALIDATION_SET),
+
+    Key("benchmarks.enable", "bool", True, "Score the benchmarks that the keys below name."),
+    Key("benchmarks.tasks", "list[str]", [], "Benchmarks that `oellm benchmarks prepare` has downloaded."),
+    _unset("benchmarks.folder", "str", "Its `--output`. Unset: its default.", path=True),
+    Key("benchmarks.wikitext2_path", "str", "", "A text or JSONL file to score as WikiText-2.", path=True),
+    Key("benchmarks.wikitext103_path", "str", "", "The same for WikiText-103.", path=True),
+    Key("benchmarks.lambada_path", "str", "", "A JSONL file to score as LAMBADA.", path=True),
+    Key("benchmarks.multiple_choice", "paths", [], "JSONL files of your own questions.", path=True),
+    _unset("benchmarks.freq", "int", "Steps between rounds. Unset: `validation.freq`.", minimum=1),
+    _unset("benchmarks.limit", "int", "Only the first N items of each.", minimum=1),
+    _unset("benchmarks.batch_size", "int", "A pass has the tokens of this many rows. Unset: as in training.",
+           minimum=1),
+
+    Key("parameter_logging.enabled", "bool", False, "Draw statistics of each tensor."),
+    Key("parameter_logging.log_interval", "int", 100, "Steps between them. Step 1 has them too.", minimum=1),
+    Key("parameter_logging.log_parameters", "bool", True, "Of the weights, after the update."),
+    Key("parameter_logging.log_gradients", "bool", True, "Of the gradients, after clipping."),
+    Key("parameter_logging.log_optimizer_states", "bool", True, "Of the optimiser's moments."),
+    Key("parameter_logging.include_patterns", "list[str]", [], "Only names that hold one of these texts."),
+    Key("parameter_logging.exclude_patterns", "list[str]", [], "No name that holds one of these."),
 
     _titan("debug.seed", "Seed of the initial weights.", default=42, optional=False, minimum=0),
     _titan("debug.deterministic", "Use deterministic kernels only. Exact repeats on GPUs need this."),

@@ -91,7 +91,8 @@ class Attention(nn.Module):
             q, k = self.qk_norm(q, k, context.positions) if self.qk_norm else (self.q_norm(q), self.k_norm(k))
         else:
             q, k = rotate(self.q_norm(q), context.rope), rotate(self.k_norm(k), context.rope)
-        attended = attend(q, k, v, context.mask)
+        keys, values = (k, v) if context.cache is None else context.cache.extend(self, k, v)
+        attended = attend(q, keys, values, context.mask)
         if self.attn_gate is not None:
             attended = self.attn_gate(attended, x, v)
         return self.wo(attended.flatten(2))

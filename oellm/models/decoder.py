@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from oellm.errors import UserError
 from oellm.models.attention import Attention
+from oellm.models.cache import KeyValueCache
 from oellm.models.feed_forward import FeedForward
 from oellm.models.head import Head
 from oellm.models.initial_weights import Normal, Rule, fill, plain_name
@@ -68,6 +69,7 @@ class Decoder(nn.Module):
         self.shape = shape
         self.seed: int | None = 0  # None: the weights are about to be loaded, so none are drawn.
         self.tensor_mesh: DeviceMesh | None = None
+        self.cache: KeyValueCache | None = None
         self.tok_embeddings = nn.Embedding(shape.vocab_size, shape.dim)
         self.layers = nn.ModuleDict({str(number): Block(shape) for number in range(shape.n_layers)})
         self.norm = nn.RMSNorm(shape.dim, shape.norm_eps)
@@ -87,7 +89,7 @@ class Decoder(nn.Module):
         """From tokens to logits; or with labels, to the sum over all targets of what training minimises.
 
         Figures leave through arguments, which a pipeline splits by row and hands to every stage:
-        losses_out is (rows, length, 2), for each token's cross-entropy and z-loss;
+        losses_out is (rows, length, 2), for each token's cross-entropy and z-loss (in evaluation mode, see `Head`);
         routing_out is (rows, layers, experts + 1), for the choices of each expert and then the balance loss.
         """
         hidden = x if self.tok_embeddings is None else self.tok_embeddings(x)
@@ -112,6 +114,11 @@ class Decoder(nn.Module):
             is_target = hidden.new_ones(rows, held, dtype=torch.bool)
         else:
             is_target = labels[:, rank * held : (rank + 1) * held] >= 0
+        if self.cache is not None:
+            seen = torch.arange(self.cache.length + held, device=hidden.device)
+            new = seen[None, self.cache.length :]
+            is_visible = seen <= new.T if self.cache.length else None
+            return Context(new, self.rope[new], is_visible, is_target, self.cache)
         if positions is None or self.shape.attn_mask_type == "causal":
             length = held * ranks
             return Context(torch.arange(length, device=hidden.device)[None], self.rope[None, :length], None, is_target)

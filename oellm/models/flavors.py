@@ -134,14 +134,8 @@ def resolve_shape(job: Job, tokenizer_vocab_size: int) -> Shape:
     shape = flavor_shape(name, flavor, **{"vocab_size": tokenizer_vocab_size, **written})
     _check(job, shape)
 
-    for is_idle, idle_keys, reason in (
-        (not shape.moe_enabled, _MOE_KEYS, "without model.moe_enabled"),
-        (shape.attn_gate_type == "none", _GATE_KEYS, "without model.attn_gate_type"),
-        (shape.attn_gate_type in ("scalar", "elementwise_dense"), ("attn_gate_lowrank_dim",), "on a full-rank gate"),
-        (shape.rope_scaling_factor == 1, _SCALING_KEYS, "while model.rope_scaling_factor is 1"),
-        (shape.moe_enabled, ("hidden_dim",), "on experts, whose width is model.moe_inter_dim"),
-    ):
-        for key in set(idle_keys).intersection(own) if is_idle else ():
+    for key, reason in idle_keys(shape).items():
+        if key in own:
             own.remove(key)
             if _is_changed(job, key):
                 job.warn(f"model.{key}", f"has no effect {reason}.")
@@ -149,6 +143,20 @@ def resolve_shape(job: Job, tokenizer_vocab_size: int) -> Shape:
     for key in own:
         job[f"model.{key}"] = getattr(shape, key)
     return shape
+
+
+def idle_keys(shape: Shape) -> dict[str, str]:
+    """The fields that do not count in this shape, each with the reason."""
+    (other,) = FLAVORS.keys() - {shape.name}
+    cases = (
+        (not shape.moe_enabled, _MOE_KEYS, "without model.moe_enabled"),
+        (shape.attn_gate_type == "none", _GATE_KEYS, "without model.attn_gate_type"),
+        (shape.attn_gate_type in ("scalar", "elementwise_dense"), ("attn_gate_lowrank_dim",), "on a full-rank gate"),
+        (shape.rope_scaling_factor == 1, _SCALING_KEYS, "while model.rope_scaling_factor is 1"),
+        (shape.moe_enabled, ("hidden_dim",), "on experts, whose width is model.moe_inter_dim"),
+        (True, _OWN_KEYS[other], f"on {shape.name}"),
+    )
+    return {key: reason for is_idle, keys, reason in cases if is_idle for key in keys}
 
 
 def _is_changed(job: Job, key: str) -> bool:

@@ -11,6 +11,7 @@ from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+from oellm.models.scores import token_scores
 from oellm.models.shards import gather_sequence, local, own_region
 
 # (logits, labels, z-loss coefficient, the mesh that splits the vocabulary) to (each row's cross-entropy,
@@ -119,11 +120,20 @@ class Head(nn.Module):
         return self.weight.device_mesh if isinstance(self.weight, DTensor) else None
 
     def forward(self, hidden: Tensor, labels: Tensor | None = None, losses_out: Tensor | None = None) -> Tensor:
-        """The logits; or with labels, the sum of the losses at the positions whose label is not negative."""
+        """The logits; or with labels, the sum of the losses at the positions whose label is not negative.
+
+        In evaluation mode, `losses_out` gets the figures of `oellm.models.scores`.
+        """
         if self.mesh is not None:
             hidden = gather_sequence(hidden, self.mesh)
         if labels is None:
             return self._whole(nn.functional.linear(hidden, local(self.weight)))
+        if not self.training and losses_out is not None:
+            weight, first_id = local(self.weight), own_region(self.weight)[0].start
+            scores = token_scores(
+                hidden.flatten(0, -2), weight, labels.flatten(), first_id, self.chunk_tokens, self.mesh
+            )
+            return losses_out.copy_(scores.view_as(losses_out))[..., 0].sum()
         learns = torch.is_grad_enabled()
         total, losses = _FusedLoss.apply(hidden.flatten(0, -2), local(self.weight), labels.flatten(), self, learns)
         if losses_out is not None:

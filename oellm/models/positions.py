@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
+from oellm.models.cache import KeyValueCache
 from oellm.models.shape import Shape
 
 
@@ -22,6 +23,7 @@ class Context:
     rope: Tensor  # (rows or 1, length, 2, head_dim / 2)
     mask: Tensor | BlockMask | None  # None: plainly causal.
     is_target: Tensor  # (rows, this rank's part of the length). False for padding and for labels left out.
+    cache: KeyValueCache | None = None  # While sampling.
 
 
 def rope_table(shape: Shape, length: int) -> Tensor:

@@ -27,6 +27,7 @@ from oellm.training.checkpoint_folder import Progress, Saved
 from oellm.training.monitor import beat
 from oellm.training.optimizers import Optimizers
 from oellm.training.plan import Plan
+from oellm.weights.read import fill_initial
 
 log = logging.getLogger(__name__)
 
@@ -135,6 +136,9 @@ class Checkpoints:
                 raise plan.job.error("checkpoint.initial_load_path", f"is damaged: {problem}. Take another step.")
             self._read(plan.parent, with_moments=not plan.job["checkpoint.initial_load_model_only"])
             log.info("Started from %s.", plan.parent.path)
+        if plan.imported:
+            fill_initial(plan.imported, plan.shape, self._weights())
+            log.info("Started from the %s weights in %s.", plan.imported.kind, plan.imported.path)
         return plan.start
 
     def _newest_whole(self) -> Saved | None:

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
 
+from oellm.data.loader import Batch
 from oellm.titan.api import NoColor, build_device_memory_monitor
+from oellm.training.boards import Boards, batch_tags
 from oellm.training.device import peak_tflops
 from oellm.training.guard import Guard
 from oellm.training.plan import Plan
@@ -39,7 +40,8 @@ class Metrics:
         self.data_seconds = 0.0
         self._plan, self._writes = plan, dist.get_rank() == 0
         self._pending: list[StepFigures] = []
-        self._board: SummaryWriter | None = None
+        self.last_batch: Batch | None = None
+        self.boards: Boards | None = None
         self._since = time.perf_counter()
 
     def start(self, step: int) -> None:
@@ -47,11 +49,15 @@ class Metrics:
         plan = self._plan
         if self._writes:
             plan.run.rewind_metrics(step)
-            if plan.job["metrics.enable_tensorboard"]:
-                folder = plan.run.path / plan.job["metrics.save_tb_folder"]
-                self._board = SummaryWriter(str(folder), purge_step=step + 1)
-                if step == 0:
-                    self._board.add_scalar("model_info/total_parameters", plan.parameters, 0)
+            self.boards = Boards(plan, step)
+        self._since = time.perf_counter()
+
+    def add_aside(self, step: int, tags: dict[str, Any], line: dict[str, Any] | None = None) -> None:
+        """The results of work that follows a flush. Its time is not counted as training."""
+        if self._writes and line:
+            self._plan.run.append_metrics([line])
+        if self.boards:
+            self.boards.draw(step, tags)
         self._since = time.perf_counter()
 
     def add(self, figures: StepFigures) -> None:
@@ -78,17 +84,16 @@ class Metrics:
             for step, values in zip(steps, torch.stack([step.values for step in steps]).tolist()):
                 guard.review(step.step, *values[:2])
                 lines.append(self._line(step, *values))
-            lines[-1] |= {**self._speed(len(steps) / seconds), "memory_gib": memory_gib}
+            lines[-1] |= {**self._speed(len(steps) / seconds), "memory_gib": memory_gib, "time": time.time()}
         finally:
             if self._writes:
                 self._plan.run.append_metrics([{k: _finite_or_none(v) for k, v in line.items()} for line in lines])
         if self._writes:
             self._show(lines)
-        if self._board:
+        if self.boards:
             self._draw(lines, worst_rank_loss, seconds, memory)
             if (routing := steps[-1].routing) is not None:
                 self._draw_experts(routing, steps[-1].step)
-            self._board.flush()
         self._since, self.data_seconds = time.perf_counter(), 0.0
 
     def _line(
@@ -114,8 +119,8 @@ class Metrics:
         return speed
 
     def close(self) -> None:
-        if self._board:
-            self._board.close()
+        if self.boards:
+            self.boards.close()
 
     def _show(self, lines: list[dict[str, Any]]) -> None:
         line, total = lines[-1], self._plan.job["training.steps"]
@@ -128,15 +133,17 @@ class Metrics:
         )
 
     def _draw(self, lines: list[dict[str, Any]], worst_rank_loss: float, seconds: float, memory: Any) -> None:
-        assert self._board
+        assert self.boards and self.last_batch
         line, steps = lines[-1], len(lines)
         skipped = sum(line.get("skipped", False) for line in lines)
         rate_per_rank = line["tokens_per_second"] / self._plan.ranks
-        # TorchTitan's tags, which existing dashboards use.
-        for tag, value in {
+        # TorchTitan's and Titan-OELLM's tags, which existing dashboards use.
+        tags = {
             "loss_metrics/global_avg_loss": line["loss"],
             "loss_metrics/global_max_loss": worst_rank_loss,
+            "loss_metrics/global/avg_ppl": math.exp(line["loss"]) if line["loss"] < 100 else None,
             "grad_norm": line["grad_norm"],
+            "learning_rate": line["lr"],
             "lr": line["lr"],
             "n_tokens_seen": line["tokens"],
             "throughput(tps)": rate_per_rank,
@@ -155,16 +162,20 @@ class Metrics:
             "moe/balance_loss": line.get("balance_loss"),
             "moe/max_load": line.get("max_expert_load"),
             "skipped_steps": skipped if self._plan.job["training.skip_spikes"] else None,
-        }.items():
-            if value is not None:
-                self._board.add_scalar(tag, value, line["step"])
+        }
+        self.boards.draw(line["step"], {**tags, **batch_tags(self.last_batch, self._plan)})
 
     def _draw_experts(self, routing: Tensor, step: int) -> None:
-        assert self._board
+        assert self.boards
+        tags: dict[str, float] = {}
         for number, load in _loads(routing).items():
-            self._board.add_scalar(f"moe/layer_{number}/max_load", load.max(), step)
-            self._board.add_scalar(f"moe/layer_{number}/min_load", load.min(), step)
-            self._board.add_histogram(f"moe/layer_{number}/load", load, step, bins=16)
+            tags |= {
+                f"moe/layer_{number}/max_load": load.max().item(),
+                f"moe/layer_{number}/min_load": load.min().item(),
+            }
+            if self.boards.tensorboard:
+                self.boards.tensorboard.add_histogram(f"moe/layer_{number}/load", load, step, bins=16)
+        self.boards.draw(step, tags)
 
 
 def _loads(routing: Tensor) -> dict[int, Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +11,10 @@ from oellm.data.dataset import Dataset, open_dataset
 from oellm.data.mixing import Cursor, Timeline
 from oellm.data.tokenizer import Tokenizer, find_tokenizer
 from oellm.errors import UserError
+from oellm.evaluation.job_tasks import open_tasks
+from oellm.evaluation.tasks import Task
+from oellm.evaluation.validation_rows import ValidationSet
+from oellm.evaluation.validation_sets import check_same_hold_out, open_validation
 from oellm.models.flavors import resolve_shape
 from oellm.models.shape import Shape, Sizes, count
 from oellm.training import start as starts
@@ -20,6 +25,9 @@ from oellm.training.parallelism import Degrees, check_split, resolve_degrees
 from oellm.training.plugin_file import Plugin, check_plugin, read_plugin
 from oellm.training.run_folder import RunFolder
 from oellm.training.schedule import Schedule, build_schedule, settle_steps
+from oellm.training.watching import check_watching
+from oellm.weights import initial
+from oellm.weights.stored import StoredModel
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,9 @@ class Plan:
     resumes: Saved | None  # The ranks verify it, and may fall back to an older one.
     parent: Saved | None  # Another run's checkpoint, while this run has none of its own.
     start: Progress
+    imported: StoredModel | None = None  # In place of a parent: weights that another program saved.
+    validation_sets: Sequence[ValidationSet] = ()
+    tasks: Sequence[Task] = ()
 
     @property
     def ranks(self) -> int:
@@ -68,13 +79,19 @@ def make_plan(job: Job, ranks: int | None = None) -> Plan:
 
     Only a plug-in brings in torch, and only where it is installed.
     """
-    job.make_paths_absolute()
     run = RunFolder(job["job.dump_folder"])
+    initial.settle_hub_name(job, run)
+    job.make_paths_absolute()
     if obstacle := "it is empty" if not job["job.dump_folder"] else run.obstacle():
         raise job.error("job.dump_folder", f"cannot hold the run: {obstacle}. Choose another folder.")
     resumes = starts.find_resume(run)
-    parent = starts.find_parent(job, resumes)
-    start = resumes.progress if resumes else starts.initial_progress(job, parent)
+    imported = None if resumes else initial.find_import(job)
+    parent = None if imported else starts.find_parent(job, resumes)
+    if imported:
+        start = initial.imported_progress(job, imported)
+    else:
+        start = resumes.progress if resumes else starts.initial_progress(job, parent)
+    start = initial.adopt_model(job, start, imported, resumes or parent)
     degrees = resolve_degrees(job, ranks)
     _settle_batch(job, degrees.data, _continued(job, resumes, parent))
     settle_steps(job, start.cursor.step, start.tokens)
@@ -89,16 +106,38 @@ def make_plan(job: Job, ranks: int | None = None) -> Plan:
     weights = check_plugin(plugin, job, shape) if plugin else shape.weights()
     if weights:
         check_groups(job, weights)
+    check_watching(job, weights or shape.weights())
+    if imported:
+        initial.check_import(job, shape, weights, tokenizer, imported)
     if saved := resumes or parent:
         starts.check_same_model(job, tokenizer, weights, saved, is_branch=not resumes)
 
-    dataset = open_dataset(job, tokenizer, shape.vocab_size)
+    tasks = open_tasks(job)
+    sets, dataset = open_validation(job, open_dataset(job, tokenizer, shape.vocab_size), tokenizer)
+    if saved:
+        check_same_hold_out(job, dataset, saved, continues=bool(_continued(job, resumes, parent)))
     if resumes:
         starts.check_same_data(job, dataset, resumes)
     elif parent and not job[starts.MODEL_ONLY]:
         start = replace(start, cursor=starts.branch_cursor(job, dataset, parent))
     weights = weights or shape.weights()
-    return Plan(job, shape, weights, plugin, degrees, schedule, tokenizer, dataset, run, resumes, parent, start)
+    return Plan(
+        job,
+        shape,
+        weights,
+        plugin,
+        degrees,
+        schedule,
+        tokenizer,
+        dataset,
+        run,
+        resumes,
+        parent,
+        start,
+        imported,
+        sets,
+        tasks,
+    )
 
 
 def _continued(job: Job, resumes: Saved | None, parent: Saved | None) -> Saved | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import platform
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from oellm.cluster.assets import IS_CHECKOUT, PACKAGE
 from oellm.cluster.image.package import revision
@@ -13,9 +13,11 @@ from oellm.data.mixing import Cursor, Timeline
 from oellm.files import read_record, sha256_file, sha256_json, write_record
 from oellm.training.checkpoint_folder import Progress
 from oellm.training.layout import Layout
-from oellm.training.plan import Plan
 from oellm.training.run_folder import RunFolder, now
 from oellm.versions import image_record, installed_packages, versions
+
+if TYPE_CHECKING:
+    from oellm.training.plan import Plan
 
 
 def read_allocations(run: RunFolder) -> list[dict[str, Any]]:

@@ -22,7 +22,7 @@ from oellm.training.run_folder import RunFolder
 from oellm.training.start import INITIAL_STEP, LOAD_PATH, MODEL_ONLY
 
 # They have no bearing on the losses, and a replay takes their defaults.
-_BOOKKEEPING = ("job.print_config", "training.tokens", "checkpoint.", "metrics.")
+_BOOKKEEPING = ("job.print_config", "training.tokens", "checkpoint.", "metrics.", "benchmarks.", "parameter_logging.")
 
 
 @dataclass
@@ -129,6 +129,7 @@ def _train(
     job = Job(file)
     job.values |= {**stretch.settings, "job.dump_folder": str(replay.path), "training.steps": stretch.last_step}
     job.values |= {"checkpoint.enable": not is_last, "checkpoint.keep_latest_k": 1, "metrics.enable_tensorboard": False}
+    job["validation.enable"] = False  # Its other keys stay, because they hold documents out.
     file.write_text(job.to_toml(), encoding="utf-8")
     # The number of threads changes the order of a sum on CPUs.
     variables = {"OMP_NUM_THREADS": str(stretch.allocations[0]["hardware"]["threads"]), **os.environ}

@@ -26,7 +26,7 @@ _ROW_KEYS = ("training.seq_len", "data.packing", "data.seed", "data.min_doc_len"
 _INITIAL_KEYS = ("debug.seed", "model.depth_init")
 _FREE_SHAPE_KEYS = ("depth_init", "attn_mask_type", "moe_aux_loss_coeff", "moe_bias_rate")
 # Weights keep their meaning well enough for a branch to change these.
-_BRANCH_SHAPE_KEYS = ("model.rope_", "model.norm_eps", "model.moe_top_k", "model.moe_route_")
+BRANCH_SHAPE_KEYS = ("model.rope_", "model.norm_eps", "model.moe_top_k", "model.moe_route_")
 _ELSEWHERE = "Restore it, or give a new job.dump_folder."
 
 
@@ -58,7 +58,7 @@ def find_parent(job: Job, resumes: Saved | None) -> Saved | None:
     parent = folder.read_saved(path) or folder.newest_saved(path) or folder.newest_saved(RunFolder(path).checkpoints)
     if not parent:
         problem = f"has no sound {folder.DESCRIPTION}, nor checkpoints that have one" if path.exists() else "is missing"
-        raise job.error(LOAD_PATH, f"names {path}, which {problem}. Name a run folder or one of its checkpoints.")
+        raise job.error(LOAD_PATH, f"names {path}, which {problem}. Name a run folder, a checkpoint or a model.")
     if not job[MODEL_ONLY] and job[INITIAL_STEP] not in (-1, parent.cursor.step):
         raise job.error(INITIAL_STEP, f"needs {MODEL_ONLY} = true: a whole checkpoint brings its own step.")
     job[LOAD_PATH] = str(parent.path)
@@ -84,7 +84,7 @@ def check_same_model(job: Job, tokenizer: Tokenizer, weights: Sizes | None, save
         fixed.append("model.moe_bias_rate")
     if not (is_branch and job[MODEL_ONLY]):
         fixed.append("optimizer.name")
-    fixed = [key for key in fixed if not key.startswith(_BRANCH_SHAPE_KEYS)] if is_branch else [*fixed, *_ROW_KEYS]
+    fixed = [key for key in fixed if not key.startswith(BRANCH_SHAPE_KEYS)] if is_branch else [*fixed, *_ROW_KEYS]
     for key in fixed:
         if job[key] != (was := saved.settings.get(key, job[key])):
             raise job.error(key, f"is {show(job[key])}, but {saved.path} has {show(was)}. {remedy}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
@@ -18,17 +19,22 @@ from torch import Tensor
 from oellm.config.key import show
 from oellm.data.loader import Batch, Loader
 from oellm.errors import RunError
+from oellm.evaluation.scorer import Scorer
 from oellm.files import write_text
 from oellm.models.decoder import Decoder
+from oellm.models.scores import SCORES
 from oellm.models.sharding import mixtures
 from oellm.titan import api as titan
 from oellm.titan import spec
 from oellm.titan.job_config import build_job_config
 from oellm.titan.meshes import Meshes
-from oellm.training.checkpoints import Checkpoints
+from oellm.training import statistics
+from oellm.training.checkpoints import Checkpoints, from_every_rank
+from oellm.training.evaluations import Evaluations
 from oellm.training.guard import Guard
 from oellm.training.layout import Layout
 from oellm.training.metrics import Metrics, StepFigures
+from oellm.training.monitor import beat
 from oellm.training.optimizers import Optimizers
 from oellm.training.plan import Plan
 from oellm.training.plugin_file import build_model
@@ -72,7 +78,7 @@ class Trainer(titan.Trainer):
     def _build_model(self) -> Decoder:
         plan = self.plan
         model = build_model(plan.job, plan.shape, plan.plugin)
-        model.seed = None if plan.resumes or plan.parent else plan.job["debug.seed"]
+        model.seed = None if plan.resumes or plan.parent or plan.imported else plan.job["debug.seed"]
         return model
 
     def _start(self) -> None:
@@ -82,10 +88,18 @@ class Trainer(titan.Trainer):
         self._guard = Guard(plan.job, self.device, start.guard)
         self._timeline = plan.timeline(start.cursor)
         self.dataloader = Loader(plan.dataset, self._timeline, self.parallel_dims.index_in("batch"), plan.degrees.data)
-        if self.should_continue_training():
+        self._evaluations = Evaluations(plan, self.model_parts, self._scorer(), self.metrics_processor)
+        missed = self._evaluations.missed(self.step)
+        if self.should_continue_training() or missed:
             self.metrics_processor.start(self.step)
-            if dist.get_rank() == 0:
-                self._describe_run()
+        if self.should_continue_training() and dist.get_rank() == 0:
+            self._describe_run()
+        if not plan.resumes:
+            stages = from_every_rank({name: weight.numel() for name, weight in self.optimizers.parameters.items()})
+            if boards := self.metrics_processor.boards:
+                boards.describe_model(plan, sum(dict(ChainMap(*stages)).values()), self.step)
+        for kind in missed:
+            self._evaluations.run(kind, self.step)
 
     def _describe_run(self) -> None:
         plan, device_name = self.plan, self.metrics_processor.device_memory_monitor.device_name
@@ -110,8 +124,9 @@ class Trainer(titan.Trainer):
     ) -> tuple[Tensor, Tensor, dict[str, Tensor], dict[str, Tensor]]:
         """The last item is what every pipeline stage gets. Each of its tensors has the rows as its first axis."""
         shape, targets = self.plan.shape, self._to_device(labels).long()
-        extra = {"labels": targets, "losses_out": targets.new_zeros(*labels.shape, 2, dtype=torch.float32)}
-        if shape.attn_mask_type == "block_causal":
+        figures = 2 if self.model_parts[0].training else SCORES
+        extra = {"labels": targets, "losses_out": targets.new_zeros(*labels.shape, figures, dtype=torch.float32)}
+        if shape.attn_mask_type == "block_causal" and "positions" in input_dict:
             extra["positions"] = self._to_device(input_dict["positions"]).long()
         if shape.moe_enabled:
             extra["routing_out"] = extra["losses_out"].new_zeros(len(labels), shape.n_layers, shape.moe_num_experts + 1)
@@ -120,22 +135,53 @@ class Trainer(titan.Trainer):
     def forward_backward_step(self, input_dict: dict[str, np.ndarray], labels: np.ndarray) -> Tensor:
         """Adds the gradient of one micro-batch's summed loss. Returns this rank's share of the figures to sum."""
         inputs, targets, _, extra = self.post_dataloading_process(input_dict, labels)
-        degrees, has_head = self.plan.degrees, any(part.output is not None for part in self.model_parts)
-        if degrees.pipeline > 1:
-            first = (inputs,) if self.pp_has_first_stage else ()
-            self.pp_schedule.step(*first, **extra, target=targets if has_head else None, return_outputs=False)
-        else:
-            self.model_parts[0](inputs, **extra).backward()
+        self._pass(inputs, extra)
         # Every rank of a tensor-parallel group has the same losses, and the routing of its own tokens.
         figures = torch.cat([(targets >= 0).sum()[None], extra["losses_out"].sum(dim=(0, 1), dtype=torch.float64)])
-        figures *= has_head and self.parallel_dims.index_in("tp") == 0
+        figures *= self._reports_losses
         if "routing_out" in extra:
             figures = torch.cat([figures, extra["routing_out"].sum(dim=0, dtype=torch.float64).flatten()])
         return figures
 
+    @property
+    def _has_head(self) -> bool:
+        return any(part.output is not None for part in self.model_parts)
+
+    @property
+    def _reports_losses(self) -> bool:
+        return self._has_head and self.parallel_dims.index_in("tp") == 0
+
+    def _pass(self, inputs: Tensor, extra: dict[str, Tensor]) -> None:
+        """Forward, and in training backward too. Validation and benchmarks have no other way through the model."""
+        learns = self.model_parts[0].training
+        if self.plan.degrees.pipeline > 1:
+            first = (inputs,) if self.pp_has_first_stage else ()
+            run = self.pp_schedule.step if learns else self.pp_schedule.eval
+            run(*first, **extra, target=extra["labels"] if self._has_head else None, return_outputs=False)
+        elif learns:
+            self.model_parts[0](inputs, **extra).backward()
+        else:
+            self.model_parts[0](inputs, **extra)
+
+    def _scorer(self) -> Scorer:
+        def forward(inputs: np.ndarray, labels: np.ndarray, positions: np.ndarray | None) -> np.ndarray:
+            beat()
+            given = {"input": inputs} if positions is None else {"input": inputs, "positions": positions}
+            tokens, _, _, extra = self.post_dataloading_process(given, labels)
+            self._pass(tokens, extra)
+            return extra["losses_out"].cpu().numpy()
+
+        def total(own: np.ndarray) -> np.ndarray:
+            dist.all_reduce(sums := self._to_device(own if self._reports_losses else np.zeros_like(own)))
+            return sums.cpu().numpy()
+
+        job, degrees = self.plan.job, self.plan.degrees
+        size = (job["training.local_batch_size"], job["training.seq_len"]) if degrees.pipeline > 1 else None
+        return Scorer(forward, self.parallel_dims.index_in("batch"), degrees.data, total, degrees.tensor, size)
+
     def train_step(self, data_iterator: Iterator[Batch]) -> None:
         job, began = self.plan.job, time.perf_counter()
-        batch = next(data_iterator)
+        self.metrics_processor.last_batch = batch = next(data_iterator)
         self.metrics_processor.data_seconds += time.perf_counter() - began
 
         reason, is_overdue = self._stop_watch.reason(), dist.get_rank() == 0 and self._checkpoints.is_overdue()
@@ -190,18 +236,24 @@ class Trainer(titan.Trainer):
         job, ends = self.plan.job, not self.should_continue_training()
         saves = job["checkpoint.enable"] and (ends or self._is_overdue or self._checkpoints.is_due(step))
         self._checkpoints.wait(block=False)
-        if saves or ends or self.metrics_processor.should_log(step):
+        # A run that is told to stop has no time to evaluate. It does so when it goes on.
+        evaluations = self._evaluations.due(step) if last_step or not self.stop_reason else []
+        if saves or ends or evaluations or statistics.is_due(job, step) or self.metrics_processor.should_log(step):
             try:
                 self.metrics_processor.flush(self._guard)
             except RunError:
                 self._checkpoints.wait()  # Every rank is here, and the save in flight is of a sound step.
                 raise
             self._report("running")
+        if statistics.is_due(job, step):
+            self.metrics_processor.add_aside(step, statistics.gather_statistics(job, self.optimizers))
         if saves:
             cursor = self._timeline.cursor_after(step)
             self._checkpoints.save(
                 replace(self._progress, cursor=cursor, tokens=self.ntokens_seen, guard=self._guard.state())
             )
+        for kind in evaluations:
+            self._evaluations.run(kind, step)
         if step == self._timeline.start.step + 1 > 1:  # TorchTitan does this after step 1 alone.
             titan.set_pg_timeouts(timedelta(seconds=job["comm.train_timeout_seconds"]), self.parallel_dims)
 

@@ -133,6 +133,8 @@ ELSEWHERE = {
     "training/test_reproduce.py": "optimizer.beta2",
     "training/test_train.py": "job.description job.print_config metrics.enable_tensorboard",
     "data": "data.mix data.cache_dir",
+    "evaluation": "metrics.enable_wandb metrics.wandb_project metrics.wandb_mode "
+    + " ".join(key for key in KEYS if key.startswith(("validation.", "benchmarks.", "parameter_logging."))),
 }
 # test_parallelism.py composes these names. The last has one possible value, and the launcher's tests have the timeout.
 COMPOSED = ("parallelism.", f"{FLOAT8}.", "training.mixed_precision_reduce", "comm.train_timeout_seconds")

@@ -1,0 +1,195 @@
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+import click
+from tqdm import tqdm
+
+from oellm import console
+from oellm.cli import model_options as options
+from oellm.cli.options import COUNT, json_option, print_json, print_table
+from oellm.errors import UserError
+from oellm.evaluation import tasks as known
+from oellm.evaluation.figures import UNITS, with_error
+from oellm.evaluation.records import record, run_to_record_in
+from oellm.evaluation.tasks import PUBLISHED, Task
+from oellm.files import FORMAT_VERSION, aside
+from oellm.weights.stored import StoredModel, describe, find_model, model_folders
+
+PATH = click.Path(path_type=Path)
+_FOLDER_HELP = "The folder of prepared benchmarks. Default: benchmarks/ in oellm's cache."
+
+
+@click.group("benchmarks")
+def command() -> None:
+    """Download benchmarks, and score models by lm-evaluation-harness's protocols."""
+
+
+@command.command("prepare", epilog=f"The benchmarks: {', '.join(PUBLISHED)}.")
+@click.argument("names", nargs=-1, metavar="[NAME ...]")
+@click.option("--output", type=PATH, help=_FOLDER_HELP)
+@json_option
+def prepare(names: tuple[str, ...], output: Path | None, as_json: bool) -> None:
+    """Download benchmarks, by default all, for nodes without a network. They are text, and suit any tokenizer.
+
+    \b
+    Example:
+      oellm benchmarks prepare lambada hellaswag --output benchmarks
+    """
+    from oellm.evaluation.prepare import prepare
+
+    folder, items = known.benchmarks_folder(output), {}
+    for name in _names(names) or PUBLISHED:
+        items[name] = prepare(name, folder)
+        console.note(f"{name}: {items[name]:,} items in {folder / name}.jsonl")
+    if as_json:
+        print_json({"folder": str(folder), "items": items})
+
+
+@command.command("run")
+@options.model_argument
+@click.option("--tasks", "task_names", multiple=True, help="Prepared benchmarks, with commas between. Default: all.")
+@click.option("--folder", type=PATH, help=_FOLDER_HELP)
+@click.option("--lambada", type=PATH, help="JSONL with `text`, scored as LAMBADA.")
+@click.option("--wikitext", type=PATH, help="JSONL with `page`, or WikiText's raw text.")
+@click.option("--multiple-choice", type=PATH, multiple=True, help="JSONL with `context`, `choices` and `answer`.")
+@click.option("--limit", type=COUNT, help="Only the first N items of each.")
+@click.option("--seq-len", type=click.IntRange(1, 1 << 24), help="The context in tokens. Default: the model's.")
+@click.option("--batch-tokens", type=COUNT, help="Tokens in a pass. Default: 16,384 on a GPU, 2,048 on a CPU.")
+@options.step_option
+@click.option("--all-checkpoints", is_flag=True, help="Every checkpoint of the run. The JSON is then a list.")
+@options.dtype_option
+@options.device_option
+@options.tokenizer_option
+@click.option("--items", "items_file", type=PATH, help="Write each item's result to this new JSONL file.")
+@options.record_option
+@json_option
+def run(name: str, step: int | None, all_checkpoints: bool, records: bool, as_json: bool, **flags: Any) -> None:
+    """Score a run, a checkpoint or a Hugging Face model.
+
+    \b
+    Examples:
+      oellm benchmarks run runs/first --tasks lambada,piqa --all-checkpoints --record
+      oellm benchmarks run HuggingFaceTB/SmolLM2-135M --multiple-choice exam.jsonl
+    """
+    if all_checkpoints and step is not None:
+        raise UserError("Give --step or --all-checkpoints, not both.")
+    tasks = _tasks(flags)
+    models = [describe(path) for path in model_folders(name)] if all_checkpoints else [find_model(name, step)]
+    run_folder, results = run_to_record_in(models[0]) if records else None, []
+    with _new_file(flags["items_file"]) as items_file:
+        for stored in models:
+            if not stored.path.exists():
+                console.warn(f"{stored.path} is gone: its run keeps only the latest checkpoints.")
+                continue
+            facts, scores = _score(stored, tasks, flags, items_file)
+            results.append({**facts, **scores})
+            if run_folder:
+                record(run_folder, {**facts, "benchmarks": scores})
+            if not as_json:
+                _print_scores(facts, scores)
+    if as_json:
+        print_json(results if all_checkpoints else results[0])
+
+
+def _names(words: Sequence[str]) -> list[str]:
+    names = list(dict.fromkeys(name.strip() for word in words for name in word.split(",")))
+    for name in names:
+        known.require_published(name)
+    return names
+
+
+def _tasks(flags: dict[str, Any]) -> list[Task]:
+    limit, folder = flags["limit"], known.benchmarks_folder(flags["folder"])
+    tasks = [Task(kind, kind, flags[kind], limit) for kind in (known.LAMBADA, known.WIKITEXT) if flags[kind]]
+    tasks += [known.own_questions(path, limit) for path in flags["multiple_choice"]]
+    names = _names(flags["task_names"])
+    if not names and (flags["folder"] or not tasks):
+        names = [name for name in PUBLISHED if (folder / f"{name}.jsonl").is_file()]
+        if not names:
+            raise UserError(f"{folder} holds no benchmark. Run `oellm benchmarks prepare`, or name files of your own.")
+    tasks = [*(known.prepared_task(name, folder, limit) for name in names), *tasks]
+    known.require_distinct(tasks)
+    for task in tasks:  # A mistake in a file shows before a model is loaded.
+        task.items()
+    return tasks
+
+
+@contextlib.contextmanager
+def _new_file(path: Path | None) -> Iterator[TextIO | None]:
+    if path is None:
+        yield None
+        return
+    if path.exists():
+        raise UserError(f"{path} exists. Remove it, or give --items another name.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = aside(path)
+    try:
+        with draft.open("w") as file:
+            yield file
+        draft.rename(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _progress(name: str, total: int) -> Iterator[Callable[[int], None]]:
+    """In tokens: a bar on a terminal, a plain line now and then in a log."""
+    done, last_line = 0, time.monotonic()
+
+    def advance(tokens: int) -> None:
+        nonlocal done, last_line
+        done += tokens
+        bar.update(tokens)
+        if bar.disable and time.monotonic() - last_line > console.LOG_LINE_SECONDS:
+            last_line = time.monotonic()
+            console.note(f"{name}: {done / total:.0%} of {total:,} tokens")
+
+    with tqdm(
+        desc=name, total=total, unit=" tokens", unit_scale=True, delay=console.QUIET_SECONDS, disable=None
+    ) as bar:
+        yield advance
+
+
+def _score(
+    stored: StoredModel, tasks: list[Task], flags: dict[str, Any], items_file: TextIO | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    tokenizer, seq_len = stored.tokenizer(flags["tokenizer_name"]), flags["seq_len"] or stored.max_length
+    from oellm.evaluation import standalone
+    from oellm.evaluation.protocols import Benchmark, Prompts
+
+    if seq_len > stored.max_length:
+        console.warn(f"--seq-len is {seq_len:,}, and the model knows contexts of {stored.max_length:,}.")
+    prompts = Prompts(tokenizer, stored.eos_id(tokenizer), stored.shape.vocab_size)
+    benchmarks = [Benchmark(task, prompts, seq_len) for task in tasks]
+    device = standalone.choose_device(flags["device_name"])
+    dtype = flags["dtype"] or standalone.default_dtype(device)
+    scorer, scores = standalone.scorer_of(standalone.open_model(stored, seq_len, device, dtype)), {}
+    for benchmark in benchmarks:
+        name, requests = benchmark.task.name, benchmark.requests
+        with _progress(name, sum(len(request.tokens) for request in requests)) as advance:
+            answers = scorer.likelihoods(
+                requests, flags["batch_tokens"] or standalone.BATCH_TOKENS[device.type], advance
+            )
+        scores[name] = benchmark.scores(answers)
+        if items_file:
+            for number, item in enumerate(benchmark.by_item(answers)):
+                line = {"benchmark": name, "step": stored.step, "item": number, **item}
+                print(json.dumps({**line, "format_version": FORMAT_VERSION}), file=items_file)
+    return {"model": str(stored.path), "step": stored.step, "seq_len": seq_len, "dtype": dtype}, scores
+
+
+def _print_scores(facts: dict[str, Any], scores: dict[str, Any]) -> None:
+    click.echo(f"{facts['model']}, in {facts['dtype']}, with a context of {facts['seq_len']:,} tokens")
+    rows = [
+        [name, f"{found['items']:,}", measure, with_error(found, measure), unit]
+        for name, found in scores.items()
+        for measure, unit in UNITS.items()
+        if measure in found
+    ]
+    print_table(["BENCHMARK", "ITEMS", "MEASURE", "SCORE ± STANDARD ERROR", "UNIT"], rows)

@@ -1,0 +1,79 @@
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import click
+
+from oellm import console
+from oellm.cli import model_options as options
+from oellm.cli.options import COUNT, json_option, print_json
+from oellm.errors import UserError
+from oellm.evaluation.records import record, run_to_record_in
+from oellm.weights.stored import find_model
+
+
+@click.command("generate", context_settings={"show_default": True})
+@options.model_argument
+@click.option("--prompt", default="", help="The text to continue. Default: the start of a document.")
+@click.option("--max-tokens", type=COUNT, default=100, help="New tokens, at most.")
+@click.option("--temperature", type=click.FloatRange(min=0), default=0.8, help="0: always the likeliest token.")
+@click.option("--top-k", type=COUNT, help="Draw from this many of the likeliest tokens.")
+@click.option(
+    "--top-p", type=click.FloatRange(0, 1, min_open=True), default=1.0, help="And from this much probability."
+)
+@click.option("--samples", type=COUNT, default=1)
+@click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=0)
+@options.step_option
+@options.dtype_option
+@options.device_option
+@options.tokenizer_option
+@options.record_option
+@json_option
+def command(
+    name: str,
+    prompt: str,
+    step: int | None,
+    dtype: str | None,
+    device_name: str,
+    tokenizer_name: str | None,
+    records: bool,
+    as_json: bool,
+    **how: Any,
+) -> None:
+    """Sample text from a run, a checkpoint or a Hugging Face model.
+
+    \b
+    Example:
+      oellm generate runs/first --prompt "The capital of France is" --temperature 0
+    """
+    if math.isnan(how["temperature"] + how["top_p"]):
+        raise UserError("--temperature and --top-p must be numbers.")
+    if prompt != prompt.encode(errors="replace").decode():
+        raise UserError("--prompt is not valid UTF-8.")
+    stored = find_model(name, step)
+    tokenizer, run = stored.tokenizer(tokenizer_name), run_to_record_in(stored) if records else None
+    from oellm.data.text.codec import Decoder
+    from oellm.evaluation import standalone
+    from oellm.evaluation.protocols import Prompts
+    from oellm.evaluation.sampling import Sampling, sample
+
+    prompts = Prompts(tokenizer, stored.eos_id(tokenizer), stored.shape.vocab_size)
+    (encoded,) = prompts.encode([prompt])
+    ids = (encoded if len(encoded) else prompts.opening()).tolist()
+    if (length := len(ids) + how["max_tokens"]) > stored.max_length:
+        console.warn(f"The text may reach {length:,} tokens, and the model knows contexts of {stored.max_length:,}.")
+    device = standalone.choose_device(device_name)
+    model = standalone.open_model(stored, length, device, dtype or standalone.default_dtype(device))
+    # A plug-in's layers may mix tokens in ways that the cache does not know of.
+    drawn = sample(model, ids, Sampling(**how), tokenizer.vocab_size, stored.eos_id(tokenizer), not stored.plugin())
+
+    decoder = Decoder(tokenizer)  # Decoded alone, a sample could lose the space that it begins with.
+    samples = [{"text": decoder.decode(ids + new)[len(decoder.decode(ids)) :], "ids": new} for new in drawn]
+    result = {"model": str(stored.path), "step": stored.step, "prompt": prompt, "samples": samples}
+    if run:
+        record(run, result)
+    if as_json:
+        print_json(result)
+    else:
+        click.echo("\n\n---\n\n".join(f"{prompt}{each['text']}" for each in samples))

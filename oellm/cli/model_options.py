@@ -1,0 +1,15 @@
+"""The options of the commands that open a stored model."""
+
+from __future__ import annotations
+
+import click
+
+DTYPES = click.Choice(["float32", "bfloat16", "float16"])
+model_argument = click.argument("name", metavar="MODEL")
+step_option = click.option("--step", type=click.IntRange(min=0), help="A run's checkpoint. Default: the newest.")
+tokenizer_option = click.option(
+    "--tokenizer", "tokenizer_name", help="Where the model's tokenizer is, if it has moved."
+)
+device_option = click.option("--device", "device_name", type=click.Choice(["auto", "cuda", "cpu"]), default="auto")
+dtype_option = click.option("--dtype", type=DTYPES, help="Default: bfloat16 on a GPU, float32 on a CPU.")
+record_option = click.option("--record", "records", is_flag=True, help="Keep the result in the run, for `report`.")

@@ -1,0 +1,1 @@
+"""Validation, benchmarks and sampling."""

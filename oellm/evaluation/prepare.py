@@ -1,0 +1,73 @@
+"""Download the published benchmarks, and store each as text in the form that a user's own file has."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from oellm.data.text.hub import download
+from oellm.errors import RunError, UserError
+from oellm.evaluation.tasks import PUBLISHED, Task
+from oellm.files import FORMAT_VERSION, aside, sync
+
+
+def prepare(name: str, folder: Path) -> int:
+    """Returns the number of items. A benchmark that is there already is left as it is."""
+    source, path = PUBLISHED[name], folder / f"{name}.jsonl"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = aside(path)
+        try:
+            lines = [json.dumps({**record_of(name, row), "format_version": FORMAT_VERSION}) for row in _rows(name)]
+            draft.write_text("".join(f"{line}\n" for line in lines))
+            Task(name, source.protocol, draft).items()
+            sync(draft)
+            draft.replace(path)
+        except (KeyError, ValueError) as error:
+            raise RunError(f"{source.repository} no longer has the columns that oellm knows: {error!r}.") from None
+        finally:
+            draft.unlink(missing_ok=True)
+    return len(Task(name, source.protocol, path).items())
+
+
+def _rows(name: str) -> Iterator[dict[str, Any]]:
+    import datasets  # noqa: F401  Where it is missing, that is the thing to say.
+    from pyarrow import parquet
+
+    source = PUBLISHED[name]
+    try:
+        files = download(source.repository, source.subset, source.split)
+    except Exception as error:  # The hub's client raises the errors of whichever HTTP library it has.
+        reason = str(error).rpartition("Hugging Face dataset: ")[2].strip().split("\n")[0]
+        raise UserError(
+            f"The hub did not give {source.repository} ({reason}). Run this on a node with a network."
+        ) from None
+    for file in files:
+        if file.suffix == ".parquet":
+            yield from parquet.read_table(file).to_pylist()
+        else:
+            yield from map(json.loads, filter(bytes.strip, file.read_bytes().splitlines()))
+
+
+def record_of(name: str, row: dict[str, Any]) -> dict[str, Any]:
+    """With lm-evaluation-harness's prompts."""
+    if name == "hellaswag":
+        context = _without_markup(f"{row['activity_label']}: {row['ctx_a']} {row['ctx_b'].capitalize()}")
+        choices, answer = [_without_markup(ending) for ending in row["endings"]], int(row["label"])
+    elif name == "piqa":
+        context, choices, answer = f"Question: {row['goal']}\nAnswer:", [row["sol1"], row["sol2"]], row["label"]
+    elif name.startswith("arc_"):
+        context, choices = f"Question: {row['question']}\nAnswer:", row["choices"]["text"]
+        answer = row["choices"]["label"].index(row["answerKey"])
+    else:
+        column = "text" if name == "lambada" else "page"
+        return {column: row[column]}
+    return {"context": context, "choices": choices, "answer": answer}
+
+
+def _without_markup(text: str) -> str:
+    """HellaSwag's WikiHow items carry marks such as [title] and [step]."""
+    return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")

@@ -1,0 +1,55 @@
+"""Continue a prompt, token by token."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from oellm.errors import RunError
+from oellm.models.cache import KeyValueCache
+from oellm.models.decoder import Decoder
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 0.0  # 0: always the likeliest token.
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int = 0
+    samples: int = 1
+
+    def choose(self, logits: Tensor, generator: torch.Generator) -> Tensor:
+        """From (samples, vocabulary) to (samples,)."""
+        if not self.temperature:
+            return logits.argmax(dim=1)
+        logits, ids = logits.double().topk(min(self.top_k or logits.shape[1], logits.shape[1]))
+        chances = ((logits - logits[:, :1]) / self.temperature).softmax(dim=1)
+        chances[chances.cumsum(dim=1) - chances >= self.top_p] = 0
+        return ids.gather(1, torch.multinomial(chances, 1, generator=generator))[:, 0]
+
+
+@torch.inference_mode()
+def sample(
+    model: Decoder, prompt: Sequence[int], how: Sampling, known_ids: int, eos_id: int | None, cached: bool = True
+) -> list[list[int]]:
+    """The new ids of each sample, without its EOS. Ids from `known_ids` on only pad the vocabulary."""
+    device, generator = model.rope.device, torch.Generator().manual_seed(how.seed)
+    tokens = torch.tensor([list(prompt)] * how.samples)
+    model.cache = cache = KeyValueCache(len(prompt) + how.max_tokens) if cached else None
+    try:
+        for _ in range(how.max_tokens):
+            logits = model(tokens[:, cache.length if cache else 0 :].to(device))[:, -1, :known_ids].cpu()
+            if not logits.isfinite().all():
+                raise RunError("The model's logits are not finite. Try --dtype float32.")
+            if cache:
+                cache.length = tokens.shape[1]
+            tokens = torch.cat([tokens, how.choose(logits, generator)[:, None]], dim=1)
+            if eos_id is not None and (tokens[:, len(prompt) :] == eos_id).any(dim=1).all():
+                break
+    finally:
+        model.cache = None
+    return [row[: row.index(eos_id)] if eos_id in row else row for row in tokens[:, len(prompt) :].tolist()]

@@ -1,0 +1,50 @@
+"""A stored model on one device, outside any run."""
+
+from __future__ import annotations
+
+import os
+
+import numpy as np
+import torch
+
+from oellm.errors import UserError
+from oellm.evaluation.scorer import Scorer
+from oellm.models.decoder import Decoder
+from oellm.models.scores import SCORES
+from oellm.training.device import granted_gpus
+from oellm.weights.read import Weights, load_model
+from oellm.weights.stored import StoredModel
+
+BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
+_CHUNK_TOKENS = {"cpu": 512, "cuda": 4096}
+
+
+def choose_device(name: str) -> torch.device:
+    if name != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda")
+    if asked := "--device cuda" if name == "cuda" else name == "auto" and granted_gpus(os.environ):
+        raise UserError(f"{asked} asks for a GPU, and torch can use none. `oellm doctor` says why; or --device cpu.")
+    return torch.device("cpu")
+
+
+def default_dtype(device: torch.device) -> str:
+    return "bfloat16" if device.type == "cuda" else "float32"
+
+
+def open_model(stored: StoredModel, length: int, device: torch.device, dtype: str) -> Decoder:
+    model = load_model(Weights.verified(stored), length, device, getattr(torch, dtype))
+    model.output.chunk_tokens = _CHUNK_TOKENS[device.type]
+    return model
+
+
+def scorer_of(model: Decoder) -> Scorer:
+    device = model.rope.device
+
+    @torch.inference_mode()
+    def forward(inputs: np.ndarray, labels: np.ndarray, positions: np.ndarray | None) -> np.ndarray:
+        assert positions is None
+        scores = torch.zeros(*labels.shape, SCORES, device=device)
+        model(torch.from_numpy(inputs).to(device), labels=torch.from_numpy(labels).to(device), losses_out=scores)
+        return scores.cpu().numpy()
+
+    return Scorer(forward)

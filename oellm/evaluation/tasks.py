@@ -1,0 +1,155 @@
+"""The benchmarks and their files. Torch-free, so that `check` reads them on a login node."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from oellm.config.key import show
+from oellm.errors import UserError, suggestion
+from oellm.files import require_known_format, user_cache
+
+LAMBADA, WIKITEXT, MULTIPLE_CHOICE = "lambada", "wikitext", "multiple_choice"
+
+
+class Published(NamedTuple):
+    """Where lm-evaluation-harness takes the benchmark from."""
+
+    protocol: str
+    repository: str
+    subset: str | None
+    split: str
+
+
+PUBLISHED = {
+    "wikitext2": Published(WIKITEXT, "EleutherAI/wikitext_document_level", "wikitext-2-raw-v1", "test"),
+    "wikitext103": Published(WIKITEXT, "EleutherAI/wikitext_document_level", "wikitext-103-raw-v1", "test"),
+    "lambada": Published(LAMBADA, "EleutherAI/lambada_openai", "default", "test"),
+    "hellaswag": Published(MULTIPLE_CHOICE, "Rowan/hellaswag", None, "validation"),
+    "arc_easy": Published(MULTIPLE_CHOICE, "allenai/ai2_arc", "ARC-Easy", "test"),
+    "arc_challenge": Published(MULTIPLE_CHOICE, "allenai/ai2_arc", "ARC-Challenge", "test"),
+    "piqa": Published(MULTIPLE_CHOICE, "baber/piqa", None, "validation"),
+}
+_RESERVED = ("model", "step", "seq_len", "dtype")  # They stand beside the benchmarks' names in a result.
+_FORMS = {
+    LAMBADA: '{"text": "A passage and its last word"}',
+    WIKITEXT: '{"page": "An article"}',
+    MULTIPLE_CHOICE: '{"context": "...", "choices": ["...", "..."], "answer": 0}',
+}
+_TITLE = re.compile(r"^(?= ?= [^=\n][^\n]* = ?$)", re.MULTILINE)
+
+
+class Question(NamedTuple):
+    context: str
+    choices: list[str]
+    answer: int
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    protocol: str
+    path: Path
+    limit: int | None = None
+
+    def items(self) -> list[Any]:
+        """Texts, or for multiple choice a `Question` each."""
+        text = _read_text(self.path)
+        if self.protocol == WIKITEXT and _TITLE.match(text.lstrip(" \n")):  # As WikiText is published.
+            items: list[Any] = [page for page in _TITLE.split(text) if page.strip()]
+        else:
+            items = list(self._records(text))
+        if not items:
+            raise UserError(f"{self.path} is empty. Each line must be like {_FORMS[self.protocol]}.")
+        return items[: self.limit]
+
+    def _records(self, text: str) -> Iterator[Any]:
+        for number, line in enumerate(text.split("\n"), 1):
+            if not line.strip():
+                continue
+            try:
+                record = json.loads(line)
+                if not isinstance(record, dict):
+                    raise ValueError("this is not a JSON object")
+                require_known_format(self.path, record.get("format_version", 1))
+                item = _item(self.protocol, record)
+            except (ValueError, RecursionError) as error:
+                problem = f"this is not JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
+                form = _FORMS[self.protocol]
+                raise UserError(f"{self.path}, line {number}: {problem}. Each line must be like {form}.") from None
+            yield item
+
+
+def benchmarks_folder(chosen: str | Path | None) -> Path:
+    return Path(chosen).expanduser().absolute() if chosen else user_cache() / "benchmarks"
+
+
+def require_published(name: str) -> Published:
+    if name not in PUBLISHED:
+        raise UserError(f'There is no benchmark "{name}", only {", ".join(PUBLISHED)}.{suggestion(name, PUBLISHED)}')
+    return PUBLISHED[name]
+
+
+def prepared_task(name: str, folder: Path, limit: int | None) -> Task:
+    protocol, path = require_published(name).protocol, folder / f"{name}.jsonl"
+    if not path.is_file():
+        raise UserError(
+            f"{path} does not exist. Run `oellm benchmarks prepare {name} --output {folder}` on a node with a network."
+        )
+    return Task(name, protocol, path, limit)
+
+
+def own_questions(path: Path, limit: int | None) -> Task:
+    if path.stem in _RESERVED:
+        raise UserError(f"{path}: a file gives its benchmark its name, and {path.stem} is taken. Rename it.")
+    return Task(path.stem, MULTIPLE_CHOICE, path, limit)
+
+
+def require_distinct(tasks: Sequence[Task]) -> None:
+    seen: dict[str, Task] = {}
+    for task in tasks:
+        if (other := seen.setdefault(task.name, task)) is not task:
+            raise UserError(f"{other.path} and {task.path} would both be reported as {task.name}. Keep one of them.")
+
+
+def _read_text(path: Path) -> str:
+    if not path.is_file():
+        if Path(f"{path}.idx").exists():
+            raise UserError(f"{path} names token files, and benchmarks need text. `oellm benchmarks prepare` gets it.")
+        raise UserError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Correct the path.")
+    raw = path.read_bytes()
+    try:
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: this is not UTF-8. Unpack the file, or save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _item(protocol: str, record: dict[str, Any]) -> str | Question:
+    if protocol == WIKITEXT:
+        return _text(record.get("page"), "page")
+    if protocol == LAMBADA:
+        text = _text(record.get("text"), "text")
+        if not all(part.strip() for part in text.rpartition(" ")[::2]):
+            raise ValueError("text must end in a space and a word, after at least one other word")
+        return text
+    context, choices, answer = (record.get(key) for key in Question._fields)
+    if not isinstance(choices, list) or len(choices) < 2:
+        raise ValueError("choices must be a list of at least two texts")
+    if type(answer) is not int or not 0 <= answer < len(choices):
+        raise ValueError(f"answer must be a number from 0 to {len(choices) - 1}, not {show(answer)}")
+    context = "" if context == "" else _text(context, "context")
+    return Question(context, ["" if choice == "" else _text(choice, "each choice") for choice in choices], answer)
+
+
+def _text(value: Any, name: str) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError(f"{name} must be a text, not {show(value)[:40]}")
+    value.encode()  # Half of a surrogate pair raises a ValueError here, and a TypeError in the tokenizer.
+    return value

@@ -1,0 +1,103 @@
+"""Validation and benchmarks between the steps of a run."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from oellm.data.vocabulary import token_bytes
+from oellm.evaluation.figures import UNITS, with_error
+from oellm.evaluation.scorer import Scorer
+from oellm.evaluation.validation import validate
+from oellm.evaluation.validation_rows import Rows
+from oellm.evaluation.validation_sets import SOLE_SET
+from oellm.training.checkpoints import on_first_rank
+from oellm.training.metrics import Metrics
+from oellm.training.plan import Plan
+
+VALIDATION, BENCHMARKS = "validation", "benchmarks"
+log = logging.getLogger(__name__)
+
+
+class Evaluations:
+    """Built before the first step, so that nothing here can fail for a reason that was there all along."""
+
+    def __init__(self, plan: Plan, parts: Sequence[nn.Module], scorer: Scorer, metrics: Metrics) -> None:
+        job, seq_len = plan.job, plan.job["training.seq_len"]
+        self._plan, self._parts, self._scorer, self._metrics = plan, parts, scorer, metrics
+        self._rows = [Rows(found, seq_len, job["data.mask_eot_loss"]) for found in plan.validation_sets]
+        self._intervals = {}
+        if plan.validation_sets:
+            self._intervals[VALIDATION] = job["validation.freq"]
+            self._token_bytes = token_bytes(plan.tokenizer, plan.shape.vocab_size)
+        if plan.tasks:
+            from oellm.evaluation.protocols import Benchmark, Prompts
+
+            self._intervals[BENCHMARKS] = job["benchmarks.freq"] or job["validation.freq"]
+            eos_ids = [source.eos_id for source in plan.dataset.sources.values() if source.eos_id is not None]
+            prompts = Prompts(plan.tokenizer, next(iter(eos_ids), plan.tokenizer.eos_id), plan.shape.vocab_size)
+            self._benchmarks = [Benchmark(task, prompts, seq_len) for task in plan.tasks]
+
+    def due(self, step: int) -> list[str]:
+        is_last = step == self._plan.job["training.steps"]
+        return [kind for kind, interval in self._intervals.items() if is_last or step % interval == 0]
+
+    def missed(self, step: int) -> list[str]:
+        """What was due at the step that the run resumes from, and was cut short by a stop or a kill."""
+
+        def look() -> list[str]:
+            done = {key for line in self._plan.run.read_metrics() if line["step"] == step for key in line}
+            return [kind for kind in self.due(step) if kind not in done]
+
+        return on_first_rank(look) if self._plan.resumes and self.due(step) else []
+
+    def run(self, kind: str, step: int) -> None:
+        began = time.perf_counter()
+        modes = {module: module.training for part in self._parts for module in part.modules()}
+        for part in self._parts:
+            part.eval()
+        with torch.no_grad():
+            results = self._validate() if kind == VALIDATION else self._score()
+        for module, was_training in modes.items():
+            module.training = was_training
+            if isinstance(module, FSDPModule):  # Some stay gathered for a backward pass, which never comes.
+                module.reshard()
+        tags: dict[str, Any] = {}
+        for number, (name, found) in enumerate(results.items()):
+            if kind == VALIDATION:
+                tags |= _validation_tags(found, f"{name}/") if name != SOLE_SET else {}
+                tags |= _validation_tags(found, "") if number == 0 else {}
+                shown = ["loss", "perplexity", "bits_per_byte", "accuracy"]
+            else:
+                tags |= {f"benchmark/{name}/{key}": value for key, value in found.items() if key != "items"}
+                shown = [key for key in UNITS if key in found]
+            log.info("step %d  %s: %s", step, name, "  ".join(f"{key} {with_error(found, key)}" for key in shown))
+        self._metrics.add_aside(step, tags, {"step": step, kind: results, "seconds": time.perf_counter() - began})
+
+    def _validate(self) -> dict[str, dict[str, Any]]:
+        return {
+            found.name: validate(rows, found.batch_rows, self._scorer, self._token_bytes)
+            for found, rows in zip(self._plan.validation_sets, self._rows)
+        }
+
+    def _score(self) -> dict[str, dict[str, Any]]:
+        job = self._plan.job
+        batch_tokens = (job["benchmarks.batch_size"] or job["training.local_batch_size"]) * job["training.seq_len"]
+        # Each batch has a size of its own, and would be compiled anew.
+        with torch.compiler.set_stance("force_eager"):
+            return {
+                benchmark.task.name: benchmark.scores(self._scorer.likelihoods(benchmark.requests, batch_tokens))
+                for benchmark in self._benchmarks
+            }
+
+
+def _validation_tags(found: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Titan-OELLM's, which existing dashboards use."""
+    tags = {f"validation/{prefix}val_{key}": found[key] for key in ("loss", "perplexity", "bits_per_byte", "accuracy")}
+    return {**tags, **{f"confidence/val/{prefix}{key}": value for key, value in found["confidence"].items()}}

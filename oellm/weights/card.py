@@ -1,0 +1,70 @@
+"""The model card of an export. It names no folder or host, because cards get published."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from oellm import __version__
+from oellm.config.key import show
+from oellm.files import sha256_json
+from oellm.weights.stored import StoredModel
+
+_RECIPE = ("training.seq_len", "training.global_batch_size", "data.packing", "optimizer.name", "optimizer.lr")
+_SEEDS = ("debug.seed", "data.seed")
+
+
+def model_card(stored: StoredModel, name: str, dtype: str, difference: float) -> str:
+    shape = stored.shape
+    facts = {
+        "Parameters": f"{shape.parameters:,}, stored as {dtype}",
+        "Shape": f"{shape.n_layers} layers, width {shape.dim}, {shape.n_heads} heads ({shape.n_kv_heads} KV)",
+        "Context": f"{stored.max_length:,} tokens",
+        "Source": f"{stored.kind} weights" + ("" if stored.step is None else f" of step {stored.step:,}"),
+        **_training(stored),
+        "Export": f"oellm {__version__}; read back, its logits differed by at most {difference:.1e}",
+    }
+    rows = [f"| {_cell(label)} | {_cell(text)} |" for label, text in facts.items()]
+    front = ["---", "library_name: transformers", "pipeline_tag: text-generation", "tags: [oellm]", "---"]
+    return "\n".join([*front, "", f"# {name}", "", "| | |", "|---|---|", *rows, ""])
+
+
+def _training(stored: StoredModel) -> dict[str, str]:
+    if not (saved := stored.saved):
+        return {}
+    facts = {
+        "Tokens": f"{saved.progress.tokens:,}",
+        "Settings": ", ".join(f"`{key} = {show(saved.settings[key])}`" for key in (*_RECIPE, *_SEEDS)),
+        "Checkpoint": f"SHA-256 `{sha256_json(saved.files)}`",
+        "Tokenizer": f"SHA-256 `{saved.identity['tokenizer']}`",
+        **{f"Data: {name}": f"SHA-256 `{source['digest']}`" for name, source in saved.identity["sources"].items()},
+    }
+    if parent := saved.progress.parent:
+        facts["Started from"] = _public_name(Path(parent["path"]))
+    if allocation := stored.allocation():
+        hardware, code = allocation["hardware"], allocation["code"]
+        facts["Code"] = f"commit `{code['commit']}`, SHA-256 `{code['sha256']}`"
+        facts["Software"] = ", ".join(f"{name} {allocation.get(name)}" for name in ("oellm", "torch", "torchtitan"))
+        facts["Hardware"] = f"{hardware['ranks']} x {hardware['device']}"
+    for line in stored.run.read_metrics() if stored.run else []:
+        facts |= _scores(line) if line["step"] == stored.step else {}
+    return facts
+
+
+def _scores(line: dict[str, Any]) -> dict[str, str]:
+    facts = {"Training loss": f"{line['loss']:.4f}"} if line.get("loss") is not None else {}
+    for kind in ("validation", "benchmarks"):
+        for name, scores in line.get(kind, {}).items():
+            shown = {key: value for key, value in scores.items() if isinstance(value, float) and "stderr" not in key}
+            facts[f"{kind.capitalize()}: {name}"] = ", ".join(f"{key} {value:.5g}" for key, value in shown.items())
+    return facts
+
+
+def _public_name(path: Path) -> str:
+    if path.parent.name == "snapshots":  # In the hub's cache: models--OWNER--NAME/snapshots/COMMIT.
+        return f"{path.parents[1].name.removeprefix('models--').replace('--', '/')} at `{path.name}`"
+    return f"{path.parents[1].name}, {path.name}" if path.parent.name == "checkpoint" else path.name
+
+
+def _cell(text: str) -> str:
+    return " ".join(text.replace("|", "\\|").replace("<", "&lt;").split())

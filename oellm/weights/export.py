@@ -1,0 +1,185 @@
+"""Write a Hugging Face folder. Memory holds one file's tensors while writing, and one block while checking."""
+
+from __future__ import annotations
+
+import json
+import math
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from oellm.console import Progress
+from oellm.data.tokenizer import Tokenizer, read_spec
+from oellm.data.vocabulary import tokens_by_id
+from oellm.errors import RunError, UserError
+from oellm.files import aside, read_json, sync
+from oellm.models import hugging_face
+from oellm.models.shape import Shape, Sizes, is_expert
+from oellm.weights.card import model_card
+from oellm.weights.hub import INDEX, SINGLE_FILE
+from oellm.weights.read import Weights, empty_model
+from oellm.weights.stored import StoredModel, describe
+
+CHECKED_TOKENS = 256
+TOLERANCE = 1e-4  # Of the largest logit, or of 1.
+_KEPT_TOKENIZER_SETTINGS = ("pad_token", "unk_token", "chat_template")
+
+
+def export(stored: StoredModel, tokenizer: Tokenizer, output: Path, dtype_name: str, file_bytes: int) -> dict[str, Any]:
+    """`output` appears only once it has been read back."""
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UserError(f"{output} exists and is not an empty folder. Remove it, or give another --output.")
+    weights, dtype = _exportable(stored), getattr(torch, dtype_name)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    draft = aside(output)
+    draft.mkdir()
+    try:
+        _write_tensors(weights, draft, dtype, file_bytes)
+        _write_settings(weights.stored, tokenizer, draft, dtype_name)
+        difference = _compare(weights, Weights(describe(draft)), dtype)
+        card = model_card(weights.stored, output.name, dtype_name, difference)
+        (draft / "README.md").write_text(card, encoding="utf-8")
+        for file in draft.iterdir():
+            shutil.copymode(draft / "README.md", file)  # safetensors ignores the umask, and shuts the group out.
+            sync(file)
+        draft.rename(output)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return {
+        "output": str(output),
+        "model": str(stored.path),
+        "step": stored.step,
+        "architecture": read_json(output / "config.json")["architectures"][0],
+        "parameters": weights.stored.shape.parameters,
+        "dtype": dtype_name,
+        "logit_difference": difference,
+    }
+
+
+def _exportable(stored: StoredModel) -> Weights:
+    def refusal(reason: str) -> UserError:
+        return UserError(
+            f"Transformers cannot express {stored.path}: {reason}. `benchmarks run` and `generate` take it as it is."
+        )
+
+    if plugin := stored.plugin():
+        raise refusal(f"the plug-in {plugin.path.name} changes the model")
+    if reason := hugging_face.inexpressible(stored.shape):
+        raise refusal(reason)
+    weights = Weights.verified(stored)
+    empty_model(weights, 1)
+    for name in weights.sizes:
+        if name.endswith(".expert_bias") and weights.read(name).any():
+            raise refusal(f"{name} steers the routing (model.moe_bias_rate), and its Qwen3-MoE has no such bias")
+    return weights
+
+
+def _files_of(sizes: Sizes, most_values: int) -> Iterator[list[str]]:
+    names: list[str] = []
+    values = 0
+    for name, size in sizes.items():
+        if names and values + math.prod(size) > most_values:
+            yield names
+            names, values = [], 0
+        names.append(name)
+        values += math.prod(size)
+    yield names
+
+
+def _write_tensors(weights: Weights, folder: Path, dtype: torch.dtype, file_bytes: int) -> None:
+    shape = weights.stored.shape
+    groups, total = list(_files_of(shape.weights(), file_bytes // dtype.itemsize)), shape.parameters * dtype.itemsize
+    places: dict[str, str] = {}
+    with Progress("writing weights", total) as progress:
+        for number, names in enumerate(groups, 1):
+            file = SINGLE_FILE if len(groups) == 1 else f"model-{number:05d}-of-{len(groups):05d}.safetensors"
+            places |= dict.fromkeys(_write_file(weights, names, dtype, folder / file), file)
+            progress.advance((folder / file).stat().st_size)
+    if len(groups) > 1:
+        _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+
+
+def _write_file(weights: Weights, names: list[str], dtype: torch.dtype, path: Path) -> list[str]:
+    ours = {name: torch.empty(weights.sizes[name], dtype=dtype) for name in names}
+    weights.fill(ours)
+    theirs: dict[str, Tensor] = {}
+    for name in names:
+        if not (tensor := ours.pop(name)).isfinite().all():
+            raise UserError(f"{weights.stored.path}: {name} is not finite in {dtype}. Try --dtype float32.")
+        theirs |= _as_theirs(name, tensor, weights.stored.shape)
+    try:
+        save_file(theirs, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise RunError(f"Cannot write in {path.parents[1]}: {error}. Is the disk or the quota full?") from None
+    return list(theirs)
+
+
+def _as_theirs(name: str, tensor: Tensor, shape: Shape) -> dict[str, Tensor]:
+    if hugging_face.is_reordered(name, shape):
+        tensor = tensor.unflatten(0, (-1, shape.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+    parts = [expert.clone() for expert in tensor] if is_expert(name) else [tensor.contiguous()]
+    return dict(zip(hugging_face.their_names(name, shape), parts))
+
+
+def _write_settings(stored: StoredModel, tokenizer: Tokenizer, folder: Path, dtype_name: str) -> None:
+    special = {"bos": tokenizer.bos_id, "eos": stored.eos_id(tokenizer)}
+    ids = {f"{role}_token_id": token_id for role, token_id in special.items()}  # A null beats Llama's defaults.
+    _write_json(folder / "config.json", {**hugging_face.config_of(stored.shape, stored.max_length, dtype_name), **ids})
+    _write_json(folder / "generation_config.json", {**ids, "pad_token_id": special["eos"]})
+
+    source, tokens = tokenizer.file.with_name("tokenizer_config.json"), tokens_by_id(tokenizer)
+    earlier = read_json(source) if source.is_file() else {}
+    settings = {
+        # Any other class rebuilds parts of the tokenizer, and may then split text as training did not.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": stored.max_length,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        **{name: earlier[name] for name in _KEPT_TOKENIZER_SETTINGS if earlier.get(name)},
+        **{f"{role}_token": tokens[token_id] for role, token_id in special.items() if token_id in tokens},
+    }
+    _write_json(folder / "tokenizer_config.json", settings)
+    _write_json(folder / "tokenizer.json", read_spec(tokenizer.file))
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _compare(original: Weights, written: Weights, dtype: torch.dtype) -> float:
+    stored = original.stored
+    size = (1, min(stored.max_length, CHECKED_TOKENS))
+    tokens = torch.randint(stored.shape.vocab_size, size, generator=torch.Generator().manual_seed(0))
+    expected, found = (_streamed_logits(weights, tokens, dtype) for weights in (original, written))
+    difference = (expected - found).abs().max().item()
+    if not difference <= TOLERANCE * max(1.0, expected.abs().max().item()):
+        raise RunError(f"The export's logits differ from those of {stored.path} by {difference:.3g}. It was not kept.")
+    return difference
+
+
+@torch.no_grad()
+def _streamed_logits(weights: Weights, tokens: Tensor, dtype: torch.dtype) -> Tensor:
+    """In float32, from weights rounded to `dtype`. A module has its weights only while it runs."""
+    model = empty_model(weights, tokens.shape[1])
+    model.rope = torch.empty_like(model.rope, device="cpu")
+    model.init_buffers()
+    prefixes = {module: name for name, module in model.named_modules()}
+
+    def load(module: nn.Module, _: Any) -> None:
+        state = {name: torch.empty_like(meta, dtype=dtype, device="cpu") for name, meta in module.state_dict().items()}
+        weights.fill({f"{prefixes[module]}.{name}": tensor for name, tensor in state.items()})
+        module.load_state_dict({name: state.pop(name).float() for name in list(state)}, assign=True)
+
+    def free(module: nn.Module, *_: Any) -> None:
+        module.to_empty(device="meta")
+
+    for module in (model.tok_embeddings, *model.layers.values(), model.norm, model.output):
+        module.register_forward_pre_hook(load)
+        module.register_forward_hook(free)
+    return model(tokens)
