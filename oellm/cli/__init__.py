@@ -18,6 +18,7 @@ COMMANDS = {
     "schedule": "Plot a job's learning rate.",
     "train": "Train, or resume training.",
     "reproduce": "Replay steps of a run, and compare the losses.",
+    "report": "Write one HTML page about runs.",
     "benchmarks": "Download benchmarks, or score a model.",
     "export": "Write a run as a Hugging Face model.",
     "generate": "Sample text from a model.",

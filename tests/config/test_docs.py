@@ -9,7 +9,7 @@ from oellm.config.load import load_job
 from oellm.config.schema import KEYS
 from tests.support.commands import ROOT
 
-PAGES = [ROOT / "docs" / f"{name}.md" for name in ("job-file", "training", "models", "extending")]
+PAGES = [ROOT / "docs" / f"{name}.md" for name in ("job-file", "training", "models", "extending", "evaluation")]
 
 
 def test_the_generated_tables_are_current():

@@ -1,0 +1,99 @@
+import json
+import re
+import shutil
+from datetime import datetime, timezone
+from html.parser import HTMLParser
+
+import pytest
+
+from oellm.report.chart import Line, chart
+from oellm.report.history import History
+from oellm.training.run_folder import RunFolder
+from tests.evaluation.support import here, refused, write_lines
+from tests.support.ranks import train
+from tests.test_sides import on_login_node
+
+HOSTILE = '<script>alert("&")'
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.texts = set(), set(), []
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_runs_are_shown_together_escaped_and_without_torch(trained, tiny_job, tmp_path):
+    settings = {"validation.enable": True, "validation.data_source": "split", "validation.split_samples": 5}
+    job = tiny_job({**settings, "job.description": f"note {HOSTILE}"}, HOSTILE)
+    train(job, "--training.steps=2")
+    run = train(job, "--training.steps=3")
+    exam = write_lines(tmp_path / "<b>exam.jsonl", [{"context": "the", "choices": ["model", "q"], "answer": 0}])
+    here("benchmarks", "run", run, "--multiple-choice", exam, "--all-checkpoints", "--record")
+    here("generate", run, "--prompt", f"</pre>{HOSTILE}", "--max-tokens=3", "--record")
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "lo')  # A live run is in the middle of a line.
+
+    on_login_node("report", run, shutil.copytree(trained(), tmp_path / "other"), "--output", tmp_path / "page.html")
+    page = Page(tmp_path / "page.html")
+    assert not page.tags & {"script", "link", "img"} and not page.attributes & {"src", "href"}
+    shown = {"Loss", "Learning rate", "Gradient norm", "Throughput", "validation: loss", "<b>exam: accuracy", "3 of 3"}
+    shown |= {HOSTILE, f"</pre>{HOSTILE}", f": note {HOSTILE}", f"{HOSTILE}: restart at 2", "training.steps: 2 to 3"}
+    assert shown | {"other", "optimizer.lr", "0.003", "0.02"} <= set(page.texts)
+    assert "model.dim" not in page.texts
+
+
+def test_the_time_lost_to_each_restart_is_counted_once(tmp_path):
+    def allocation(second, step):
+        started = datetime.fromtimestamp(second, timezone.utc).isoformat()
+        return {"started": started, "cursor": {"step": step}, "changed": {}, "settings": {}}
+
+    def steps(*times):
+        return [{"step": step, "loss": 1.0, "time": second} for step, second in times]
+
+    # Saved at step 2; killed after step 4; killed again after step 3; then finished.
+    allocations = [allocation(1000, 0), allocation(1100, 2), allocation(1300, 2)]
+    (tmp_path / "provenance.json").write_text(json.dumps({"format_version": 1, "allocations": allocations}))
+    write_lines(tmp_path / "metrics.jsonl", steps((1, 1010), (2, 1020), (3, 1310), (4, 1320)))
+    (tmp_path / "logs").mkdir()
+    write_lines(tmp_path / "logs/metrics-superseded.jsonl", steps((3, 1030), (4, 1040), (3, 1110)))
+    restarts = History(RunFolder(tmp_path), "run").restarts
+    assert [(r.repeated_steps, r.repeated_seconds, r.idle_seconds) for r in restarts] == [(2, 20, 60), (1, 10, 190)]
+
+
+def test_scores_on_fewer_items_get_a_curve_of_their_own(tmp_path):
+    RunFolder(tmp_path).write_status("running", 2)
+    lines = [{"step": step, "benchmarks": {"piqa": {"items": items}}} for step, items in ((1, 9), (2, 9), (2, 1838))]
+    write_lines(tmp_path / "metrics.jsonl", lines)
+    found = History(RunFolder(tmp_path), "run").benchmarks
+    assert {name: list(steps) for name, steps in found.items()} == {"piqa (9 items)": [1, 2], "piqa (1,838 items)": [2]}
+
+
+def test_a_long_curve_stays_small_and_keeps_its_spike():
+    points = [(step, 9.0 if step == 31_337 else 2.0) for step in range(1, 100_001)]
+    picture = chart("Loss", "", [Line(0, "run", points)])
+    band, mean = (re.search(rf'<{tag} points="(.*?)"', picture)[1].split() for tag in ("polygon", "polyline"))
+    top_of_band, top_of_mean = (min(float(point.split(",")[1]) for point in line) for line in (band, mean))
+    assert len(picture) < 30_000 and top_of_band < 30 and top_of_mean > 200
+
+
+@pytest.mark.parametrize("values", [[0.0], [5.0, 5.0], [1e-12, 1e300], [-1.0, 1.0], [1.0, 1.0 + 1e-15]])
+def test_odd_curves_are_drawn_inside_the_picture(values):
+    picture = chart("Odd", "", [Line(0, "run", list(enumerate(values, 1)))], may_be_log=True)
+    assert [0 < float(y) < 270 for y in re.findall('cy="(.*?)"', picture)] == [True] * len(values)
+
+
+def test_a_run_that_has_just_begun_is_shown_and_other_files_are_spared(tmp_path):
+    assert "holds no run" in refused("report", tmp_path, "--output", tmp_path / "page.html")
+    RunFolder(tmp_path).write_status("running", 0, steps=9)
+    for _ in range(2):
+        here("report", tmp_path, "--output", tmp_path / "page.html")
+    assert {"0 of 9", "No step has been logged yet."} <= set(Page(tmp_path / "page.html").texts)
+    assert "is not a report" in refused("report", tmp_path, "--output", tmp_path / "status.json")
