@@ -132,20 +132,23 @@ def _read_text(path: Path) -> str:
 
 
 def _item(protocol: str, record: dict[str, Any]) -> str | Question:
+    for key in {WIKITEXT: ["page"], LAMBADA: ["text"]}.get(protocol, Question._fields):
+        if key not in record:
+            raise ValueError(f"the key {key} is missing")
     if protocol == WIKITEXT:
-        return _text(record.get("page"), "page")
+        return _text(record["page"], "page")
     if protocol == LAMBADA:
-        text = _text(record.get("text"), "text")
+        text = _text(record["text"], "text")
         if not all(part.strip() for part in text.rpartition(" ")[::2]):
             raise ValueError("text must end in a space and a word, after at least one other word")
         return text
-    context, choices, answer = (record.get(key) for key in Question._fields)
+    context, choices, answer = (record[key] for key in Question._fields)
     if not isinstance(choices, list) or len(choices) < 2:
         raise ValueError("choices must be a list of at least two texts")
-    if type(answer) is not int or not 0 <= answer < len(choices):
+    if isinstance(answer, bool) or answer not in range(len(choices)):  # 1.0 counts: pandas writes that.
         raise ValueError(f"answer must be a number from 0 to {len(choices) - 1}, not {show(answer)}")
     context = "" if context == "" else _text(context, "context")
-    return Question(context, ["" if choice == "" else _text(choice, "each choice") for choice in choices], answer)
+    return Question(context, ["" if choice == "" else _text(choice, "each choice") for choice in choices], int(answer))
 
 
 def _text(value: Any, name: str) -> str:

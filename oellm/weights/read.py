@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
+from oellm import console
 from oellm.errors import UserError
 from oellm.models.decoder import Decoder
 from oellm.models.hugging_face import is_reordered, their_names
@@ -35,7 +36,7 @@ class Weights:
         self._tensors = list_tensors(stored.path) if stored.kind == HUGGING_FACE else {}
         sizes = stored.shape.weights() if stored.kind == HUGGING_FACE else _checkpoint_sizes(stored.path)
         self._stores_head = HEAD in sizes or "lm_head.weight" in self._tensors
-        self.sizes: Sizes = {HEAD: sizes[EMBEDDING], **sizes}  # A tied head is listed too.
+        self.sizes: Sizes = {HEAD: sizes[EMBEDDING], **sizes} if stored.shape.enable_weight_tying else sizes
 
     @classmethod
     def verified(cls, stored: StoredModel) -> Weights:
@@ -44,13 +45,14 @@ class Weights:
             raise UserError(f"{stored.path} is damaged: {problem}. Take another step.")
         weights = cls(stored)
         if stored.shape.enable_weight_tying and weights.has_own_head():
+            console.warn(f"{stored.path} is declared tied, but its embedding and its head differ. Both are read.")
             return cls(replace(stored, shape=replace(stored.shape, enable_weight_tying=False)))
         return weights
 
     def has_own_head(self) -> bool:
         """TorchTitan unties a model that it does not shard, whatever the job says."""
         if self.stored.saved or not self._stores_head:
-            return not self.stored.shape.enable_weight_tying
+            return False
         return not torch.equal(self.read(EMBEDDING), self.read(HEAD))
 
     def require(self, needed: Mapping[str, Tensor]) -> None:
@@ -141,8 +143,8 @@ def empty_model(weights: Weights, length: int) -> Decoder:
 
 def fill_initial(stored: StoredModel, shape: Shape, own: Mapping[str, Tensor]) -> None:
     """`own` is this rank's part of a model of `shape`. A routing bias that is not stored stays at zero."""
-    weights = Weights.verified(stored)
-    if shape.enable_weight_tying and not weights.stored.shape.enable_weight_tying:
+    weights = Weights(stored)
+    if shape.enable_weight_tying and weights.has_own_head():
         raise UserError(
             f"{stored.path} is declared tied, but its embedding and its head differ. "
             "Set model.enable_weight_tying = false."

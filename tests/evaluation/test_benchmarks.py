@@ -194,7 +194,7 @@ def test_raw_wikitext_is_cut_into_the_published_articles(public_data):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_are_read_as_editors_save_them(tmp_path, encoding):
-    text = '\r\n{"context": "é\u2028", "choices": ["a", "b"], "answer": 1, "id": 7}\r\n\r\n'
+    text = '\r\n{"context": "é\u2028", "choices": ["a", "b"], "answer": 1.0, "id": 7}\r\n\r\n'
     (tmp_path / "exam.jsonl").write_bytes(text.encode(encoding))
     assert Task("exam", "multiple_choice", tmp_path / "exam.jsonl").items() == [Question("é\u2028", ["a", "b"], 1)]
 
@@ -204,7 +204,7 @@ def test_files_are_read_as_editors_save_them(tmp_path, encoding):
     [
         ("multiple_choice", '{"context": "a", "choices": ["a", "b"], "answer": 2}', "line 2: answer must be .* 0 to 1"),
         ("multiple_choice", '{"context": "a", "choices": ["a", 3], "answer": 0}', "each choice must be a text"),
-        ("multiple_choice", '{"question": "a", "choices": ["a", "b"], "answer": 0}', "context must be a text"),
+        ("multiple_choice", '{"question": "a", "choices": ["a", "b"], "answer": 0}', "the key context is missing"),
         ("lambada", '{"text": "alone"}', "must end in a space and a word"),
         ("lambada", '{"text": "a \\ud800"}', "surrogates"),
         ("wikitext", '{"page": "cut', "line 2: this is not JSON"),
