@@ -22,6 +22,8 @@ _FOR_RUNNING = re.compile(r"(APPTAINER|SINGULARITY)(ENV_|_BIND|_MOUNT|_USERNS|_U
 _ADVICE = {
     "capability set": "root has too few capabilities here: run `apptainer config fakeroot --add root` once",
     "no mapping entry": "ask for subordinate ids (`apptainer config fakeroot --add $USER`, as root)",
+    "noexec or nodev": "bootstrapping needs subordinate ids: give BASE=, made by `apptainer pull` elsewhere",
+    "failed to change uid": "BASE has files of several owners: make it with `apptainer pull`, as an ordinary user",
     "user namespace": "user namespaces are off here: build on another machine of this architecture, and copy the image",
     "No space left": "point OELLM_CACHE_DIR and APPTAINER_TMPDIR at a disk with room",
     "quota exceeded": "point OELLM_CACHE_DIR and APPTAINER_TMPDIR at a disk with room",
@@ -66,9 +68,10 @@ class Builder:
 
         options = ["--fakeroot"] if _needs_fakeroot() else []
         if self._chooses_packing:
-            options += ["--mksquashfs-args", _PACKING[compression]]
+            # A user without subordinate ids cannot unpack a file that has another owner.
+            options += ["--mksquashfs-args", f"{_PACKING[compression]} -all-root"]
         (folder / "image.def").write_text(definition)
-        last_lines: deque[str] = deque(maxlen=12)
+        last_lines: deque[str] = deque(maxlen=15)
         with self._surroundings(folder), self._log.open("a", buffering=1) as log:
             # `Client.build` would leave the standard error in a pipe that nothing empties.
             command = [*Client._init_command("build"), "--force", *options, "image.sif", "image.def"]
