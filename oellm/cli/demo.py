@@ -38,7 +38,8 @@ chunks_dir = {tokens}
 [training]
 device = "cpu"
 seq_len = 128
-local_batch_size = 16
+local_batch_size = 8
+global_batch_size = 16
 steps = {steps}
 
 [optimizer]

@@ -63,6 +63,8 @@ def command(words: tuple[str, ...], as_json: bool, **flags: Any) -> None:
             raise UserError(f"--{name.replace('_', '-')} has no meaning for {what}. Leave it out.")
     if flags["nproc"] and not is_training:
         arguments.append(f"--nproc={flags['nproc']}")
+    if arguments[:1] == ["benchmarks"]:
+        arguments = _with_benchmarks_folder(arguments, setup)
     if flags["local"]:
         sys.exit(_run_locally(job, arguments, setup, flags))
     if job is None and flags["gpus_per_node"] is None and arguments[0] != "doctor":
@@ -89,6 +91,13 @@ def _sort_words(words: list[str]) -> tuple[list[str], Options]:
         elif (word := words.pop(0)) != "train" or arguments:
             arguments.append(word)
     return arguments, passed_on
+
+
+def _with_benchmarks_folder(arguments: list[str], setup: Setup) -> list[str]:
+    """The cluster's folder comes first, so that the user's own beats it."""
+    folder = setup.paths.benchmarks(os.environ.get("TOKENIZER"))
+    flag = "--output" if arguments[1:2] == ["prepare"] else "--folder"
+    return [*arguments[:2], f"{flag}={folder}", *arguments[2:]] if folder and len(arguments) > 1 else arguments
 
 
 def _run_locally(job: Job | None, arguments: list[str], setup: Setup, flags: dict[str, Any]) -> int:

@@ -10,7 +10,7 @@ from oellm import console
 from oellm.cluster.workspace import workspace
 from oellm.config.cluster_paths import ClusterPaths
 from oellm.config.job import Job
-from oellm.config.load import job_from_arguments
+from oellm.config.load import COMMAND_LINE, job_from_arguments
 
 
 def _named_in_environment() -> str:
@@ -39,11 +39,20 @@ def load_launched_job(arguments: Sequence[str], paths: ClusterPaths, dataset: st
     if dataset and not tokenizer:
         tokenizer = _tokenizer_of(dataset, paths)
     looked_up = {"model.tokenizer_path": paths.tokenizer(tokenizer)} if tokenizer else {}
+    validation = None
     if dataset and tokenizer:
         looked_up |= paths.dataset(dataset, tokenizer)
+        validation = paths.validation(dataset, tokenizer)
     if any(word.startswith(("--data.chunks_dir", "--data.chunks-dir", "--data.data")) for word in arguments):
         looked_up = {key: value for key, value in looked_up.items() if not key.startswith("data.")}
     job = job_from_arguments([*(f"--{key}={value}" for key, value in looked_up.items()), *arguments])
+    # These are set only for a job that uses them, and never over the user's own flag.
+    for key, is_used, path in (
+        ("validation.data_prefix", job["validation.enable"] and job["validation.data_source"] == "offline", validation),
+        ("benchmarks.folder", job["benchmarks.enable"] and job["benchmarks.tasks"], paths.benchmarks(tokenizer)),
+    ):
+        if is_used and path and job.origins.get(key) != COMMAND_LINE:
+            job[key], looked_up[key] = job.keys[key].convert(str(path)), str(path)
     if looked_up:
         settings = ", ".join(f"{key} = {value}" for key, value in looked_up.items() if value != "")
         console.note(f"From {paths.file}: {settings}")

@@ -109,6 +109,14 @@ class ClusterPaths:
         keys["data.min_doc_len"] = self.tables[table].get("min_doc_len")
         return {key: value for key, value in keys.items() if value is not None}
 
+    def validation(self, name: str, tokenizer: str) -> Path | None:
+        return self.path(self._require("dataset", f"{name}.{tokenizer}"), "validation_prefix")
+
+    def benchmarks(self, tokenizer: str | None) -> Path | None:
+        """Prepared benchmarks are text, so where the tokenizer has no table, another's serves."""
+        names = sorted(self.names("benchmarks"), key=lambda name: name != tokenizer)
+        return self.path(f"benchmarks.{names[0]}", "path") if names else None
+
     def _require(self, kind: str, name: str) -> str:
         if f"{kind}.{name}" not in self.tables:
             known = f" It has: {', '.join(self.names(kind))}." if self.names(kind) else " `oellm init` shows the form."

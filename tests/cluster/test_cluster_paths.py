@@ -21,6 +21,8 @@ train_chunks = "%s"
 validation_prefix = "/elsewhere/validation"
 dataloader = "BestFitPackedDataset"
 min-doc-len = 3
+["benchmarks.neox.juwels"]
+path = "$SCRATCH/benchmarks"
 """
 
 
@@ -41,6 +43,16 @@ def test_tables_beat_the_job_file_and_flags_beat_both(paths_file, tiny_job, toke
     assert job["job.dump_folder"] == str(tmp_path / "scratch/out/a")
     plain = load_launched_job([file, "--job.dump_folder=./a"], paths)
     assert (plain["data.chunks_dir"], plain["job.dump_folder"]) == (["stale"], "./a")
+
+
+def test_validation_and_benchmarks_are_looked_up_for_a_job_that_uses_them(paths_file, tiny_job, tmp_path):
+    file, paths, folder = str(tiny_job()), read_cluster_paths("juwels"), f"{tmp_path}/scratch/benchmarks"
+    job = load_launched_job([file, "--validation.enable", "--benchmarks.tasks=piqa"], paths, "slim")
+    assert (job["validation.data_prefix"], job["benchmarks.folder"]) == (["/elsewhere/validation"], folder)
+    job = load_launched_job([file], paths, "slim")
+    assert (job["validation.data_prefix"], job["benchmarks.folder"]) == ([], None)
+    script = oellm("submit", "--cluster=juwels", "--dry-run", "benchmarks", "run", "runs/a").stdout
+    assert script.endswith(f"benchmarks run --folder={folder} runs/a\n")
 
 
 def test_caches_lie_under_the_base_unless_named(paths_file, tmp_path):

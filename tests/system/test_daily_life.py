@@ -62,12 +62,17 @@ def test_watching_and_stopping_a_run(slurm, login, tiny_job, tmp_path):
     assert 0 <= usage["fair_share"]["project"] <= 1
 
 
-def test_the_wrapper_works_by_itself(slurm, login, tiny_job, tmp_path):
+def test_the_wrapper_works_by_itself_and_its_run_is_scored(slurm, login, tiny_job, tmp_path):
     wrapper = ["sbatch", "--nodes=2", ROOT / "slurm/local.sh", tiny_job(), "--training.steps=4"]
     run(wrapper, env=login.env, cwd=tmp_path)
     wait_for(lambda: not slurm.queued(), "the job to end")
     assert [(entry["state"], entry["step"]) for entry in report(login)] == [("finished", 4)]
     assert "on 2 CPU rank(s)" in login("logs").stdout
+
+    (tmp_path / "passages.jsonl").write_text('{"text": "the model learns"}\n{"text": "every token"}\n')
+    login("submit", "benchmarks", "run", "run", "--lambada=passages.jsonl")
+    wait_for(lambda: not slurm.queued(), "the benchmark")
+    assert "perplexity" in login("logs").stdout
 
 
 def test_odd_names_stay_text_and_links_are_bound(slurm, login, tiny_job, tokens, tmp_path):
