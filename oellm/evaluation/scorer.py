@@ -10,6 +10,9 @@ import numpy as np
 
 from oellm.data.loader import IGNORED
 
+# A batch ends early at a row that would be more than this share of padding, once it has this share of its tokens.
+MOST_PADDING, LEAST_FILLING = 0.1, 0.125
+
 
 class Request(NamedTuple):
     """How likely are the last `scored` of these tokens, after those before them?"""
@@ -56,9 +59,18 @@ class Scorer:
 
     def _batches(self, requests: Sequence[Request], batch_tokens: int) -> Iterator[list[int]]:
         """The longest first: neighbours need little padding, and a lack of memory shows at once."""
-        order, first = sorted(range(len(requests)), key=lambda number: -len(requests[number].tokens)), 0
-        while first < len(order):
-            length = max(1, len(requests[order[first]].tokens) - 1)
-            rows = self.fixed_size[0] if self.fixed_size else max(1, batch_tokens // length)
-            yield order[first : first + rows]
-            first += rows
+        lengths = [len(request.tokens) - 1 for request in requests]
+        batch: list[int] = []
+        for number in sorted(range(len(requests)), key=lambda number: -lengths[number]):
+            if batch and self._is_full(len(batch), lengths[batch[0]], lengths[number], batch_tokens):
+                yield batch
+                batch = []
+            batch.append(number)
+        if batch:
+            yield batch
+
+    def _is_full(self, rows: int, width: int, next_length: int, batch_tokens: int) -> bool:
+        if self.fixed_size:
+            return rows == self.fixed_size[0]
+        is_worth_a_pass = rows * width >= LEAST_FILLING * batch_tokens
+        return (rows + 1) * width > batch_tokens or (is_worth_a_pass and next_length < (1 - MOST_PADDING) * width)
