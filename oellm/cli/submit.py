@@ -39,8 +39,8 @@ from oellm.errors import UserError
 def command(words: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Check a job, freeze its settings, and queue it. It continues by itself until it is finished.
 
-    Other options go to sbatch. In place of CONFIG, `tokenize`, `benchmarks`, `data`, `doctor`, `export` or
-    `reproduce` queues that command, with the arguments that follow it.
+    Other options go to sbatch. In place of CONFIG, `tokenize`, `benchmarks`, `data`, `doctor`, `export`,
+    `generate` or `reproduce` queues that command, with the arguments that follow it.
 
     \b
     Examples:

@@ -20,7 +20,7 @@ from oellm.config.load import load_job
 from oellm.data.tokenizer import find_tokenizer
 from oellm.errors import UserError
 
-QUEUEABLE = ("tokenize", "benchmarks", "data", "doctor", "export", "reproduce")
+QUEUEABLE = ("tokenize", "benchmarks", "data", "doctor", "export", "generate", "reproduce")
 
 
 def paths_in(arguments: Sequence[str]) -> list[Path]:

@@ -18,6 +18,7 @@ TINY = {
     "optimizer.lr": 3e-3,
     "metrics.log_freq": 1,
 }
+MEASURED = {"tokens_per_second", "mfu", "memory_gib", "time"}  # What differs between equal runs.
 
 
 def write_job(path, settings):

@@ -15,7 +15,7 @@ import torch
 
 from oellm.errors import UserError
 from tests.support.commands import OELLM, environment
-from tests.support.jobs import losses, metrics, status
+from tests.support.jobs import MEASURED, losses, metrics, status
 from tests.support.ranks import RankError, plan_for, start_training, train
 from tests.training.cases import MOE, UNEVEN, allocations, degrees, final_state, saved_steps
 
@@ -48,7 +48,7 @@ def flip_a_byte(path):
 
 
 def figures(run):
-    return [{k: v for k, v in line.items() if k not in ("tokens_per_second", "memory_gib")} for line in metrics(run)]
+    return [{k: v for k, v in line.items() if k not in MEASURED} for line in metrics(run)]
 
 
 def wait_for_moment(run, generator, last_step, is_alive):

@@ -13,7 +13,7 @@ from oellm.errors import UserError
 from oellm.training.plan import make_plan
 from oellm.training.plugin_file import build_model
 from tests.support.commands import REFERENCES
-from tests.support.jobs import losses, metrics
+from tests.support.jobs import MEASURED, losses, metrics
 from tests.support.ranks import on_ranks, plan_for, train
 from tests.training.cases import GPT_PLUS, MOE, UNEVEN, degrees, final_state
 
@@ -58,7 +58,7 @@ def matrix():
 
 
 def assert_same_training(run, expected, tolerance=1e-4):
-    for key in metrics(expected)[0].keys() - {"tokens_per_second", "memory_gib"}:
+    for key in metrics(expected)[0].keys() - MEASURED:
         assert [line[key] for line in metrics(run)] == pytest.approx(
             [line[key] for line in metrics(expected)], abs=tolerance, rel=0
         ), key
