@@ -6,6 +6,7 @@ import ipaddress
 import logging
 import os
 import socket
+import time
 from pathlib import Path
 
 from oellm.errors import RunError
@@ -20,14 +21,14 @@ def torchrun(module: str, private: Path, layout: Layout, processes: int, on_gpus
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // processes)))
     if not on_gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    address, port = _ipv4(layout.address), layout.port
+    address, port, descriptor = _ipv4(layout.address), layout.port, None
     if ipaddress.ip_address(address).is_loopback and address == layout.address:
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
-        if layout.node_rank == 0:
-            # torchrun's store would listen on every address. It joins this one instead, which is on loopback.
+        if layout.node_rank == 0:  # By itself a store listens on every address.
             listener = socket.create_server((address, port))
-            port = listener.getsockname()[1]
-            _store = TCPStore(address, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+            port, descriptor = listener.getsockname()[1], listener.detach()
+    if layout.node_rank == 0:  # torchrun joins this store, which so outlives it.
+        _store = TCPStore(address, port, is_master=True, multi_tenant=True, master_listen_fd=descriptor)
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     options = {
         "nnodes": layout.nodes,
@@ -44,6 +45,8 @@ def torchrun(module: str, private: Path, layout: Layout, processes: int, on_gpus
     }
     flags = [f"--{name}={value}" for name, value in options.items()]
     run.run(run.parse_args([*flags, "-m", module, str(private)]))
+    if layout.nodes > 1 and layout.node_rank == 0:
+        time.sleep(1)  # The other nodes are still reading that all have ended, and would report a lost store.
 
 
 def _ipv4(name: str) -> str:

@@ -106,7 +106,7 @@ def test_tokenize_runs_as_an_array(slurm, login, byte_tokenizer, tokens, tmp_pat
 def test_the_doctor_checks_two_nodes(slurm, login, tiny_job):
     login("submit", "--nodes=2", "doctor", tiny_job())
     wait_for(lambda: not slurm.queued(), "the doctor", seconds=600)
-    log = login("logs").stdout
+    log = login("logs", "--lines=1000").stdout
     assert "FAILED" not in log
     assert log.count("compile    ok") == log.count("over 2 rank(s) on 2 node(s) with gloo") == 2
 
