@@ -22,10 +22,10 @@ MASTER_ADDR=$(scontrol show node "$SLURMD_NODENAME" | grep -oP 'NodeAddr=\K\S+')
 export MASTER_ADDR
 step=(srun --ntasks-per-node=1 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} --mpi=none --kill-on-bad-exit=0 --wait=30)
 
-# Where preemption signals every process, it would end the helper that mounts the image. So unpack it.
+# Where preemption signals every process, it would end the helper that mounts the image. So unpack it, if that works.
 slurm=$(scontrol show config)
 grep -qiE 'linuxproc|SignalChildrenProcesses *= *yes' <<<"$slurm" && ! grep -qE 'PreemptMode *= *OFF' <<<"$slurm" &&
-    unpack=--unsquash
+    "${container[@]}" --unsquash "$image" --version >/dev/null 2>&1 && unpack=--unsquash
 
 # The ranks watch for STOP, save at the same step, and leave.
 # shellcheck disable=SC2317,SC2329 # The traps call it.
