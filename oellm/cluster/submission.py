@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
-import uuid
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,7 @@ class Submission:
     @classmethod
     def named_now(cls, parent: Path) -> Submission:
         """Names sort by age. `parent` is a run folder, or the output folder of other commands."""
-        return cls(parent / FOLDER / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:4]}")
+        return cls(parent / FOLDER / datetime.now(timezone.utc).strftime("%Y%m%d-%H%M%S-%f"))
 
     @property
     def parent(self) -> Path:

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 
+from oellm.cluster.submission import Submission
 from oellm.training import monitor
 from oellm.training.run_folder import RunFolder
 from tests.support.commands import OELLM, environment, oellm, oellm_json, refusal
@@ -30,6 +31,11 @@ def test_status_logs_and_stop(tiny_job, tmp_path):
     RunFolder("run").write_status("running", 5, steps=9, allocation="local-1")  # As SIGKILL leaves it.
     assert oellm_json("status", "run")[0]["state"] == "interrupted"
     assert "no run in" in refusal("status", "elsewhere")
+
+
+def test_submissions_within_one_second_sort_by_age(tmp_path):
+    names = [Submission.named_now(tmp_path).path.name for _ in range(20)]
+    assert names == sorted(names)
 
 
 def test_a_hung_rank_ends_the_allocation(tiny_job, tmp_path):

@@ -36,7 +36,7 @@ def test_watching_and_stopping_a_run(slurm, login, tiny_job, tmp_path):
         assert running["loss"] in losses(tmp_path / "run")
         assert running["seconds_left"] == pytest.approx(1e6 * 12 * 32 / running["tokens_per_second"], rel=0.01)
         assert "to its time limit" in login("status", job).stdout
-        assert "waits for free nodes" in login("status", "second").stdout
+        wait_for(lambda: "waits for free nodes" in login("status", "second").stdout, "Slurm's reason", seconds=90)
         nodes = json.loads(login("nodes", "--json").stdout)
         assert [(node["name"], node["gpus"], node["free_gpus"], node["free_cpus"]) for node in nodes] == [
             ("n1", 4, 0, 0),
