@@ -32,6 +32,12 @@ def record(submitted, name):
     return json.loads(Path(submitted["submission"], f"{name}.json").read_text())
 
 
+def is_rank(pid):
+    with contextlib.suppress(OSError):  # It may have ended since it was listed.
+        return b"training.worker" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    return False
+
+
 @contextlib.contextmanager
 def held(slurm, run, submitted, try_number, step):
     """Freezes the ranks once that try is past `step`, so that the run's length does not depend on Slurm's clock."""
@@ -43,7 +49,7 @@ def held(slurm, run, submitted, try_number, step):
         return False
 
     wait_for(is_there, f"step {step}")
-    ranks = [pid for pid in slurm.processes() if b"training.worker" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    ranks = [pid for pid in slurm.processes() if is_rank(pid)]
     assert len(ranks) == 2
     for pid in ranks:
         os.kill(pid, signal.SIGSTOP)
