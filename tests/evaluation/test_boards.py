@@ -3,7 +3,6 @@
 import json
 import shutil
 import sys
-from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from oellm.errors import UserError
 from oellm.training.boards import Boards
 from tests.evaluation.support import model_of, results
-from tests.support.commands import REFERENCES, reference
+from tests.support.commands import run as run_command
 from tests.support.jobs import losses, metrics
 from tests.support.ranks import on_ranks, plan_for, train
 from tests.training.cases import degrees
@@ -105,26 +104,19 @@ def test_patterns_and_families_choose_the_statistics(tiny_job, gradients):
     )
 
 
-@pytest.mark.skipif(bool(find_spec("wandb")), reason="wandb is installed")
-def test_a_missing_wandb_shows_at_check(tiny_job):
+def test_a_missing_wandb_shows_at_check(tiny_job, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(UserError, match="needs the package wandb"):
         plan_for(tiny_job({"metrics.enable_wandb": True}))
 
 
-def find_wandb():
-    sys.path.append(str(REFERENCES))
-
-
-def test_wandb_is_offline_and_one_run_across_a_restart(tiny_job, tmp_path, monkeypatch):
-    if not (REFERENCES / "wandb").is_dir():
-        pytest.skip("wandb is missing: `make test` installs it")
-    monkeypatch.setattr(sys, "path", [*sys.path, str(REFERENCES)])
+def test_wandb_is_offline_and_one_run_across_a_restart(tiny_job):
     job = tiny_job(
         {"metrics.enable_wandb": True, "metrics.wandb_project": "trial", "metrics.enable_tensorboard": False}
     )
     for steps in (2, 4):
-        run = train(job, f"--training.steps={steps}", prepare=find_wandb)
-    runs, logged = reference(WANDB_HISTORY, run / "wandb")
+        run = train(job, f"--training.steps={steps}")
+    runs, logged = json.loads(run_command([sys.executable, "-c", WANDB_HISTORY, run / "wandb"]).stdout)
     assert runs == [["trial", json.loads((run / "wandb/id.json").read_text())["id"]]]
     assert logged == [[step, loss] for step, loss in enumerate(losses(run), 1)]
 
