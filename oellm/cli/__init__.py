@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import importlib
 import os
+import shlex
 import sys
+from typing import TYPE_CHECKING
 
 import click
 
 from oellm import __version__
 from oellm.errors import RunError, UserError, suggestion
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 COMMANDS = {
     "tokenize": "Turn text into token files.",
@@ -35,7 +40,9 @@ COMMANDS = {
     "build": "Build the Apptainer image for a cluster.",
     "demo": "Train a tiny model on Python's own sources.",
     "version": "Show the versions here, and the image's.",
+    "completion": "Print the script with which a shell completes these commands.",
 }
+COMPLETION_VARIABLE = "_OELLM_COMPLETE"  # click's name for it. A shell sets it when it asks.
 _FOR_SCRIPTS = ("allocation", "submit_job")
 _TRAINING_SIDE = ("torch", "torchtitan", "tokenizers", "orjson", "backports", "pyarrow", "datasets", "safetensors")
 
@@ -44,10 +51,19 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
-        if cmd_name not in (*COMMANDS, *_FOR_SCRIPTS):
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in (*COMMANDS, *_FOR_SCRIPTS):
+            return importlib.import_module(f"oellm.cli.{cmd_name.replace('-', '_')}").command
+        if not ctx.resilient_parsing:  # A line that the shell is completing may be wrong.
             ctx.fail(f"No such command '{cmd_name}'.{suggestion(cmd_name, COMMANDS)}")
-        return importlib.import_module(f"oellm.cli.{cmd_name}").command
+        return None
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        """click would import every command for its summary."""
+        from click.shell_completion import CompletionItem
+
+        items = [CompletionItem(name, help=text) for name, text in COMMANDS.items() if name.startswith(incomplete)]
+        return items + click.Command.shell_complete(self, ctx, incomplete)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -58,12 +74,22 @@ class _Commands(click.Group):
 @click.version_option(__version__, message="oellm %(version)s")
 @click.pass_context
 def _oellm(context: click.Context) -> None:
-    """Train language models on HPC clusters from one Apptainer image."""
+    """Train language models on HPC clusters from one Apptainer image.
+
+    \b
+    Examples:
+      oellm demo
+      oellm submit --help
+    """
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
 
 
 def main() -> None:
+    if COMPLETION_VARIABLE in os.environ:
+        from oellm.cli.completion import extend_completion
+
+        extend_completion()
     try:
         _oellm(prog_name="oellm")
     except (UserError, RunError) as error:
@@ -71,15 +97,22 @@ def main() -> None:
     except ModuleNotFoundError as error:
         if (error.name or "").split(".")[0] not in _TRAINING_SIDE:
             raise
-        _fail(
-            f"This command needs {error.name}, which the login-node installation leaves out. "
-            "Run it in the image (`apptainer run titan.sif ...`), or `pip install '.[train]'` in the repository.",
-            UserError.exit_code,
-        )
+        _fail(_how_to_get(error.name), UserError.exit_code)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno else str(error)
         is_mistake = isinstance(error, (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError))
         _fail(f"{error.filename}: {reason}." if error.filename else f"{reason}.", 2 if is_mistake else 1)
+
+
+def _how_to_get(module: str | None) -> str:
+    # pip keeps the oellm that it has, wherever that came from, and adds what the extra lacks.
+    install = f"add the training side here: `{shlex.quote(sys.executable)} -m pip install 'oellm[train]'`"
+    if sys.version_info < (3, 11):
+        install = "install oellm with its extra `train` in Python 3.11 or later"
+    return (
+        f"This command needs {module}, which the login-node installation leaves out. Run it in the image that "
+        f"`oellm build` makes (`apptainer run titan.sif COMMAND ...`, or `oellm submit COMMAND ...`), or {install}."
+    )
 
 
 def _fail(message: str, exit_code: int) -> None:

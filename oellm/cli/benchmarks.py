@@ -27,7 +27,12 @@ _FOLDER_HELP = "The folder of prepared benchmarks. Default: benchmarks/ in oellm
 
 @click.group("benchmarks")
 def command() -> None:
-    """Download benchmarks, and score models by lm-evaluation-harness's protocols."""
+    """Download benchmarks, and score models by lm-evaluation-harness's protocols.
+
+    \b
+    Example:
+      oellm benchmarks run runs/first --tasks lambada
+    """
 
 
 @command.command("prepare", epilog=f"The benchmarks: {', '.join(PUBLISHED)}.")
