@@ -27,6 +27,7 @@ from oellm.training.checkpoint_folder import Progress, Saved
 from oellm.training.monitor import beat
 from oellm.training.optimizers import Optimizers
 from oellm.training.plan import Plan
+from oellm.weights.dcp_files import DcpFiles
 from oellm.weights.read import fill_initial
 
 log = logging.getLogger(__name__)
@@ -169,10 +170,10 @@ class Checkpoints:
         return folder.step_folders(self._folder)
 
     def _read(self, saved: Saved, with_moments: bool) -> None:
-        stored = dcp.FileSystemReader(saved.path).read_metadata().state_dict_metadata
-        moments = self._optimizers.empty_moments(stored) if with_moments else {}
+        files = DcpFiles(saved.path)
+        moments = self._optimizers.empty_moments(files.entries) if with_moments else {}
         state = {**self._weights(), **moments}
-        dcp.load(state, checkpoint_id=saved.path)  # Tensors are filled in place.
+        files.load(state, together=True)
         self._optimizers.load_moments({key: state[key] for key in moments})
 
     def _weights(self) -> dict[str, Tensor]:

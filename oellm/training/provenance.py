@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from oellm.cluster.assets import IS_CHECKOUT, PACKAGE
 from oellm.cluster.image.package import revision
 from oellm.data.mixing import Cursor, Timeline
+from oellm.errors import UserError
 from oellm.files import read_record, sha256_file, sha256_json, write_record
 from oellm.training.checkpoint_folder import Progress
 from oellm.training.layout import Layout
@@ -21,7 +22,12 @@ if TYPE_CHECKING:
 
 
 def read_allocations(run: RunFolder) -> list[dict[str, Any]]:
-    return read_record(run.provenance)["allocations"] if run.provenance.exists() else []
+    allocations = read_record(run.provenance)["allocations"] if run.provenance.exists() else []
+    for entry in allocations:  # `reproduce` would run such a file, and ask for the user's trust only in a copy.
+        settings = entry.get("settings", {})
+        if "job" in settings or (settings.get("job.plugin") and not entry.get("plugin")):
+            raise UserError(f"{run.provenance} may name a plug-in and no copy of it, so oellm did not write it.")
+    return allocations
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, list[Any]]:

@@ -14,6 +14,7 @@ from oellm.data.tokenizer import FILES as TOKENIZER_FILES
 from oellm.data.tokenizer import Tokenizer
 from oellm.errors import UserError
 from oellm.files import FORMAT_VERSION, aside, read_record, write_bytes, write_record, write_text
+from oellm.training import trust
 from oellm.training.plugin_file import Plugin
 
 
@@ -68,13 +69,20 @@ class RunFolder:
         draft.rename(self.tokenizer)
 
     def plugin_copy(self, name: str, digest: str) -> Path:
-        """Each version that the run has used is kept."""
-        return self.path / "plugin" / digest[:12] / name
+        """A version that the run has used, if the user trusts it."""
+        if not (copy := self._plugin_place(name, digest)).is_file():
+            raise UserError(f"{self.path} was trained with the plug-in {copy}, which is missing. Restore it.")
+        trust.require_trust(copy)
+        return copy
 
     def keep_plugin(self, plugin: Plugin) -> None:
-        copy = self.plugin_copy(plugin.path.name, plugin.digest)
+        copy = self._plugin_place(plugin.path.name, plugin.digest)
         copy.parent.mkdir(parents=True, exist_ok=True)
         write_bytes(copy, plugin.source)
+        trust.remember(plugin.digest)
+
+    def _plugin_place(self, name: str, digest: str) -> Path:
+        return self.path / "plugin" / digest[:12] / name
 
     def append_metrics(self, lines: list[dict[str, Any]]) -> None:
         with self.metrics.open("a") as file:

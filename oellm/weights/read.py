@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
@@ -22,6 +20,7 @@ from oellm.models.shape import Shape, Sizes, is_expert
 from oellm.models.shards import local, own_region
 from oellm.training.monitor import beat
 from oellm.training.plugin_file import build_model
+from oellm.weights.dcp_files import DcpFiles
 from oellm.weights.hub import list_tensors
 from oellm.weights.stored import HUGGING_FACE, TITAN_OELLM, StoredModel, job_of
 
@@ -33,8 +32,9 @@ _NOT_LEARNED = ("rope_cache", "freqs_cis", ".tokens_per_expert")
 class Weights:
     def __init__(self, stored: StoredModel) -> None:
         self.stored = stored
-        self._tensors = list_tensors(stored.path) if stored.kind == HUGGING_FACE else {}
-        sizes = stored.shape.weights() if stored.kind == HUGGING_FACE else _checkpoint_sizes(stored.path)
+        self._files = None if stored.kind == HUGGING_FACE else DcpFiles(stored.path)
+        self._tensors = {} if self._files else list_tensors(stored.path)
+        sizes = _checkpoint_sizes(stored.path, self._files.entries) if self._files else stored.shape.weights()
         self._stores_head = HEAD in sizes or "lm_head.weight" in self._tensors
         self.sizes: Sizes = {HEAD: sizes[EMBEDDING], **sizes} if stored.shape.enable_weight_tying else sizes
 
@@ -79,15 +79,13 @@ class Weights:
         self._fill(targets)
 
     def _fill(self, targets: Mapping[str, Tensor]) -> None:
-        if self.stored.kind == HUGGING_FACE:
+        if not self._files:
             for name, target in targets.items():
                 self._fill_from_theirs(name, target)
                 beat()
             return
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "torch.distributed is")
-                dcp.load(dict(targets), storage_reader=dcp.FileSystemReader(self.stored.path), no_dist=True)
+            self._files.load(dict(targets), together=False)
         except CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
             raise UserError(f"{self.stored.path} is damaged: {cause}. Take another step.") from None
@@ -111,12 +109,8 @@ class Weights:
             return file.get_tensor(theirs)
 
 
-def _checkpoint_sizes(path: Path) -> Sizes:
-    try:
-        entries = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-    except Exception as error:  # Unpickling raises anything.
-        raise UserError(f"{path / '.metadata'} cannot be read: {error}. Take another step.") from None
-    if EMBEDDING not in entries:
+def _checkpoint_sizes(path: Path, entries: Mapping[str, object]) -> Sizes:
+    if not isinstance(entries.get(EMBEDDING), TensorStorageMetadata):
         raise UserError(f"{path} has no tensor {EMBEDDING}, so it holds none of the models that oellm knows.")
     return {
         name: tuple(entry.size)

@@ -19,6 +19,7 @@ from oellm.training.checkpoint_folder import Saved
 from oellm.training.plugin_file import Plugin
 from oellm.training.provenance import allocation_of_step, read_allocations
 from oellm.training.run_folder import RunFolder
+from oellm.training.trust import require_trust
 from oellm.weights.hub import check_tensors, hub_folder, shape_in
 
 OURS, TITAN_OELLM, HUGGING_FACE = "oellm", "Titan-OELLM", "Hugging Face"
@@ -78,6 +79,7 @@ class StoredModel:
         if not path.is_file():
             raise UserError(f"{self.path} was trained with the plug-in {path}, which is missing. Restore it.")
         plugin = Plugin(path, path.read_bytes())
+        require_trust(path, plugin.digest)
         return plugin if plugin.get("build_model") else None
 
 

@@ -57,6 +57,7 @@ def _resolve(name: str, subset: str | None, split: str | None) -> list[str]:
 
     # Only the list of files is wanted. These two ask further hosts, which a cluster's firewall lets time out.
     datasets.config.USE_PARQUET_EXPORT = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    datasets.config.HF_DATASETS_TRUST_REMOTE_CODE = False  # Before version 4, a dataset could bring a script.
     try:
         files = datasets.load_dataset_builder(name, subset).config.data_files
     except Exception as error:  # The library has no common base for its own errors and the network's.

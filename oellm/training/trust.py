@@ -1,0 +1,36 @@
+"""Whether a plug-in that was found in a run folder may run. The folder may be anybody's, even where a copy is ours."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+from oellm.errors import UserError
+from oellm.files import sha256_file, user_cache
+
+VARIABLE = "OELLM_TRUST_PLUGIN"
+
+
+def _mark(digest: str) -> Path:
+    return user_cache() / f"trusted-plugins-{os.getuid()}" / digest
+
+
+def remember(digest: str) -> None:
+    """For a plug-in that the user's own job names. Without a cache to write to, the user is asked later."""
+    with contextlib.suppress(OSError):
+        _mark(digest).parent.mkdir(parents=True, exist_ok=True)
+        _mark(digest).touch()
+
+
+def require_trust(path: Path, digest: str | None = None) -> None:
+    """`digest` is of the bytes that will run, where they have been read already."""
+    digest = digest or sha256_file(path)
+    with contextlib.suppress(OSError):
+        if all(place.lstat().st_uid == os.getuid() for place in (_mark(digest), _mark(digest).parent)):
+            return  # A project may share its cache, so a mark counts only for the user who made it.
+    if digest not in os.environ.get(VARIABLE, "").split(","):
+        raise UserError(
+            f"{path} is a plug-in that you have not trained with here, and it would run as you. "
+            f"Read it. If you trust it, put {VARIABLE}={digest} before the command."
+        )
