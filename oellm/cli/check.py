@@ -14,6 +14,7 @@ from oellm.evaluation.validation_rows import Rows
 from oellm.training import estimate
 from oellm.training.device import settle_device
 from oellm.training.plan import Plan, make_plan
+from oellm.training.titan_oellm import differences
 
 
 @click.command("check", context_settings=TAKES_OVERRIDES)
@@ -52,11 +53,14 @@ def command(
         estimate.check_gpus(plan, partition)
     for warning in job.warnings:
         console.warn(warning)
-    facts = {**_facts(plan), "estimate": _estimate(plan, partition)}
+    facts = {**_facts(plan), "estimate": _estimate(plan, partition), "differences": differences(job)}
     if as_json:
         print_json({**facts, "warnings": job.warnings, "config": job.tables()})
     else:
         lines = [*_describe_model(plan), *_describe_run(plan, facts), *_describe_estimate(facts["estimate"])]
+        if facts["differences"]:
+            lines.append("differs   from Titan-OELLM, as docs/titan-oellm.md explains:")
+            lines += [f"          {difference}" for difference in facts["differences"]]
         click.echo("\n".join([*lines, f"{job.path} is ready to train."]))
 
 
@@ -105,7 +109,7 @@ def _describe_model(plan: Plan) -> list[str]:
         width = f"{shape.moe_top_k} of {shape.moe_num_experts} experts of {shape.moe_inter_dim}"
     plugin = f" with {plan.plugin.path.name}" if plan.plugin else ""
     return [
-        f"model     {shape.name} {plan.job['model.flavor']}{plugin}: {size}",
+        f"model     {plan.model_title}{plugin}: {size}",
         f"          {shape.n_layers} layers, dim {shape.dim}, {shape.n_heads} heads ({shape.n_kv_heads} KV) of "
         f"{shape.head_dim}, {width}, vocabulary {shape.vocab_size:,}, {'' if shape.enable_weight_tying else 'un'}tied",
     ]
@@ -122,7 +126,8 @@ def _describe_run(plan: Plan, facts: dict[str, Any]) -> list[str]:
         f"length    {job['training.steps']:,} steps, {facts['tokens']:,} tokens",
     ]
     for name, source in facts["sources"].items():
-        line = f"{source['tokens']:,} tokens in {source['documents']:,} documents, {source['epochs']:.3g} epochs"
+        epochs = _rounded(source["epochs"], digits=3)
+        line = f"{source['tokens']:,} tokens in {source['documents']:,} documents, {epochs} epochs"
         if source["skipped_documents"]:
             line += f"; {source['skipped_documents']:,} documents are shorter than data.min_doc_len"
         if "held_out" in source:
@@ -155,5 +160,5 @@ def _describe_estimate(facts: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _rounded(value: float) -> str:
-    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
+def _rounded(value: float, digits: int = 2) -> str:
+    return f"{value:,.0f}" if value >= 10 ** (digits - 1) else f"{value:.{digits}g}"

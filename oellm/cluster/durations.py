@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 FORMS = "MINUTES, HH:MM:SS or D-HH:MM:SS"
+_MAX_SECONDS = 2**31 - 1  # Slurm counts in an int, and would read more as some other time.
 
 
 def parse_duration(text: str) -> int | None:
@@ -15,7 +16,8 @@ def parse_duration(text: str) -> int | None:
     parts = [int(part) for part in match[2].split(":")]
     # After days the first number counts hours. Without them it counts minutes, unless there are three.
     units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-    return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units))
+    seconds = int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units))
+    return seconds if seconds <= _MAX_SECONDS else None
 
 
 def for_slurm(seconds: int) -> str:

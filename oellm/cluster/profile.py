@@ -14,14 +14,16 @@ from typing import Any
 from oellm.cluster.durations import FORMS, parse_duration
 from oellm.cluster.stacks import STACKS
 from oellm.cluster.workspace import workspace
-from oellm.config.key import Key
-from oellm.config.toml_file import read_toml
+from oellm.config.key import Key, show
+from oellm.config.placeholders import require_filled_in
+from oellm.config.toml_file import read_settings, read_toml
 from oellm.errors import UserError, suggestion
 
 SHIPPED = Path(__file__).with_name("profiles")
 LOCAL = "local"
 CONTINUATIONS = ("requeue", "chain", "none")
 _SYSTEM_NAME_FILE = Path("/etc/FZJ/systemname")
+_GROUPS = ("partitions", "qos")  # Tables of named tables.
 _WORD = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 
@@ -124,7 +126,7 @@ def load_profile(name: str | None = None) -> Profile:
     """By name or path. Without either: the one in `CLUSTER`, else this machine's."""
     name = name or os.environ.get("CLUSTER") or detect()
     if name.lower().endswith(".toml"):
-        return read_profile(Path(name).expanduser())
+        return read_profile(Path(os.path.expanduser(name)))
     files = profile_files()
     if name not in files:
         raise UserError(
@@ -154,77 +156,109 @@ def recognise(profiles: list[Profile], hostname: str, environment: Mapping[str, 
 def read_profile(path: Path) -> Profile:
     if not _WORD.fullmatch(path.stem):
         raise UserError(f"{path}: a profile's name may hold letters, digits, dots, dashes and underscores only.")
-    table = _with_base(path)
-    nested: dict[str, Any] = {"partitions": {}, "qos": {}, "storage": []}
-    for key, empty in nested.items():
-        if not isinstance(table.get(key, empty), type(empty)):
-            raise UserError(f"{path}: write {key} as {'[[storage]]' if key == 'storage' else f'[{key}.NAME]'} tables.")
-    for name, keys in table.pop("partitions", {}).items():
-        nested["partitions"][name] = _build(Partition, keys, f"{path}: partitions.{name}.", name=name)
-    for name, keys in table.pop("qos", {}).items():
-        nested["qos"][name] = _build(Limits, keys, f"{path}: qos.{name}.")
-    nested["storage"] = [_build(Storage, keys, f"{path}: storage.") for keys in table.pop("storage", [])]
-    if path.stem == LOCAL:
-        table.setdefault("architecture", platform.machine())
-    return _build(Profile, table, f"{path}: ", name=path.stem, **nested)
+    document, lines = read_settings(path)
+    try:
+        return _profile(path.stem, _over_its_base(_in_one_spelling(document)))
+    except _KeyMistake as mistake:
+        name, problem = mistake.args
+        shown = re.sub(r"^storage\.\d+", "storage", name)
+        raise UserError(f"{path}: {shown} {problem}{lines.of(name)}") from None
 
 
-def _with_base(path: Path) -> dict[str, Any]:
-    table = _underscored(read_toml(path))
+class _KeyMistake(Exception):
+    """A key's dotted name, and the rest of a sentence about it."""
+
+
+def _in_one_spelling(document: dict[str, Any]) -> dict[str, Any]:
+    """`["partitions.gpu"]` is `[partitions.gpu]`, and `-` in a key is `_`. The name of a partition stays as it is."""
+    table: dict[str, Any] = {group: {} for group in _GROUPS}
+    for spelling, value in document.items():
+        group, _, name = spelling.partition(".")
+        if group not in _GROUPS:
+            _add_keys(table, {spelling: value}, "")
+        elif not name and not isinstance(value, dict):
+            raise _KeyMistake(group, f"must be written as [{group}.NAME] tables.")
+        else:
+            for member, keys in ({name: value} if name else value).items():
+                _add_keys(table[group].setdefault(member, {}), keys, f"{group}.{member}.")
+    return table
+
+
+def _add_keys(table: dict[str, Any], keys: Any, where: str) -> dict[str, Any]:
+    if not isinstance(keys, dict):
+        raise _KeyMistake(where.rstrip("."), "must be a table.")
+    for spelling, value in keys.items():
+        name = spelling.replace("-", "_")
+        if name in table:
+            raise _KeyMistake(where + name, "is set twice, in two spellings. Remove one.")
+        table[name] = value
+    return table
+
+
+def _over_its_base(table: dict[str, Any]) -> dict[str, Any]:
     if "based_on" not in table:
         return table
     base_name = table.pop("based_on")
     shipped = {file.stem: file for file in SHIPPED.glob("*.toml")}
     if not isinstance(base_name, str) or base_name not in shipped:
-        raise UserError(f"{path}: based_on must be one of {', '.join(sorted(shipped))}, not {base_name}.")
-    base = read_toml(shipped[base_name])
-    for key in ("partitions", "qos"):
-        if isinstance(table.get(key), dict):
-            old = base.get(key, {})
-            new = {
-                n: {**old.get(n, {}), **_underscored(t)} if isinstance(t, dict) else t for n, t in table[key].items()
-            }
-            table[key] = {**old, **new}
+        raise _KeyMistake("based_on", f"must be one of {', '.join(sorted(shipped))}, not {show(base_name)}.")
+    base = _in_one_spelling(read_toml(shipped[base_name]))
+    for group in _GROUPS:
+        corrected = {name: {**base[group].get(name, {}), **keys} for name, keys in table[group].items()}
+        table[group] = {**base[group], **corrected}
     return {**base, **table}
 
 
-def _underscored(table: dict[str, Any]) -> dict[str, Any]:
-    return {key.replace("-", "_"): value for key, value in table.items()}
+def _profile(name: str, table: dict[str, Any]) -> Profile:
+    for group in _GROUPS:
+        for member in table[group]:
+            try:
+                _check_form(group, member)
+            except ValueError as error:
+                raise _KeyMistake(f"{group}.{member}", str(error)) from None
+    partitions = {n: _build(Partition, keys, f"partitions.{n}.", name=n) for n, keys in table.pop("partitions").items()}
+    qos = {n: _build(Limits, keys, f"qos.{n}.") for n, keys in table.pop("qos").items()}
+    if not isinstance(places := table.pop("storage", []), list):
+        raise _KeyMistake("storage", "must be written as [[storage]] tables.")
+    storage = [_build(Storage, keys, f"storage.{number}.") for number, keys in enumerate(places, 1)]
+    if name == LOCAL:
+        table.setdefault("architecture", platform.machine())
+    return _build(Profile, table, "", name=name, partitions=partitions, qos=qos, storage=storage)
 
 
-def _build(kind: Any, table: Any, where: str, **settled: Any) -> Any:
-    if not isinstance(table, dict):
-        raise UserError(f"{where.rstrip('.')} must be a table.")
+def _build(kind: Any, keys: Any, where: str, **settled: Any) -> Any:
     known = {f.name: f for f in fields(kind) if f.name not in settled}
     values = {}
-    for name, value in _underscored(table).items():
+    for name, value in _add_keys({}, keys, where).items():
         if name not in known:
-            raise UserError(f"{where}{name} is not a key of a profile.{suggestion(name, known)}")
+            raise _KeyMistake(where + name, f"is not a key of a profile.{suggestion(name, known)}")
         value_kind = known[name].type.removesuffix(" | None")
         least = 0 if name == "gpus_per_node" else 1
         try:
             values[name] = Key(name, value_kind, None, choices=_CHOICES.get(name, ()), minimum=least).convert(value)
             _check_form(name, values[name])
         except ValueError as error:
-            raise UserError(f"{where}{name} {error}") from None
+            raise _KeyMistake(where + name, str(error)) from None
     for name, declared in known.items():
         if name not in values and declared.default is MISSING and declared.default_factory is MISSING:
-            raise UserError(f"{where}{name} is missing.")
+            raise _KeyMistake(where + name, "is missing.")
     return kind(**values, **settled)
 
 
 def _check_form(name: str, value: Any) -> None:
-    if name.endswith("_time") and not parse_duration(value):
-        raise ValueError(f'must be {FORMS}, not "{value}".')
     for item in value if isinstance(value, list) else [value]:
-        if isinstance(item, str) and ("\n" in item or "\r" in item):
+        if not isinstance(item, str):
+            continue
+        if "\n" in item or "\r" in item:
             raise ValueError("must not hold a line break.")
-        if isinstance(item, str) and name not in ("output_dir", "hostnames") and re.search("<[A-Z_]+>", item):
-            raise ValueError(f'still has a placeholder in "{item}". Fill it in.')
+        if name != "output_dir":  # That is a proposal, which `oellm init` asks the user to complete.
+            require_filled_in(item.replace("(?P<", "") if name == "hostnames" else item)
+        if name.endswith("_time") and not parse_duration(item):
+            raise ValueError(f'must be {FORMS}, not "{item}".')
         if name in _PATTERNS and not re.fullmatch(_PATTERNS[name][0], item):
             raise ValueError(f'must list {_PATTERNS[name][1]}, not "{item}".')
         if name == "hostnames":
             try:
                 re.compile(item)
-            except re.error as error:
+            except (re.error, OverflowError, RecursionError) as error:
                 raise ValueError(f'must list regular expressions, and "{item}" is none: {error}.') from None

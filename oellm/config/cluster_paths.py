@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from oellm import console
 from oellm.cluster.workspace import workspace
 from oellm.config.key import Key
-from oellm.config.toml_file import read_toml
+from oellm.config.known_keys import ALL_KEYS
+from oellm.config.placeholders import expand, require_filled_in
+from oellm.config.toml_file import read_settings
+from oellm.config.toml_lines import Lines
 from oellm.errors import UserError, suggestion
 
 FILE = "user/cluster_paths.toml"
@@ -31,23 +33,6 @@ _KEYS = {
     "dataset": ("train_prefix", "train_chunks", "validation_prefix", "dataloader", "min_doc_len"),
     "benchmarks": ("path",),
 }
-_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
-_PLACEHOLDER = re.compile(r"<[^<>/]+>")
-
-
-def expand(text: str) -> str:
-    """Variables and `~`. Raises ValueError, with the rest of a sentence, for what cannot be filled in."""
-    if placeholder := _PLACEHOLDER.search(text):
-        raise ValueError(f"still has the placeholder {placeholder[0]}. Fill it in.")
-
-    def value(match: re.Match[str]) -> str:
-        name = match[1] or match[2]
-        if not os.environ.get(name):
-            hint = " (at JSC, `jutil env activate -p PROJECT` sets it)" if name in ("SCRATCH", "PROJECT") else ""
-            raise ValueError(f"uses ${name}, which is not set{hint}.")
-        return os.environ[name]
-
-    return os.path.expanduser(_VARIABLE.sub(value, text))
 
 
 @dataclass(frozen=True)
@@ -57,13 +42,18 @@ class ClusterPaths:
     file: Path
     cluster: str
     tables: dict[str, dict[str, Any]]  # By name, without the cluster at its end.
+    lines: Lines = field(default_factory=Lines)
+
+    def error(self, table: str, key: str, problem: str) -> UserError:
+        name = f"{table}.{self.cluster}"
+        return UserError(f'{self.file}: {key} in ["{name}"] {problem}{self.lines.of(f"{name}.{key}")}')
 
     def text(self, table: str, key: str) -> str | None:
         try:
             value = Key(key, "str", None).convert(self.tables.get(table, {}).get(key, ""))
             return expand(value) or None
         except ValueError as error:
-            raise UserError(f'{self.file}: {key} in ["{table}.{self.cluster}"] {error}') from None
+            raise self.error(table, key, str(error)) from None
 
     def path(self, table: str, key: str) -> Path | None:
         """A relative one starts from the workspace."""
@@ -94,7 +84,7 @@ class ClusterPaths:
         path, text = self.path(table, "path"), self.text(table, "path")
         if not path or not text:
             raise UserError(f'{self.file}: ["{table}.{self.cluster}"] needs the key path.')
-        return str(path) if path.exists() else text
+        return str(path) if os.path.exists(path) else text
 
     def dataset(self, name: str, tokenizer: str) -> dict[str, Any]:
         """The job keys that the dataset's table sets."""
@@ -102,11 +92,11 @@ class ClusterPaths:
         prefix, chunks = self.path(table, "train_prefix"), self.path(table, "train_chunks")
         if not prefix and not chunks:
             raise UserError(f'{self.file}: ["{table}.{self.cluster}"] needs train_chunks or train_prefix.')
-        loader = self.text(table, "dataloader")
+        loader, shortest = (self._job_value(table, key) for key in ("dataloader", "min_doc_len"))
         if prefix and chunks:  # As in Titan-OELLM, the loader's name picks one.
             prefix, chunks = (prefix, None) if loader == "MMapDataset" else (None, chunks)
         keys = {"data.data_prefix": prefix or "", "data.chunks_dir": chunks or "", "data.dataloader": loader}
-        keys["data.min_doc_len"] = self.tables[table].get("min_doc_len")
+        keys["data.min_doc_len"] = shortest
         return {key: value for key, value in keys.items() if value is not None}
 
     def validation(self, name: str, tokenizer: str) -> Path | None:
@@ -117,6 +107,14 @@ class ClusterPaths:
         names = sorted(self.names("benchmarks"), key=lambda name: name != tokenizer)
         return self.path(f"benchmarks.{names[0]}", "path") if names else None
 
+    def _job_value(self, table: str, key: str) -> Any:
+        """Checked here, so that a mistake names this file and not the job's."""
+        value = self.tables[table].get(key, "")
+        try:
+            return None if value == "" else ALL_KEYS[f"data.{key}"].convert(value)
+        except ValueError as error:
+            raise self.error(table, key, str(error)) from None
+
     def _require(self, kind: str, name: str) -> str:
         if f"{kind}.{name}" not in self.tables:
             known = f" It has: {', '.join(self.names(kind))}." if self.names(kind) else " `oellm init` shows the form."
@@ -126,22 +124,39 @@ class ClusterPaths:
 
 def read_cluster_paths(cluster: str) -> ClusterPaths:
     """Empty where there is no file."""
-    file, tables = workspace() / FILE, {}
-    for name, keys in _tables(read_toml(file) if file.exists() else {}):
+    file = workspace() / FILE
+    document, lines = read_settings(file) if file.exists() else ({}, Lines())
+    paths = ClusterPaths(file, cluster, {}, lines)
+    for name, keys in _tables(document):
         kind = name.split(".")[0]
-        if kind not in _KEYS or "." not in name:
-            forms = '["cluster.C"], ["tokenizer.T.C"], ["dataset.D.T.C"] or ["benchmarks.T.C"]'
-            raise UserError(f"{file}: {next(iter(keys))} stands in [{name}], and belongs in {forms}.")
-        if name.endswith(f".{cluster}"):
-            for key in keys.keys() - _KEYS[kind]:
-                raise UserError(f'{file}: unknown key {key} in ["{name}"].{suggestion(key, _KEYS[kind])}')
-            tables[name.removesuffix(f".{cluster}")] = keys
-    return ClusterPaths(file, cluster, tables)
+        if keys and (kind not in _KEYS or "." not in name):
+            key, forms = next(iter(keys)), '["cluster.C"], ["tokenizer.T.C"], ["dataset.D.T.C"] or ["benchmarks.T.C"]'
+            line = lines.of(f"{name}.{key}".removeprefix("."))
+            raise UserError(f"{file}: {key} stands in [{name}], and belongs in {forms}.{line}")
+        try:
+            require_filled_in(name)
+        except ValueError as error:  # Such a table is nobody's yet, so the others stay usable.
+            console.warn(f'{file}: ["{name}"] {error}{lines.of(name)}')
+        if kind in _KEYS and name.endswith(f".{cluster}"):
+            _add_keys(paths, name.removesuffix(f".{cluster}"), keys)
+    return paths
+
+
+def _add_keys(paths: ClusterPaths, table: str, keys: dict[str, Any]) -> None:
+    known, found = _KEYS[table.split(".")[0]], paths.tables.setdefault(table, {})
+    for spelling, value in keys.items():
+        key = spelling.replace("-", "_")
+        if key not in known:
+            raise paths.error(table, key, f"is an unknown key.{suggestion(key, known)}")
+        if key in found:
+            raise paths.error(table, key, "is set twice, in two spellings. Remove one.")
+        found[key] = value
 
 
 def _tables(table: dict[str, Any], name: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
     """`["cluster.juwels"]` and `[cluster.juwels]` are the same table."""
-    if keys := {key.replace("-", "_"): value for key, value in table.items() if not isinstance(value, dict)}:
+    keys = {key: value for key, value in table.items() if not isinstance(value, dict)}
+    if keys or not table:
         yield name, keys
     for key, value in table.items():
         if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Keys of TorchTitan and Titan-OELLM that are not ours. None of them is ever silently ignored.
+"""Settle the keys of TorchTitan and Titan-OELLM that are not ours. None of them is ever silently ignored.
 
 Such a key is inert at its upstream default. Any other value is translated, draws a warning where
 the run is still what was meant, or is refused.
@@ -6,152 +6,193 @@ the run is still what was meant, or is refused.
 
 from __future__ import annotations
 
-from dataclasses import replace
+import copy
 from typing import Any
 
+from oellm.config.foreign_keys import ALREADY_SO, ENTRY_KEYS, FOREIGN_KEYS, HARMLESS, LOADERS, REFUSED, optimizer_table
 from oellm.config.job import Job
-from oellm.config.key import Key, show
-from oellm.config.schema import KEYS, TITAN_KEYS
+from oellm.config.key import show
+from oellm.errors import UserError
 
-_TITAN_OELLM_DEFAULTS: dict[str, dict[str, Any]] = {
-    "job": {"continue_training": False},
-    "training": {"debug_moe_force_load_balance": False},
-    "parallelism": {"enable_compiled_autograd": False},
-    "compile": {"mode": "default"},
-    "data": {
-        "best_fit_buffer_size": 32,
-        "bfp_cache_dir": "",
-        "local_batch_size": 8,
-        "seq_len": 2048,
-    },
-    "lr_scheduler": {"lr_min_ratio": 0.0, "stable_decay_ratio": 0.0},
-    "validation": {"dataloader": "MMapDataset", "split_seed": 42},
-    "parameter_logging": {"log_gates": False},
-    "model": {"use_flex_attn": False, "tie_embedding": False, "qk_norm_scale_mode": "scalar"},
+# Titan-OELLM lays these over every flavor of qwen3_custom, unless the file has its own. Its dumps list them.
+QWEN3_DEFAULTS = {
+    "head_dim": 128,
+    "hidden_dim": 3072,
+    "enable_weight_tying": False,
+    "moe_enabled": False,
+    "moe_inter_dim": 768,
+    "norm_eps": 1e-6,
+    "depth_init": True,
 }
-_LOADERS = {
-    "MMapDataset": "concat",
-    "ChunkedMMapDataset": "concat",
-    "DeterministicPackedDataset": "concat",
-    "BestFitPackedDataset": "best_fit",
-}
-
-FOREIGN_KEYS = {
-    **{name: key for name, key in TITAN_KEYS.items() if name not in KEYS},
-    **{
-        f"{section}.{name}": Key(f"{section}.{name}", type(default).__name__, default)
-        for section, defaults in _TITAN_OELLM_DEFAULTS.items()
-        for name, default in defaults.items()
-    },
-    "data.dataloader": Key("data.dataloader", "str", "MMapDataset", choices=tuple(_LOADERS)),
-    "lr_scheduler.scheduler_type": Key("lr_scheduler.scheduler_type", "str", "wsd"),
-    "model.hf_assets_path": replace(TITAN_KEYS["model.hf_assets_path"], optional=True),
-}
-
-# Values that ask for what oellm does anyway.
-_ALREADY_SO: dict[str, tuple[Any, ...]] = {
-    "job.custom_config_module": (
-        "titan_oellm.configs.oellm_job_config",
-        "titan_oellm.configs.sci_job_config",
-    ),
-    "experimental.custom_import": ("titan_oellm.models",),
-    "training.dataset": ("oellm_dataset", "sci_dataset"),
-    "job.continue_training": (True,),
-    "lr_scheduler.scheduler_type": ("universal",),
-    "checkpoint.last_save_model_only": (False,),
-    "metrics.disable_color_printing": (True,),
-}
+_WIRING = ("job.custom_config_module", "experimental.custom_import", "model.custom_import")
 _RENAMED = {
     "model.hf_assets_path": "model.tokenizer_path",
-    "lr_scheduler.warmup_steps": "lr_scheduler.warm_steps",
-    "lr_scheduler.lr_min_ratio": "lr_scheduler.min_lr_factor",
+    "data.tokenizer_path": "model.tokenizer_path",
     "data.bfp_cache_dir": "data.cache_dir",
+    "training.compile": "compile.enable",
+    "checkpoint.enable_checkpoint": "checkpoint.enable",
 }
-# By the start of the key's name.
-_HARMLESS = {
-    "job.save_config_file": "every run writes config.toml",
-    "training.dataloader.": "the loader always reads ahead in a thread",
-    "data.best_fit_buffer_size": "best fit plans over the whole corpus",
-    "data.local_batch_size": "training.local_batch_size decides",
-    "data.seq_len": "training.seq_len decides",
-    "validation.dataloader": "validation.eval_mode decides how rows are filled",
-    "validation.seq_len": "training.seq_len decides",
-    "validation.split_seed": "the held-out documents are one fixed random sample",
-    "parameter_logging.log_gates": "gates are logged like every other parameter",
-    "checkpoint.initial_load_in_hf": "what checkpoint.initial_load_path holds is told from its files",
-    "checkpoint.export_dtype": "checkpoints keep float32 weights, and `oellm export --dtype` converts them",
-    "quantize.": "only the converter quantize.linear.float8 is supported",
-    "model.use_flex_attn": "model.attn_mask_type alone chooses the kernel",
-    "parallelism.disable_loss_parallel": "the fused loss always splits the vocabulary",
-    "activation_checkpoint.preserve_rng_state": "it is preserved wherever a model can draw random numbers",
-}
-_REMEDIES = {
-    "lr_scheduler.scheduler_type": 'Use "universal", and pick a curve with main_decay_type or cooldown_type.',
-    "lr_scheduler.decay_ratio": "Use lr_scheduler.cooldown_ratio.",
-    "lr_scheduler.decay_type": "Use lr_scheduler.main_decay_type or cooldown_type.",
-    "lr_scheduler.stable_decay_ratio": "Use lr_scheduler.main_decay_ratio.",
-    "parallelism.context_parallel_degree": "Context parallelism cannot be shown to be right yet. Remove the key.",
-    "checkpoint.load_step": "Branch from that step with checkpoint.initial_load_path and a new job.dump_folder.",
-    "checkpoint.enable_first_step_checkpoint": "Add 1 to checkpoint.extra_steps.",
-    "checkpoint.last_save_in_hf": "Run `oellm export` afterwards.",
-    "validation.dataset": "Run `oellm tokenize` and set validation.data_prefix.",
-    "validation.dataset_path": "Run `oellm tokenize` and set validation.data_prefix.",
-    "training.dataset": "Run `oellm tokenize` and set data.chunks_dir.",
-    "training.dataset_path": "Run `oellm tokenize` and set data.chunks_dir.",
-}
+_LR = "lr_scheduler."
+_WARM = ("warm_steps", "warm_ratio")
+_DECAY = ("main_decay_type", "cooldown_steps", "cooldown_ratio")
 
 
-def absorb(job: Job, name: str, value: Any) -> None:
-    """Settle a foreign key that the user wrote, once all of our own keys are in `job`."""
-    is_default = value == FOREIGN_KEYS[name].default
-    if name == "data.dataloader":
-        _choose_packing(job, value)
-    elif name == "model.tie_embedding":
-        _tie(job, value)
-    elif name == "model.use_flex_attn" and job["model.attn_mask_type"] == "block_causal":
-        return
-    elif name in _RENAMED:
-        _rename(job, name, value, is_default)
-    elif is_default or value in _ALREADY_SO.get(name, ()) or name == "job.config_file":
-        return
-    elif reason := next((why for start, why in _HARMLESS.items() if name.startswith(start)), None):
-        job.warn(name, f"has no effect: {reason}.")
-    else:
-        remedy = _REMEDIES.get(name, "Remove the key.")
-        raise job.error(name, f"= {show(value)} is not supported. {remedy}")
+def absorb(job: Job, foreign: dict[str, Any]) -> None:
+    """`foreign` has what the user wrote of these keys. All of our own are in `job` already."""
+    wiring = [name for name in _WIRING if foreign.get(name, "").split(".")[0] == "titan_oellm"]
+    job.is_titan_oellms = bool(wiring)
+    if wiring:
+        _drop_idle_defaults(job)
+    _drop_entry_keys(job)
+    for table in sorted({table for name in foreign if (table := optimizer_table(name))}):
+        job.warn(table, f"has no effect on {job['optimizer.name']}.")
+    # A dump names the file that it was made from.
+    left = {n: value for n, value in foreign.items() if n in FOREIGN_KEYS and n not in (*wiring, "job.config_file")}
+
+    if "data.dataloader" in left or wiring:
+        _choose_loader(job, left.pop("data.dataloader", FOREIGN_KEYS["data.dataloader"].default))
+    if "model.tie_embedding" in left:
+        _tie(job, left.pop("model.tie_embedding"))
+    if job["model.attn_mask_type"] == "block_causal" and left.get("model.use_flex_attn"):
+        del left["model.use_flex_attn"]
+    if left.pop("job.continue_training", False) and not job["checkpoint.enable"]:
+        job.warn("job.continue_training", "has no effect: a run always resumes, and checkpoint.enable makes it save.")
+    left = {name: value for name, value in left.items() if not _is_inert(job, name, value)}
+    _translate_schedule(job, left)
+    for name in [name for name in _RENAMED if name in left]:
+        ours = _RENAMED[name]
+        _read_as(job, name, {ours: left.pop(name)}, rivals=[ours] if job.wrote(ours) and job[ours] != "" else [])
+    _report(job, left)
 
 
-def _choose_packing(job: Job, loader: str) -> None:
-    if not job.wrote("data.packing"):
-        job["data.packing"] = _LOADERS[loader]
-    elif job["data.packing"] != _LOADERS[loader] and loader != "MMapDataset":
-        raise job.error("data.dataloader", f"= {show(loader)} contradicts data.packing. Keep one of them.")
+def _is_inert(job: Job, name: str, value: Any) -> bool:
+    # A dump lists every key, so a default beside our own key says nothing. Alone, `warmup_steps = 200` does.
+    if name == f"{_LR}warmup_steps" and not any(job.wrote(_LR + key) for key in (*_WARM, "warmdown_steps")):
+        return False
+    return value == FOREIGN_KEYS[name].default or value in ALREADY_SO.get(name, ())
+
+
+def _report(job: Job, left: dict[str, Any]) -> None:
+    """All refusals at once, a line each, so that one round of edits is enough."""
+    refusals = []
+    for name, value in left.items():
+        reason = next((why for start, why in HARMLESS.items() if name.startswith(start)), None)
+        if reason and name not in REFUSED:
+            job.warn(name, f"has no effect: {reason}.")
+        else:
+            remedy = REFUSED.get(name, "Remove the key.")
+            refusals.append(str(job.error(name, f"= {show(value)} is not supported. {remedy}")))
+    if refusals:
+        raise UserError("\n".join(refusals))
+
+
+def _drop_idle_defaults(job: Job) -> None:
+    """Keys of ours that Titan-OELLM's dumps list at their defaults even where they do not apply."""
+    idle: dict[str, Any] = {}
+    if job["model.name"] == "gpt_plus":
+        idle |= {f"model.{name}": default for name, default in QWEN3_DEFAULTS.items()}
+    elif job["model.moe_enabled"]:
+        idle["model.hidden_dim"] = QWEN3_DEFAULTS["hidden_dim"]
+    if not any(
+        value for name, value in job.section("benchmarks").items() if name.endswith(("tasks", "path", "choice"))
+    ):
+        idle["benchmarks.batch_size"] = 8
+    for name, default in idle.items():
+        if job[name] == default and not job.is_flag(name):
+            job[name] = job.keys[name].default
+            job.origins.pop(name, None)
+
+
+def _drop_entry_keys(job: Job) -> None:
+    for number, entry in enumerate(job["validation.datasets"], 1):
+        for key in ENTRY_KEYS:
+            if entry.pop(key.name, key.default) != key.default:
+                job.warn("validation.datasets", f"entry {number}: {key.name} has no effect: eval_mode fills the rows.")
+
+
+def _choose_loader(job: Job, loader: str) -> None:
+    old, ours = "data.dataloader", "data.packing"
+    if not job.wrote(ours) or _beats(job, old, ours):
+        job[ours] = LOADERS[loader]
+    elif job[ours] != LOADERS[loader] and loader != "MMapDataset" and not _beats(job, ours, old):
+        raise job.error(old, f"= {show(loader)} contradicts {ours}. Keep one of them.")
     # Titan-OELLM's launcher sets both paths, and the loader's name picks the one that is read.
-    if job["data.chunks_dir"] and job["data.data_prefix"]:
-        job["data.chunks_dir" if loader == "MMapDataset" else "data.data_prefix"] = []
+    paths = ["data.data_prefix", "data.chunks_dir"]
+    read, unread = paths if loader == "MMapDataset" else reversed(paths)
+    if job[read] and job[unread]:
+        if _beats(job, unread, read) or not job.wrote(old):
+            job.warn(unread, f"has no effect: {old} = {show(loader)} reads {read}. Keep one of the two.")
+        job[unread] = []
 
 
 def _tie(job: Job, tied: bool) -> None:
     """Titan-OELLM has this key for gpt_plus, and ours for qwen3_custom. Its dumps list both."""
-    if job["model.name"] == "gpt_plus" and not job["model.enable_weight_tying"]:
-        job["model.enable_weight_tying"] = tied
-    elif tied and job["model.name"] != "gpt_plus":
-        raise job.error("model.tie_embedding", "is a key of gpt_plus. Use model.enable_weight_tying.")
+    old, ours = "model.tie_embedding", "model.enable_weight_tying"
+    if job["model.name"] != "gpt_plus":
+        if tied and not job[ours]:
+            raise job.error(old, f"is a key of gpt_plus. Use {ours}.")
+    elif _beats(job, old, ours) or not (job[ours] or _beats(job, ours, old)):
+        job[ours] = tied
 
 
-def _rename(job: Job, name: str, value: Any, is_default: bool) -> None:
-    ours = _RENAMED[name]
-    is_warm_up = name == "lr_scheduler.warmup_steps"
-    rivals = [ours, "lr_scheduler.warm_ratio"] if is_warm_up else [ours]
-    # A dump lists every key, so a default beside our own key says nothing. Alone, `warmup_steps = 200` does.
-    if is_default and not (is_warm_up and not any(map(job.wrote, rivals))):
-        return
+def _translate_schedule(job: Job, left: dict[str, Any]) -> None:
+    """Takes the older schedulers' keys out of `left`. They shape only a phase that our own keys leave open."""
+    old = {name.removeprefix(_LR): value for name, value in left.items() if name.startswith(_LR)}
+    own = job.section("lr_scheduler")
+    is_set = {name for name, value in own.items() if value != job.keys[_LR + name].default}
+
+    def read(name: str, rivals: tuple[str, ...], **ours: Any) -> None:
+        if _LR + name in left:
+            del left[_LR + name]
+            values = {_LR + key: value for key, value in ours.items()}
+            if _read_as(job, _LR + name, values, [_LR + rival for rival in rivals if rival in is_set]):
+                is_set.update(ours)
+                settings = ", ".join(f"{key} = {show(value)}" for key, value in values.items())
+                job.warn(_LR + name, f"is read as {settings}. `oellm schedule` shows the resulting curve.")
+
+    read("warmdown_steps", _WARM, warm_steps=old.get("warmdown_steps"), warm_direction="down")
+    read("warmdown_ratio", ("warm_start_ratio",), warm_start_ratio=old.get("warmdown_ratio"))
+    read("warmdown_decay_type", ("warm_type",), warm_type=old.get("warmdown_decay_type"))
+    read("warmup_steps", _WARM, warm_steps=old.get("warmup_steps"))
+    read("lr_min_ratio", ("min_lr_factor",), min_lr_factor=old.get("lr_min_ratio"))
+
+    # TorchTitan decays to the floor: over the last `decay_ratio` of the steps, or else over all after the warm-up.
+    to_floor = {} if job.wrote(f"{_LR}main_decay_ratio") else {"main_decay_ratio": 0.0}
+    if old.get("scheduler_type") == "cosine":
+        read("scheduler_type", _DECAY, main_decay_type="cosine", **to_floor)
+    curve = old.get("decay_type", "linear")
+    read("decay_ratio", _DECAY, cooldown_ratio=old.get("decay_ratio"))
+    if "decay_ratio" in old and job[f"{_LR}cooldown_ratio"] == old["decay_ratio"] and "cooldown_type" not in is_set:
+        job[f"{_LR}cooldown_type"] = curve
+        left.pop(f"{_LR}decay_type", None)
+    read("decay_type", _DECAY, main_decay_type=curve, **to_floor)
+    if curve == "sqrt":
+        job.warn(
+            f"{_LR}decay_type", '= "sqrt" falls as 1 - √p in TorchTitan, and the curve of that name here as √(1 - p).'
+        )
+    # These two cannot be translated, and are refused unless our keys say how the rate falls.
+    for name in ("scheduler_type", "stable_decay_ratio"):
+        if _LR + name in left and (rival := next((rival for rival in _DECAY if rival in is_set), None)):
+            del left[_LR + name]
+            job.warn(_LR + name, f"has no effect beside {_LR}{rival}.")
+
+
+def _read_as(job: Job, name: str, ours: dict[str, Any], rivals: list[str]) -> bool:
+    """Whether the older key took effect. It yields to `rivals`, our keys that are set, unless it alone is a flag."""
     for rival in rivals:
-        if job[rival] and job[rival] != value:
-            raise job.error(name, f"= {show(value)} contradicts {rival} = {show(job[rival])}. Remove it.")
+        if not _beats(job, name, rival):
+            if job[rival] != ours.get(rival) and not _beats(job, rival, name):
+                job.warn(name, f"has no effect beside {rival} = {show(job[rival])}.")
+            return False
+    for rival in rivals:
+        job[rival] = copy.deepcopy(job.keys[rival].default)
     try:
-        job[ours] = KEYS[ours].convert(value)
+        job.values.update({key: job.keys[key].convert(value) for key, value in ours.items()})
     except ValueError as error:
         raise job.error(name, str(error)) from None
-    if name.startswith("lr_scheduler."):
-        job.warn(name, f"is read as {ours}. `oellm schedule` shows the resulting curve.")
+    return True
+
+
+def _beats(job: Job, name: str, other: str) -> bool:
+    """A flag beats the file, under whichever name."""
+    return job.is_flag(name) and not job.is_flag(other)

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import copy
 import functools
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from oellm.config.key import NONE, Key
+from oellm.config.placeholders import require_filled_in, require_plain_path
 from oellm.config.schema import KEYS
+from oellm.config.toml_lines import Lines
 from oellm.errors import UserError
 from oellm.files import FORMAT_VERSION
+
+COMMAND_LINE = "command line"
 
 
 class Job:
@@ -21,6 +27,8 @@ class Job:
         self.keys = dict(KEYS)  # A plug-in adds its own. Until then, `values` holds them unchecked.
         self.values: dict[str, Any] = {name: copy.deepcopy(key.default) for name, key in KEYS.items()}
         self.origins: dict[str, str] = {}  # Only the keys that the user wrote.
+        self.lines = Lines()
+        self.is_titan_oellms = False  # It has that project's wiring lines.
         self.warnings: list[str] = []
 
     def __getitem__(self, name: str) -> Any:
@@ -32,6 +40,9 @@ class Job:
 
     def wrote(self, name: str) -> bool:
         return name in self.origins
+
+    def is_flag(self, name: str) -> bool:
+        return self.origins.get(name) == COMMAND_LINE
 
     def section(self, section: str) -> dict[str, Any]:
         prefix = f"{section}."
@@ -46,20 +57,36 @@ class Job:
             raise self.error(key.name, str(error)) from None
         self.keys[key.name] = key
 
+    def require_filled_in(self) -> None:
+        """Refuse what is left of a template. Not on loading, because a launcher may still replace it."""
+        for name, key in self.keys.items():
+            if not name.startswith(("job.description", "plugin.", *self._idle_sections())):
+                try:
+                    for text, is_path in _texts(key, self[name]):
+                        require_filled_in(text)
+                        if is_path:
+                            require_plain_path(text)
+                except ValueError as error:
+                    raise self.error(name, str(error)) from None
+
+    def _idle_sections(self) -> list[str]:
+        return [f"{section}." for section in ("validation", "benchmarks") if not self[f"{section}.enable"]]
+
     def make_paths_absolute(self) -> None:
         """The tokenizer is left alone: it may be a name on the hub."""
         for name, key in self.keys.items():
             if key.path and self[name] and name != "model.tokenizer_path":
                 is_one = isinstance(self[name], str)
-                paths = [str(Path(path).expanduser().absolute()) for path in ([self[name]] if is_one else self[name])]
+                paths = [str(_absolute(path)) for path in ([self[name]] if is_one else self[name])]
                 self[name] = paths[0] if is_one else paths
 
     def paths(self) -> list[Path]:
         """Every file or folder that the job reads or writes. A prefix of token files gives its folder."""
         from oellm.weights.hub import folder_to_bind
 
-        idle = tuple(f"{section}." for section in ("validation", "benchmarks") if not self[f"{section}.enable"])
-        apart = ("model.tokenizer_path", "checkpoint.initial_load_path", *idle)  # The first two may be hub names.
+        self.require_filled_in()
+        # The first two may be hub names.
+        apart = ("model.tokenizer_path", "checkpoint.initial_load_path", *self._idle_sections())
         values = [self[name] for name, key in self.keys.items() if key.path and not name.startswith(apart)]
         values.append(self["checkpoint.initial_load_path"] and folder_to_bind(self["checkpoint.initial_load_path"]))
         values += [source["path"] for source in self["data.sources"]]
@@ -69,11 +96,12 @@ class Job:
         if Path(self["metrics.save_tb_folder"]).is_absolute():  # Otherwise it lies in the run folder.
             values.append(self["metrics.save_tb_folder"])
         names = [name for value in values if value for name in ([value] if isinstance(value, str) else value)]
-        paths = [Path(name).expanduser().absolute() for name in names]
+        paths = [_absolute(name) for name in names]
         return list(dict.fromkeys(path.parent if Path(f"{path}.idx").exists() else path for path in paths))
 
     def error(self, name: str, problem: str) -> UserError:
-        return UserError(self._about(name, problem))
+        is_in_file = name in self.lines.numbers and not self.is_flag(name)
+        return UserError(self._about(name, problem) + (self.lines.of(name) if is_in_file else ""))
 
     def warn(self, name: str, problem: str) -> None:
         self.warnings.append(self._about(name, problem))
@@ -97,6 +125,19 @@ class Job:
             if value is not None or self.keys[name].default is not None
         }
         return tomli_w.dumps({"format_version": FORMAT_VERSION, **_nested(values)})
+
+
+def _absolute(path: str) -> Path:
+    return Path(os.path.expanduser(path)).absolute()  # Path's own method raises for an unknown user.
+
+
+def _texts(key: Key, value: Any) -> Iterator[tuple[str, bool]]:
+    """Each text in a value, and whether it is a path."""
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, str):
+            yield item, key.path
+        for column in key.columns:
+            yield from _texts(column, item.get(column.name))
 
 
 def _nested(values: dict[str, Any]) -> dict[str, Any]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
 from oellm.errors import suggestion
 
 NONE = "None"  # TOML has no null, so this word clears an optional key in a file and in a flag alike.
+_LARGEST = 2**63
 _TRUTH = {"true": True, "false": False}
 _WANTED = {
     "bool": "true or false",
@@ -25,6 +27,15 @@ _WANTED = {
     "list[list[str]]": "a list of lists of strings",
     "tables": "an array of tables, each headed by the key in double brackets",
 }
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # The second kind stands for bytes of an argument that are not UTF-8.
+
+
+class EntryError(ValueError):
+    """A mistake in an array of tables. `place` is the table's number from 1, and then its key."""
+
+    def __init__(self, place: str, problem: str) -> None:
+        super().__init__(problem)
+        self.place = place
 
 
 def show(value: Any) -> str:
@@ -48,6 +59,7 @@ class Key:
     below: float | None = None
     path: bool = False  # It names files or folders.
     columns: tuple[Key, ...] = ()  # The keys of each table, for the kind "tables".
+    refused: dict[str, str] = field(default_factory=dict, compare=False)  # Another project's choices, with remedies.
 
     def convert(self, value: Any) -> Any:
         if self.optional and value in (None, NONE):
@@ -55,9 +67,11 @@ class Key:
         try:
             converted = _as_kind(self.kind, value)
         except TypeError:
-            raise ValueError(f"must be {_WANTED[self.kind]}, not {show(value)}.") from None
+            raise ValueError(f"must be {_WANTED[self.kind]}, not {show(value):.200}.{self._advice(value)}") from None
         if self.columns:
             return [self._convert_table(number, table) for number, table in enumerate(converted, 1)]
+        if self.refused and converted in self.refused:
+            raise ValueError(f"= {show(value)} is not supported. {self.refused[converted]}")
         if self.choices and converted not in self.choices:
             allowed = ", ".join(self.choices)
             raise ValueError(f"must be one of {allowed}, not {show(value)}.{suggestion(value, self.choices)}")
@@ -80,6 +94,13 @@ class Key:
             return self.convert(_TRUTH.get(text.lower(), text))
         return self.convert(_number(text) if self.kind in ("int", "float") else text)
 
+    def _advice(self, value: Any) -> str:
+        if self.kind == "str" and type(value) in (int, float):
+            return " Put it in quotes."
+        if self.kind in ("int", "float") and type(value) in (int, float) and abs(value) >= _LARGEST:
+            return " It is too large."
+        return ""
+
     def _check_range(self, value: float) -> None:
         if self.minimum is not None and value < self.minimum:
             raise ValueError(f"must be at least {self.minimum}, not {value}.")
@@ -92,18 +113,22 @@ class Key:
 
     def _convert_table(self, number: int, table: dict[str, Any]) -> dict[str, Any]:
         columns = {column.name: column for column in self.columns}
-        for name in table.keys() - columns.keys():
-            raise ValueError(f"entry {number} has the unknown key {name}. Its keys are {', '.join(columns)}.")
         converted = {}
+        for spelling, value in table.items():
+            name = spelling.replace("-", "_")
+            place, entry = f"{number}.{name}", f"entry {number}"
+            if name not in columns:
+                raise EntryError(place, f"{entry} has the unknown key {name}. Its keys are {', '.join(columns)}.")
+            if name in converted:
+                raise EntryError(place, f"{entry}: {name} is set twice, in two spellings. Remove one.")
+            try:
+                converted[name] = columns[name].convert(value)
+            except ValueError as error:
+                raise EntryError(place, f"{entry}: {name} {error}") from None
         for name, column in columns.items():
-            if name in table:
-                try:
-                    converted[name] = column.convert(table[name])
-                except ValueError as error:
-                    raise ValueError(f"entry {number}: {name} {error}") from None
-            elif not column.optional:
-                raise ValueError(f"entry {number} needs the key {name}.")
-        return {name: value for name, value in converted.items() if value is not None}
+            if name not in converted and not column.optional:
+                raise EntryError(str(number), f"entry {number} needs the key {name}.")
+        return {name: converted[name] for name in columns if converted.get(name) is not None}
 
 
 def _number(text: str) -> int | float | str:
@@ -116,14 +141,14 @@ def _number(text: str) -> int | float | str:
 
 
 def _as_kind(kind: str, value: Any) -> Any:
-    is_number = type(value) in (int, float) and abs(value) < 2**63 and math.isfinite(value)
+    is_number = type(value) in (int, float) and abs(value) < _LARGEST and math.isfinite(value)
     if kind == "int" and is_number and value == int(value):  # 1e4 is a float to TOML and a count to people.
         return int(value)
     if kind == "float" and is_number:
         return float(value)
     if (kind == "bool" and isinstance(value, bool)) or (kind == "table" and isinstance(value, dict)):
         return value
-    if kind == "str" and isinstance(value, str) and "\0" not in value:
+    if kind == "str" and isinstance(value, str) and not _NOT_TEXT.search(value):
         return value
     if kind in ("paths", "patterns"):
         paths = _as_kind("list[str]", [value] if isinstance(value, str) else value)

@@ -60,7 +60,7 @@ _KEYS = (
     _titan("model.tokenizer_path", "A tokenizer folder, or a hub name that is already in the cache.", path=True),
     _unset("model.vocab_size", "int", "Unset: the tokenizer's.", minimum=1),
     _unset("model.dim", "int", "Width of the residual stream.", minimum=1),
-    _unset("model.n_layers", "int", "Transformer blocks.", minimum=1),
+    _unset("model.n_layers", "int", "Transformer blocks.", minimum=1, maximum=10_000),
     _unset("model.n_heads", "int", "Query heads.", minimum=1),
     _unset("model.n_kv_heads", "int", "Key and value heads.", minimum=1),
     _unset("model.head_dim", "int", "Width of a head.", minimum=2),

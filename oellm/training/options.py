@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from oellm.config.job import Job
 from oellm.config.key import show
 from oellm.config.schema import FLOAT8
@@ -12,7 +14,7 @@ def check_options(job: Job, shape: Shape) -> None:
     for component in set(job["compile.components"]) - {"model", "loss"}:
         raise job.error("compile.components", f"may hold model and loss, not {show(component)}.")
     option = job["activation_checkpoint.selective_ac_option"]
-    if option != "op" and not (option.isascii() and option.isdigit() and int(option) > 0):
+    if option not in (None, "op") and not re.fullmatch("[1-9][0-9]{0,8}", option):
         raise job.error(
             "activation_checkpoint.selective_ac_option", f'must be "op" or a count such as "2", not {show(option)}.'
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,6 +26,7 @@ from oellm.training.parallelism import Degrees, check_split, resolve_degrees
 from oellm.training.plugin_file import Plugin, check_plugin, read_plugin
 from oellm.training.run_folder import RunFolder
 from oellm.training.schedule import Schedule, build_schedule, settle_steps
+from oellm.training.titan_oellm import warn_of_other_shape
 from oellm.training.watching import check_watching
 from oellm.weights import initial
 from oellm.weights.stored import StoredModel
@@ -53,6 +55,15 @@ class Plan:
         return self.degrees.ranks
 
     @property
+    def model_title(self) -> str:
+        """The architecture and its flavor, or the model that gave its shape in place of a flavor."""
+        name, origin = self.job["model.name"], self.start.parent
+        if not origin or "model" not in origin:
+            return f"{name} {self.job['model.flavor']}"
+        on_hub = re.search(r"/models--([^/]+)/snapshots/", origin["path"])
+        return f"{name} from {on_hub[1].replace('--', '/') if on_hub else origin['path']}"
+
+    @property
     def parameters(self) -> int:
         return count(self.weights)
 
@@ -79,11 +90,14 @@ def make_plan(job: Job, ranks: int | None = None) -> Plan:
 
     Only a plug-in brings in torch, and only where it is installed.
     """
+    job.require_filled_in()
     run = RunFolder(job["job.dump_folder"])
     initial.settle_hub_name(job, run)
     job.make_paths_absolute()
     if obstacle := "it is empty" if not job["job.dump_folder"] else run.obstacle():
-        raise job.error("job.dump_folder", f"cannot hold the run: {obstacle}. Choose another folder.")
+        weights_too = f", and name this one in {starts.LOAD_PATH} to start from its weights"
+        remedy = f"Choose another folder{weights_too if job.is_titan_oellms and run.checkpoints.is_dir() else ''}."
+        raise job.error("job.dump_folder", f"cannot hold the run: {obstacle}. {remedy}")
     resumes = starts.find_resume(run)
     imported = None if resumes else initial.find_import(job)
     parent = None if imported else starts.find_parent(job, resumes)
@@ -100,6 +114,8 @@ def make_plan(job: Job, ranks: int | None = None) -> Plan:
 
     tokenizer = _find_tokenizer(job)
     shape = resolve_shape(job, tokenizer.vocab_size)
+    if job.is_titan_oellms and not start.parent:
+        warn_of_other_shape(job, shape)
     check_options(job, shape)
     check_split(job, shape, degrees)
     plugin = read_plugin(job)

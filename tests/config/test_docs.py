@@ -4,12 +4,15 @@ import runpy
 import pytest
 import tomli
 
-from oellm.config.foreign import FOREIGN_KEYS
+from oellm.config.foreign_keys import FOREIGN_KEYS
 from oellm.config.load import load_job
 from oellm.config.schema import KEYS
 from tests.support.commands import ROOT
 
-PAGES = [ROOT / "docs" / f"{name}.md" for name in ("job-file", "training", "models", "extending", "evaluation")]
+PAGES = [
+    ROOT / "docs" / f"{name}.md"
+    for name in ("job-file", "titan-oellm", "training", "models", "extending", "evaluation")
+]
 
 
 def test_the_generated_tables_are_current():

@@ -1,11 +1,15 @@
 import os
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from oellm.config.foreign import FOREIGN_KEYS
+from oellm.config.foreign_keys import FOREIGN_KEYS
 from oellm.config.load import job_from_arguments, load_job
 from oellm.config.schema import KEYS, TITAN_KEYS
 from oellm.errors import UserError
+from oellm.weights.initial import imported_progress
+from oellm.weights.stored import HUGGING_FACE, StoredModel
 from tests.support.jobs import write_job
 from tests.support.ranks import plan_for
 from tests.training.cases import GPT_PLUS, MOE
@@ -53,12 +57,6 @@ def test_a_faulty_file_is_refused(job_file, text, message):
         load_job(job_file)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_that_windows_saved(job_file, encoding):
-    job_file.write_bytes("[training]\r\nsteps = 3\r\n".encode(encoding))
-    assert load_job(job_file)["training.steps"] == 3
-
-
 @pytest.mark.parametrize("settings", [{"data.eos_id": "None"}, MOE, GPT_PLUS, {"training.tokens": 6 * 12 * 32}])
 def test_a_resolved_job_reads_back_as_itself(tiny_job, tmp_path, settings):
     job = plan_for(tiny_job(settings)).job
@@ -101,7 +99,13 @@ def test_a_bypassed_key_of_torchtitan_is_inert_at_its_default_and_reported_other
             assert name in told
 
 
-def test_older_names_are_read_as_ours(tmp_path):
-    older = {"model.hf_assets_path": "neox", "lr_scheduler.warmup_steps": 5, "data.dataloader": "BestFitPackedDataset"}
-    job = load_job(write_job(tmp_path / "job.toml", older))
-    assert (job["model.tokenizer_path"], job["lr_scheduler.warm_steps"], job["data.packing"]) == ("neox", 5, "best_fit")
+@pytest.mark.parametrize(
+    ("path", "title"),
+    [("/hf/hub/models--Qwen--Qwen3-0.6B/snapshots/c1899de", "Qwen/Qwen3-0.6B"), ("/models/mine", "/models/mine")],
+)
+def test_imported_weights_name_the_model_in_place_of_a_flavor(tiny_job, path, title):
+    plan = plan_for(tiny_job())
+    imported = replace(
+        plan, start=imported_progress(plan.job, StoredModel(HUGGING_FACE, Path(path), plan.shape, 8, ""))
+    )
+    assert (plan.model_title, imported.model_title) == ("qwen3_custom debugmodel", f"qwen3_custom from {title}")

@@ -1,0 +1,64 @@
+"""A command line's job file and its `--section.key=value` flags, in all of TorchTitan's spellings."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from oellm.config.job import COMMAND_LINE
+from oellm.config.key import NONE, Key
+from oellm.config.known_keys import ALL_KEYS, find_key
+from oellm.errors import UserError
+
+_COUNTS = re.compile(r"[0-9][0-9,._eE+]*")
+
+
+def split_arguments(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
+    """The job file, and the flags' values by key. Of two flags for one key, the later counts."""
+    paths: list[str] = []
+    flags: dict[str, Any] = {}
+    waiting = deque(arguments)
+    while waiting:
+        argument = waiting.popleft()
+        if not argument.startswith("--"):
+            paths.append(argument)
+        elif argument != "--":
+            flags.update([_read_flag(argument[2:], waiting)])
+    if named := flags.pop("job.config_file", None):
+        paths.append(named)
+    if len(paths) != 1:
+        found = f"got {', '.join(paths)}" if paths else "got none"
+        raise UserError(f"Give one job file, and overrides as --section.key=value; {found}.")
+    return paths[0], flags
+
+
+def _read_flag(flag: str, waiting: deque[str]) -> tuple[str, Any]:
+    name, equals, text = flag.partition("=")
+    name = name.replace("-", "_")
+    affirmed = name.replace(".no_", ".")
+    if not equals and affirmed != name and affirmed in ALL_KEYS and ALL_KEYS[affirmed].kind == "bool":
+        return affirmed, False
+    key = find_key(name, COMMAND_LINE)
+    try:
+        return name, key.parse(_take_words(key, [text] if equals else [], waiting))
+    except ValueError as error:
+        raise UserError(f"{COMMAND_LINE}: {name} {error}") from None
+
+
+def _take_words(key: Key, words: list[str], waiting: deque[str]) -> list[str]:
+    """Move the arguments that are this flag's value from `waiting` to `words`."""
+    if key.kind == "list[int]":
+        while waiting and _COUNTS.fullmatch(waiting[0]):
+            words.append(waiting.popleft())
+    elif key.kind == "bool" and not words:
+        has_value = waiting and (waiting[0].lower() in ("true", "false") or waiting[0] == NONE)
+        words.append(waiting.popleft() if has_value else "true")
+    elif not words and waiting and not waiting[0].startswith("--"):
+        words.append(waiting.popleft())
+    if not words and key.kind == "any":
+        words.append("true")
+    if not words:
+        raise ValueError(f"needs a value, as in --{key.name}=VALUE.")
+    return words

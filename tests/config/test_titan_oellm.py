@@ -1,0 +1,411 @@
+"""Titan-OELLM's job files, dumps and command lines."""
+
+import json
+import math
+import re
+
+import pytest
+from click.testing import CliRunner
+
+from oellm.cli import check
+from oellm.config.foreign_keys import FOREIGN_KEYS
+from oellm.config.load import job_from_arguments, load_job
+from oellm.config.schema import TITAN_KEYS
+from oellm.errors import UserError
+from oellm.models.flavors import resolve_shape
+from oellm.training.schedule import build_schedule
+from oellm.training.titan_oellm import warn_of_other_shape
+from tests.support.jobs import losses, metrics, write_job
+from tests.support.ranks import plan_for, train
+from tests.support.token_files import write_pair
+
+WIRING = {
+    "job.custom_config_module": "titan_oellm.configs.oellm_job_config",
+    "experimental.custom_import": "titan_oellm.models",
+    "training.dataset": "oellm_dataset",
+}
+# Every key that Titan-OELLM adds, at its default, as its dumps have them.
+DUMP = """
+[job]
+config_file = "/opt/titan-oellm/user/configs/old.toml"
+custom_config_module = "titan_oellm.configs.sci_job_config"
+continue_training = false
+[training]
+dataset = "sci_dataset"
+debug_moe_force_load_balance = false
+[parallelism]
+enable_compiled_autograd = false
+[checkpoint]
+extra_steps = []
+initial_step = -1
+[data]
+dataloader = "MMapDataset"
+data_prefix = [""]
+chunks_dir = [""]
+min_doc_len = 10
+seed = 42
+eos_id = -1
+mask_eot_loss = false
+best_fit_buffer_size = 32
+bfp_cache_dir = ""
+local_batch_size = 8
+seq_len = 2048
+[validation]
+enable = false
+freq = 100
+steps = -1
+local_batch_size = -1
+data_prefix = ""
+dataloader = "MMapDataset"
+max_eval_samples = -1
+data_source = "offline"
+split_samples = 0
+split_seed = 42
+eval_mode = "concatenated"
+datasets = []
+[benchmarks]
+enable = true
+wikitext2_path = ""
+wikitext103_path = ""
+lambada_path = ""
+batch_size = 8
+[parameter_logging]
+enabled = false
+log_interval = 100
+log_parameters = true
+log_gradients = true
+log_optimizer_states = true
+include_patterns = []
+exclude_patterns = []
+log_gates = false
+[sci_tokenizer]
+default_add_bos = true
+default_add_eos = false
+override_hf_bos_behavior = false
+override_hf_eos_behavior = false
+[lr_scheduler]
+warmup_steps = 200
+decay_type = "linear"
+scheduler_type = "wsd"
+warm_steps = 0
+warm_ratio = 0.0
+warm_direction = "up"
+warm_type = "linear"
+warm_start_ratio = 2.0
+main_decay_type = "const"
+main_decay_ratio = 0.2
+cooldown_steps = 0
+cooldown_ratio = 0.0
+cooldown_type = "cosine"
+stable_decay_ratio = 0.0
+use_ou_process = false
+ou_theta = 0.008
+ou_sigma = 0.1
+ou_max_change = 0.05
+ema_alpha = 0.99
+ou_seed = 1
+ou_decay_type = "const"
+ou_min_ratio = 0.2
+[model]
+hf_assets_path = "./tests/assets/tokenizer"
+tokenizer_path = ""
+vocab_size = 50432
+head_dim = 128
+hidden_dim = 3072
+enable_weight_tying = false
+moe_enabled = false
+moe_inter_dim = 768
+norm_eps = 1e-6
+depth_init = true
+use_flex_attn = false
+attn_mask_type = "causal"
+qk_norm_type = "QKNormPlus"
+mlp_layers = 2
+mlp_activation = "swiglu"
+tie_embedding = false
+rope_scaling_factor = 8
+rope_low_freq_factor = 1
+rope_high_freq_factor = 4
+rope_original_max_position_embeddings = 8192
+attn_gate_type = "none"
+attn_gate_input = "x"
+attn_gate_activation = "sigmoid"
+attn_gate_lowrank_dim = 64
+attn_gate_bias = true
+qk_norm_scale_mode = "scalar"
+fp8_activations = false
+attn_type = ""
+sliding_window = 4096
+eos_id = 100257
+rope_old_context_len = 8192
+rope_beta_fast = 32
+rope_beta_slow = 1
+use_liger_kernels = false
+[experimental]
+custom_import = "titan_oellm.models"
+"""
+# Old keys, and our keys' values that follow from them.
+TRANSLATED = [
+    ({"model.hf_assets_path": "neox"}, {"model.tokenizer_path": "neox"}),
+    ({"model.hf_assets_path": "old", "model.tokenizer_path": "neox"}, {"model.tokenizer_path": "neox"}),
+    ({"model.hf_assets_path": "neox", "model.tokenizer_path": ""}, {"model.tokenizer_path": "neox"}),
+    ({"data.tokenizer_path": "neox"}, {"model.tokenizer_path": "neox"}),
+    ({"data.bfp_cache_dir": "plans"}, {"data.cache_dir": "plans"}),
+    ({"training.compile": False}, {"compile.enable": False}),
+    ({"checkpoint.enable_checkpoint": False}, {"checkpoint.enable": False}),
+    ({"model.name": "gpt_plus", "model.tie_embedding": True}, {"model.enable_weight_tying": True}),
+    ({"data.dataloader": "BestFitPackedDataset"}, {"data.packing": "best_fit"}),
+    ({"data.data_prefix": "a", "data.chunks_dir": "b"}, {"data.data_prefix": ["a"], "data.chunks_dir": []}),
+    (
+        {"data.dataloader": "ChunkedMMapDataset", "data.data_prefix": "a", "data.chunks_dir": "b"},
+        {"data.data_prefix": [], "data.chunks_dir": ["b"], "data.packing": "concat"},
+    ),
+    (
+        {"validation.datasets": [{"name": "a", "dataloader": "BestFitPackedDataset", "best_fit_buffer_size": 500}]},
+        {"validation.datasets": [{"name": "a"}]},
+    ),
+]
+# Keys of [lr_scheduler], and the rates of five steps at a peak of 1.
+SCHEDULES = [
+    ({"warmup_steps": 3}, [0, 0.5, 1, 1, 1]),
+    ({"warmup_steps": 3, "warm_steps": 2}, [0, 1, 1, 1, 1]),
+    ({"warmup_steps": 3, "lr_min_ratio": 0.5}, [0.5, 0.75, 1, 1, 1]),
+    ({"warmdown_steps": 3, "warmdown_ratio": 5.0, "warmdown_decay_type": "exp"}, [5, 2, 1, 1, 1]),
+    ({"decay_ratio": 0.8}, [1, 1, 2 / 3, 1 / 3, 0]),
+    ({"decay_ratio": 0.8, "decay_type": "cosine"}, [1, 1, 0.75, 0.25, 0]),
+    ({"decay_ratio": 0.8, "decay_type": "cosine", "cooldown_steps": 2}, [1, 1, 1, 1, 0]),
+    ({"decay_type": "cosine", "warm_steps": 1}, [0, 1, 0.75, 0.25, 0]),
+    ({"scheduler_type": "cosine", "warm_steps": 1}, [0, 1, 0.75, 0.25, 0]),
+    ({"scheduler_type": "wdd", "stable_decay_ratio": 0.5, "main_decay_type": "linear"}, [1, 0.8, 0.6, 0.4, 0.2]),
+]
+# An old key, a value that has no effect, and what the warning must point to.
+WARNED = [
+    ("training.dataset_path", "c4", "data.chunks_dir"),
+    ("training.dataloader.num_workers", 4, "reads ahead"),
+    ("validation.dataset", "sci_dataset", "validation.data_prefix"),
+    ("validation.seq_len", 512, "training.seq_len"),
+    ("validation.dataloader", "ChunkedMMapDataset", "eval_mode"),
+    ("validation.split_seed", 1, "fixed"),
+    ("parallelism.enable_compiled_autograd", True, "compile.enable"),
+    ("compile.mode", "max-autotune", "default mode"),
+    ("data.best_fit_buffer_size", 500, "whole corpus"),
+    ("data.local_batch_size", 2, "training.local_batch_size"),
+    ("data.seq_len", 512, "training.seq_len"),
+    ("data.dataset_split", "test", "--split"),
+    ("data.hf_dataset_name", "a/b", "oellm tokenize"),
+    ("data.hf_dataset_config", "en", "oellm tokenize"),
+    ("data.text_field", "body", "--text-key"),
+    ("data.sequential_index_cache_path", "cache", "data.cache_dir"),
+    ("parameter_logging.log_gates", True, "every other"),
+    ("sci_tokenizer.default_add_bos", False, "--bos"),
+    *((f"sci_tokenizer.{key}", True, "--bos") for key in ("default_add_eos", "override_hf_bos_behavior")),
+    ("sci_tokenizer.override_hf_eos_behavior", True, "--bos"),
+    ("model.use_flex_attn", True, "attn_mask_type"),
+    ("model.use_flash_attn", False, "attn_mask_type"),
+    ("model.attn_type", "flex", "attn_mask_type"),
+    ("model.use_complex_rope", True, "model.name"),
+    ("model.use_liger_kernels", True, "fused"),
+    ("model.max_seq_len", 4096, "training.seq_len"),
+    ("model.eos_id", 0, "data.eos_id"),
+    *((f"normalizer.{key}", True, "job.plugin") for key in ("out_norm_dim_0", "bounded", "normalize_full_tensor")),
+    *((f"lr_scheduler.{key}", 0.5, "noise") for key in ("ou_theta", "ou_sigma", "ou_max_change", "ou_min_ratio")),
+    ("lr_scheduler.ema_alpha", 0.5, "noise"),
+    ("lr_scheduler.ou_seed", 2, "noise"),
+    ("lr_scheduler.ou_decay_type", "cosine", "noise"),
+    ("checkpoint.folder", "checkpoints", "job.dump_folder"),
+    ("fault_tolerance.group_size", 2, "oellm submit"),
+]
+REFUSED = [
+    ("job.custom_config_module", "mine.config", "job.plugin"),
+    ("model.custom_import", "mine", "job.plugin"),
+    ("model.name", "olmo3_custom", "qwen3_custom"),
+    ("model.tie_embedding", True, "model.enable_weight_tying"),
+    ("model.qk_norm_scale_mode", "matrix", "model.qk_norm_type"),
+    ("model.fp8_activations", True, "model.converters"),
+    *((f"model.{key}", 7, "olmo3_custom") for key in ("sliding_window", "rope_old_context_len", "rope_beta_fast")),
+    ("model.rope_beta_slow", 7, "olmo3_custom"),
+    ("model.layer_types", ["sliding_attention"], "olmo3_custom"),
+    ("optimizer.name", "muon", "plain Muon"),
+    ("optimizer.name", "adam_cpr", "plug-in"),
+    ("training.debug_moe_force_load_balance", True, "model.moe_bias_rate"),
+    ("training.mask_prompt", False, "oellm tokenize"),
+    ("data.instruction_format", "alpaca", "oellm tokenize"),
+    ("data.prepacked_dataset", True, "oellm tokenize"),
+    ("data.packing_strategy", "obfd", "best_fit"),
+    ("data.dataloader", "SynthPregenDataset", "MMapDataset"),
+    ("lr_scheduler.scheduler_type", "wdd", "main_decay_type"),
+    ("lr_scheduler.stable_decay_ratio", 0.5, "main_decay_ratio"),
+    ("lr_scheduler.use_ou_process", True, "main_decay_type"),
+    ("checkpoint.exclude_from_loading", ["lr_scheduler"], "checkpoint.initial_load_path"),
+]
+
+
+@pytest.fixture
+def old_job(tmp_path):
+    return lambda settings, *flags: load_job(write_job(tmp_path / "old.toml", {**WIRING, **settings}), flags)
+
+
+@pytest.fixture
+def dump(tmp_path, byte_tokenizer, tokens):
+    (tmp_path / "dump.toml").write_text(DUMP)
+    paths = {"job.dump_folder": tmp_path / "run", "model.tokenizer_path": byte_tokenizer, "data.data_prefix": tokens}
+    return [tmp_path / "dump.toml", *(f"--{key}={path}" for key, path in paths.items())]
+
+
+def checked(*arguments):
+    result = CliRunner().invoke(check.command, [*map(str, arguments)], catch_exceptions=False)
+    return result.output
+
+
+@pytest.mark.parametrize(
+    ("flags", "head_dim", "hidden_dim", "norm_eps"),
+    [
+        (["--model.flavor=0.6B"], 128, 3072, 1e-6),
+        (["--model.flavor=30BA3B", "--model.moe_enabled"], 128, None, 1e-6),
+        (["--model.name=gpt_plus"], 16, 512, 1e-5),  # The keys of qwen3_custom are listed, and did not count.
+    ],
+)
+def test_every_key_is_inert_at_its_default(dump, flags, head_dim, hidden_dim, norm_eps):
+    job = plan_for(*dump, *flags).job
+    assert job.warnings == []
+    assert [job[f"model.{key}"] for key in ("head_dim", "hidden_dim", "norm_eps")] == [head_dim, hidden_dim, norm_eps]
+    assert job["lr_scheduler.warm_steps"] == 0
+
+
+@pytest.mark.parametrize(("settings", "expected"), TRANSLATED)
+def test_an_old_key_takes_its_intended_effect(old_job, settings, expected):
+    job = old_job(settings)
+    assert {key: job[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize(("keys", "rates"), SCHEDULES)
+def test_older_schedules(old_job, keys, rates):
+    job = old_job({"optimizer.lr": 1.0, "training.steps": 5, **{f"lr_scheduler.{k}": v for k, v in keys.items()}})
+    assert next(iter(keys)) in " ".join(job.warnings)
+    assert [build_schedule(job).rate(step) for step in range(5)] == pytest.approx(rates)
+
+
+@pytest.mark.parametrize(("key", "value", "replacement"), WARNED)
+def test_a_dead_key_draws_one_line(old_job, key, value, replacement):
+    job = old_job({key: value})
+    (line,) = job.warnings
+    assert f"old.toml: {key} has no effect" in line and replacement in line
+    assert job.values == old_job({}).values
+
+
+@pytest.mark.parametrize(("key", "value", "replacement"), REFUSED)
+def test_what_is_missing_here_is_refused_in_one_line(old_job, key, value, replacement):
+    with pytest.raises(UserError, match=rf"^.*old\.toml: {key} .*{replacement}.* \(line \d+\)$"):
+        old_job({key: value})
+
+
+def test_all_refusals_come_at_once(old_job):
+    with pytest.raises(UserError, match=r"fp8_activations.*\n.*use_ou_process"):
+        old_job({"model.fp8_activations": True, "lr_scheduler.use_ou_process": True})
+
+
+def test_keys_that_count_only_beside_others(old_job):
+    assert not old_job({"job.continue_training": True}).warnings
+    assert "checkpoint.enable" in old_job({"job.continue_training": True, "checkpoint.enable": False}).warnings[0]
+    assert not old_job({"model.use_flex_attn": True, "model.attn_mask_type": "block_causal"}).warnings
+    (line,) = old_job({"bounded_muon.max_norm": 1.0, "bounded_muon.momentum": 0.9}).warnings
+    assert "bounded_muon has no effect on AdamW" in line
+
+
+def test_no_old_key_is_left_out():
+    tried = {key for settings, _ in TRANSLATED for key in settings} | {case[0] for case in WARNED + REFUSED}
+    tried |= {f"lr_scheduler.{key}" for keys, _ in SCHEDULES for key in keys} | {"job.continue_training"}
+    assert FOREIGN_KEYS.keys() - TITAN_KEYS.keys() - tried == set()
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags", "key", "value"),
+    [
+        ({}, "--data.mask-eot-loss", "data.mask_eot_loss", True),
+        ({}, "--parameter-logging.no-log-gradients", "parameter_logging.log_gradients", False),
+        ({}, "--parameter_logging.no_log_gradients", "parameter_logging.log_gradients", False),
+        ({}, "--training.no-compile --training.dataloader.no-pin-memory", "compile.enable", False),
+        ({}, "--lr-scheduler.warm-steps 1e2", "lr_scheduler.warm_steps", 100),
+        ({}, "--checkpoint.extra-steps 5 1e3 --training.steps 9", "checkpoint.extra_steps", [5, 1000]),
+        ({}, "--parameter-logging.include-patterns wq,wk", "parameter_logging.include_patterns", ["wq", "wk"]),
+        ({}, "--data.eos-id None --compile.mode None --lr-scheduler.lr-min-ratio None", "data.eos_id", None),
+        ({}, "--data.eos-id -1", "data.eos_id", -1),
+        ({"model.qk_norm": True}, "--model.qk-norm None", "model.qk_norm", None),
+        ({}, "--model.qk-norm False", "model.qk_norm", False),
+        ({}, "--model.hf_assets_path=a -- --model.tokenizer_path=a", "model.tokenizer_path", "a"),
+        ({"model.hf_assets_path": "old"}, "--model.tokenizer_path=a", "model.tokenizer_path", "a"),
+        ({"model.tokenizer_path": "old"}, "--model.hf-assets-path a", "model.tokenizer_path", "a"),
+        ({"data.dataloader": "BestFitPackedDataset"}, "--data.packing=concat", "data.packing", "concat"),
+        ({"data.packing": "best_fit"}, "--data.dataloader=MMapDataset", "data.packing", "concat"),
+    ],
+)
+def test_flags_in_every_spelling_beat_the_file(old_job, settings, flags, key, value):
+    job = old_job(settings, *flags.split())
+    assert (job[key], job.warnings) == (value, [])
+
+
+def test_a_flag_names_the_job_file(tmp_path):
+    path = str(write_job(tmp_path / "a.toml", {"training.steps": 3}))
+    for arguments in (["--job.config_file", path], [f"--job.config-file={path}"]):
+        assert job_from_arguments(arguments)["training.steps"] == 3
+    with pytest.raises(UserError, match="Give one job file"):
+        load_job(path, ["--job.config_file=b.toml"])
+
+
+# In millions, at a vocabulary of 151,936: as Titan-OELLM declares them, and as it was seen to build them.
+@pytest.mark.parametrize(
+    ("flavor", "declared", "built"),
+    [("125M768", 222.9, 360.8), ("1.7B", 1777.0, 1017.3), ("8B", 9479.0, 3335.4), ("30BA3B", 30532.1, 2434.5)],
+)
+def test_both_sizes_are_told_and_the_keys_for_the_old_one_build_it(old_job, flavor, declared, built):
+    def told(settings, *flags):
+        job = old_job({"model.flavor": flavor, "model.vocab_size": 151936, **settings}, *flags)
+        shape = resolve_shape(job, 257)
+        warn_of_other_shape(job, shape)
+        return round(shape.parameters / 1e6, 1), " ".join(job.warnings)
+
+    def sizes(warning):
+        return [round(int(size.replace(",", "")) / 1e6, 1) for size in re.findall(r"\d+(?:,\d{3}){2,}", warning)]
+
+    size, warning = told({})
+    assert [size, *sizes(warning)] == [declared, declared, built]
+    keys = {f"model.{key}": json.loads(value) for key, value in re.findall(r"(\w+) = (\w+)", warning)}
+    assert told(keys) == (built, "")
+    size, warning = told({**keys, "job.config_file": "old.toml"})
+    assert [size, *sizes(warning)] == [built, declared, built]
+
+
+def test_check_names_the_differences_of_an_old_job_only(dump, tiny_job):
+    text = checked(*dump, "--model.attn_mask_type=block_causal")
+    assert all(topic in text for topic in ("flavor shapes", "data order", "benchmarks", "document masks"))
+    assert "validation:" not in text and "short documents" not in text
+    assert "Titan-OELLM" not in checked(tiny_job())
+
+
+def test_an_old_run_is_left_alone(dump, tmp_path):
+    (tmp_path / "run/checkpoint/step-5").mkdir(parents=True)
+    with pytest.raises(UserError, match=r"no oellm run wrote it.*checkpoint\.initial_load_path"):
+        plan_for(*dump)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [("qwen3_custom", 543_752_192), ("gpt_plus", 505_994_240), ("run-dump-130m", 124_623_936)],
+)
+def test_its_own_files_are_checked_and_train(public_data, byte_tokenizer, tmp_path, name, parameters):
+    documents = [[97 + (n + i) % 5 for i in range(130 + n)] for n in range(20)]
+    paths = {
+        "job.dump_folder": tmp_path / "run",
+        "model.tokenizer_path": byte_tokenizer,
+        "data.data_prefix": write_pair(tmp_path / "train", documents, style="titan"),
+        "data.chunks_dir": write_pair(tmp_path / "chunks/chunk_0003", documents, style="titan").parent,
+        "validation.data_prefix": write_pair(tmp_path / "valid", documents[:2], style="titan"),
+    }
+    job = [public_data / f"titan-oellm-configs/{name}.toml", *(f"--{key}={path}" for key, path in paths.items())]
+    assert f"{parameters:,} parameters" in checked(*job)
+    small = "--model.dim=32 --model.n-layers=1 --model.n-heads=2 --model.n-kv-heads=2 --model.vocab-size=257"
+    short = "--training.seq-len=32 --training.steps=10 --compile.no-enable --optimizer.lr=1e-2"
+    run = train(*job, *small.split(), "--model.hidden-dim=32", *short.split())
+    first, *_, last = losses(run)
+    assert first == pytest.approx(math.log(257), abs=1.5) and last < first - 1
+    assert any("validation" in json.dumps(line) for line in metrics(run)) == (name != "run-dump-130m")
