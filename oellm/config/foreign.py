@@ -156,25 +156,12 @@ def _translate_schedule(job: Job, left: dict[str, Any]) -> None:
     read("warmup_steps", _WARM, warm_steps=old.get("warmup_steps"))
     read("lr_min_ratio", ("min_lr_factor",), min_lr_factor=old.get("lr_min_ratio"))
 
-    # TorchTitan decays to the floor: over the last `decay_ratio` of the steps, or else over all after the warm-up.
-    to_floor = {} if job.wrote(f"{_LR}main_decay_ratio") else {"main_decay_ratio": 0.0}
-    if old.get("scheduler_type") == "cosine":
-        read("scheduler_type", _DECAY, main_decay_type="cosine", **to_floor)
-    curve = old.get("decay_type", "linear")
-    read("decay_ratio", _DECAY, cooldown_ratio=old.get("decay_ratio"))
-    if "decay_ratio" in old and job[f"{_LR}cooldown_ratio"] == old["decay_ratio"] and "cooldown_type" not in is_set:
-        job[f"{_LR}cooldown_type"] = curve
-        left.pop(f"{_LR}decay_type", None)
-    read("decay_type", _DECAY, main_decay_type=curve, **to_floor)
-    if curve == "sqrt":
-        job.warn(
-            f"{_LR}decay_type", '= "sqrt" falls as 1 - √p in TorchTitan, and the curve of that name here as √(1 - p).'
-        )
-    # These two cannot be translated, and are refused unless our keys say how the rate falls.
-    for name in ("scheduler_type", "stable_decay_ratio"):
-        if _LR + name in left and (rival := next((rival for rival in _DECAY if rival in is_set), None)):
+    # The curves of these differ from ours. They are refused, unless our keys already say how the rate falls.
+    for name in ("scheduler_type", "decay_ratio", "decay_type", "stable_decay_ratio"):
+        rivals = [rival for rival in (_DECAY[:1] if name == "scheduler_type" else _DECAY) if rival in is_set]
+        if rivals and _LR + name in left:
             del left[_LR + name]
-            job.warn(_LR + name, f"has no effect beside {_LR}{rival}.")
+            job.warn(_LR + name, f"has no effect beside {_LR}{rivals[0]}.")
 
 
 def _read_as(job: Job, name: str, ours: dict[str, Any], rivals: list[str]) -> bool:

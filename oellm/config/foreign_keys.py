@@ -185,6 +185,8 @@ REFUSED = {
     "training.debug_moe_force_load_balance": _NO_FORCING,
     "debug.moe_force_load_balance": _NO_FORCING,
     "lr_scheduler.scheduler_type": 'Use "universal", and pick a curve with main_decay_type or cooldown_type.',
+    "lr_scheduler.decay_ratio": 'Use lr_scheduler.cooldown_ratio, and cooldown_type = "linear" for the old default.',
+    "lr_scheduler.decay_type": "Use lr_scheduler.cooldown_type, or main_decay_type for a decay over the whole run.",
     "lr_scheduler.stable_decay_ratio": "Use lr_scheduler.main_decay_type and main_decay_ratio.",
     "lr_scheduler.use_ou_process": "The rate has no noise here. Remove the key, and use lr_scheduler.main_decay_type.",
     "parallelism.context_parallel_degree": "Context parallelism cannot be shown to be right yet. Remove the key.",

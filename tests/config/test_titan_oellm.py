@@ -171,11 +171,7 @@ SCHEDULES = [
     ({"warmup_steps": 3, "warm_steps": 2}, [0, 1, 1, 1, 1]),
     ({"warmup_steps": 3, "lr_min_ratio": 0.5}, [0.5, 0.75, 1, 1, 1]),
     ({"warmdown_steps": 3, "warmdown_ratio": 5.0, "warmdown_decay_type": "exp"}, [5, 2, 1, 1, 1]),
-    ({"decay_ratio": 0.8}, [1, 1, 2 / 3, 1 / 3, 0]),
-    ({"decay_ratio": 0.8, "decay_type": "cosine"}, [1, 1, 0.75, 0.25, 0]),
     ({"decay_ratio": 0.8, "decay_type": "cosine", "cooldown_steps": 2}, [1, 1, 1, 1, 0]),
-    ({"decay_type": "cosine", "warm_steps": 1}, [0, 1, 0.75, 0.25, 0]),
-    ({"scheduler_type": "cosine", "warm_steps": 1}, [0, 1, 0.75, 0.25, 0]),
     ({"scheduler_type": "wdd", "stable_decay_ratio": 0.5, "main_decay_type": "linear"}, [1, 0.8, 0.6, 0.4, 0.2]),
 ]
 # An old key, a value that has no effect, and what the warning must point to.
@@ -234,6 +230,8 @@ REFUSED = [
     ("data.packing_strategy", "obfd", "best_fit"),
     ("data.dataloader", "SynthPregenDataset", "MMapDataset"),
     ("lr_scheduler.scheduler_type", "wdd", "main_decay_type"),
+    ("lr_scheduler.decay_ratio", 0.2, "cooldown_ratio"),
+    ("lr_scheduler.decay_type", "cosine", "main_decay_type"),
     ("lr_scheduler.stable_decay_ratio", 0.5, "main_decay_ratio"),
     ("lr_scheduler.use_ou_process", True, "main_decay_type"),
     ("checkpoint.exclude_from_loading", ["lr_scheduler"], "checkpoint.initial_load_path"),
