@@ -3,7 +3,7 @@ from __future__ import annotations
 import click
 
 from oellm.cluster.ending import cancel
-from oellm.cluster.targets import find_target
+from oellm.cluster.targets import find_targets
 
 
 @click.command("cancel")
@@ -15,5 +15,5 @@ def command(names: tuple[str, ...]) -> None:
     Example:
       oellm cancel 4711
     """
-    for target in [find_target(name) for name in names]:
+    for target in find_targets(names):
         click.echo(f"{target.path}: {cancel(target)}")

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
 from oellm import console
-from oellm.cli.options import COUNT, cluster_option
+from oellm.cli.options import COUNT, cluster_option, json_option
 from oellm.cluster import sbatch_options
 from oellm.cluster.launch_setup import Setup, set_up
-from oellm.cluster.profile import load_profile
+from oellm.cluster.preflight import Survival
+from oellm.cluster.profile import CONTINUATIONS, LOCAL, load_profile
 from oellm.cluster.resources import Request, Resources, resolve_resources
 from oellm.cluster.sbatch_options import Options
+from oellm.cluster.submission import DEFAULT_TRIES
 from oellm.config.cluster_paths import ClusterPaths, read_cluster_paths
 from oellm.errors import UserError, suggestion
 
-_OPTIONS = (
+_Decorator = Callable[[Any], Any]
+
+
+def _all_of(*options: _Decorator) -> _Decorator:
+    return lambda function: functools.reduce(lambda inner, option: option(inner), reversed(options), function)
+
+
+allocation_options = _all_of(
     cluster_option,
     click.option("--nodes", type=COUNT, default=1, help="Default: 1."),
     click.option("--gpus-per-node", type=click.IntRange(min=0), help="Default: all of a node's."),
@@ -30,12 +41,16 @@ _OPTIONS = (
     click.option("--local", is_flag=True, help="Run in the image on this machine, now, without Slurm."),
     click.option("--dry-run", is_flag=True, help="Print what would run, and queue nothing."),
 )
-
-
-def allocation_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    for option in reversed(_OPTIONS):
-        function = option(function)
-    return function
+training_options = _all_of(
+    click.option("--nproc", type=COUNT, help="Ranks on each node. Default: one for each GPU."),
+    click.option("--dataset", help="A dataset of cluster_paths.toml. Default: DATASET."),
+    click.option("--continue-by", type=click.Choice(CONTINUATIONS), help="After a time limit or a failure."),
+    click.option("--chain", type=COUNT, help="Jobs in a chain. Default: 10, or as many as the site allows."),
+    click.option("--max-tries", type=COUNT, help=f"Allocations in a row without progress. Default: {DEFAULT_TRIES}."),
+    click.option("--mail-user", help="Where Slurm sends mail."),
+    click.option("--mail-type", help="When. Default with --mail-user: END,FAIL."),
+    json_option,
+)
 
 
 class TakesSbatchOptions(click.Command):
@@ -55,6 +70,29 @@ def take_sbatch_option(words: list[str]) -> tuple[str, str | None]:
     if not is_sbatchs and (hint := suggestion(name, ours, cutoff=0.85)):
         raise UserError(f"There is no option {name}.{hint}")
     return sbatch_options.take_option(words)
+
+
+def sort_words(words: Sequence[str], flags: dict[str, Any], commands: Sequence[str] = ()) -> tuple[list[str], Options]:
+    """The arguments of the job, or of one of `commands`, and the options for sbatch. A job key has a dot."""
+    waiting, arguments, passed_on = list(words), list[str](), Options()
+    while waiting:
+        if not arguments and waiting[0] in commands:
+            arguments, waiting = waiting, []
+        elif waiting[0].startswith("-") and "." not in waiting[0].partition("=")[0] and not waiting[0][1:].isdigit():
+            passed_on.update([take_sbatch_option(waiting)])
+        elif (word := waiting.pop(0)) != "train" or arguments:
+            arguments.append(word)
+    if flags["mail_user"] or flags["mail_type"]:
+        passed_on["--mail-type"] = flags["mail_type"] or "END,FAIL"
+        passed_on |= {"--mail-user": flags["mail_user"]} if flags["mail_user"] else {}
+    if flags["local"]:
+        refuse_with_local(flags, passed_on)
+        flags["cluster"] = flags["cluster"] or os.environ.get("CLUSTER") or LOCAL
+    return arguments, passed_on
+
+
+def survival(flags: dict[str, Any]) -> Survival:
+    return Survival(flags["continue_by"], flags["chain"], flags["max_tries"] or DEFAULT_TRIES)
 
 
 def setup_from(flags: dict[str, Any]) -> Setup:

@@ -13,8 +13,9 @@ from pathlib import Path
 import click
 
 from oellm import console, plot
+from oellm.cli.options import require_training_side
 from oellm.cluster.binds import folders_to_bind
-from oellm.cluster.image.apptainer import find_program, working_options
+from oellm.cluster.image.apptainer import HOW_TO_INSTALL, find_program, working_options
 from oellm.cluster.image.build import build_image
 from oellm.cluster.profile import LOCAL, load_profile
 from oellm.data.byte_tokenizer import write_byte_tokenizer
@@ -74,6 +75,7 @@ def command(output: Path, steps: int, no_image: bool) -> None:
     (folder / MARK).touch()
     oellm = None if no_image or image_record() else _in_image(folder)
     if oellm is None:
+        require_training_side()
         console.note(f"Running {'in this image' if image_record() else f'in {sys.prefix}, without an image'}.")
         oellm = [sys.executable, "-m", "oellm"]
 
@@ -98,14 +100,14 @@ def command(output: Path, steps: int, no_image: bool) -> None:
         (f"train {shlex.quote(str(job))} --training.steps={2 * steps} --nproc 2", "go on, with two ranks"),
     ):
         click.echo(f"  {start} {arguments}  # {purpose}")
-    click.echo("docs/clusters.md leads from here to a first job on a cluster.")
+    click.echo("On a cluster, go on with `oellm init`, `oellm build` and `oellm recipes`.")
 
 
 def _in_image(folder: Path) -> list[str] | None:
     profile = load_profile(LOCAL)
     program = find_program(profile)
     if program is None:
-        console.note("Apptainer is not on the PATH (docs/image.md shows how to get it).")
+        console.note(f"Apptainer is not on the PATH. {HOW_TO_INSTALL}.")
         return None
     try:
         image = build_image(profile, Path.cwd())

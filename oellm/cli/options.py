@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
 from typing import Any
 
@@ -15,6 +16,13 @@ job_arguments = click.argument(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value and nothing else.")
 cluster_option = click.option("--cluster", help="A profile's name or file. Default: CLUSTER, else this machine's.")
 COUNT = click.IntRange(min=1)
+
+
+def require_training_side() -> None:
+    """For a command that would miss it only in a child process, after it has written files. `main` gives the advice."""
+    for name in ("torch", "torchtitan"):
+        if not importlib.util.find_spec(name):
+            raise ModuleNotFoundError(name=name)
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:

@@ -14,7 +14,6 @@ from oellm.cli import cluster_options
 from oellm.cluster import run_here
 from oellm.cluster.launched_job import load_launched_job
 from oellm.cluster.sbatch_options import Options
-from oellm.cluster.submit import summary
 
 DEFAULT_TIME = "30"  # Minutes. Every site's shortest limit allows it.
 
@@ -52,7 +51,7 @@ def command(words: tuple[str, ...], **flags: Any) -> None:
             resources = cluster_options.resources_from(
                 {**flags, "time": flags["time"] or DEFAULT_TIME}, setup, passed_on
             )
-            console.note(summary(resources, 1))
+            console.note(resources.summary())
             launch = run_here.interactive_command(container, resources)
         if flags["dry_run"]:
             click.echo(shlex.join(launch))

@@ -7,7 +7,7 @@ from oellm.cli.options import json_option, print_json
 from oellm.cluster import slurm
 from oellm.cluster.status import describe, in_lines
 from oellm.cluster.submission import registered_submissions
-from oellm.cluster.targets import Target, find_target
+from oellm.cluster.targets import Target, find_target, find_targets
 
 
 @click.command("status")
@@ -16,13 +16,13 @@ from oellm.cluster.targets import Target, find_target
 def command(names: tuple[str, ...], as_json: bool) -> None:
     """Show step, loss, speed, time left, GPU use, and why a job is waiting.
 
-    A RUN is a run folder, its job file or a job id. Without one: all that is queued, else the latest.
+    A RUN is a run folder, a folder of runs, a job file or a job id. Without one: all that is queued, else the latest.
 
     \b
     Example:
       oellm status runs/first
     """
-    targets = [find_target(name) for name in names or [None]]
+    targets = find_targets(names) if names else [find_target(None)]
     queue: list[slurm.QueuedJob] | None = []
     if any(target.submissions for target in targets):
         try:

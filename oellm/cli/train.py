@@ -1,10 +1,8 @@
 from __future__ import annotations
 
-import importlib.util
-
 import click
 
-from oellm.cli.options import COUNT, TAKES_OVERRIDES, job_arguments
+from oellm.cli.options import COUNT, TAKES_OVERRIDES, job_arguments, require_training_side
 from oellm.config.load import job_from_arguments
 from oellm.training.launch import train
 
@@ -20,6 +18,5 @@ def command(arguments: tuple[str, ...], nproc: int | None) -> None:
       oellm train job.toml --nproc 2 --optimizer.lr=1e-3
     """
     job = job_from_arguments(arguments)
-    if not importlib.util.find_spec("torch"):  # A job for CPUs would find out only after it has claimed its folder.
-        raise ModuleNotFoundError(name="torch")
+    require_training_side()
     train(job, nproc)

@@ -8,3 +8,4 @@ PACKAGE = Path(__file__).resolve().parents[1]
 _BUNDLED = PACKAGE / "assets"  # The wheel puts them here.
 IS_CHECKOUT = not _BUNDLED.is_dir()
 ASSETS = PACKAGE.parent if IS_CHECKOUT else _BUNDLED
+RECIPES = ASSETS / "recipes"

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from oellm import console
 from oellm.cluster import slurm
-from oellm.cluster.submission import Submission
+from oellm.cluster.submission import Submission, job_of
 from oellm.errors import UserError
 from oellm.training.checkpoint_folder import newest_saved
 from oellm.training.run_folder import RunFolder
@@ -137,7 +137,7 @@ def _later_jobs(submission: Submission, job: ThisJob) -> list[str]:
 def _cancelled_before(submission: Submission, job: ThisJob, history: str) -> str | None:
     """Where the accounting is silent, a job that never began is taken for cancelled."""
     jobs, states = submission.read()["jobs"], dict(slurm.table(history, 2))
-    begun = {entry["allocation"].split(".")[0] for entry in submission.tries()}
+    begun = {job_of(entry["allocation"]) for entry in submission.tries()}
     for earlier in jobs[: jobs.index(job.id)] if job.id in jobs else []:
         if states.get(earlier, "" if earlier in begun else "CANCELLED").startswith("CANCELLED"):
             return earlier

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from oellm import console
 from oellm.cluster import slurm
-from oellm.cluster.status import is_training_here
-from oellm.cluster.targets import Target
+from oellm.cluster.targets import Target, is_training_here
 from oellm.errors import UserError
 
 
@@ -20,14 +19,14 @@ def stop(target: Target) -> str:
     """What happened, in a sentence."""
     run = target.run
     if run is None:
-        raise UserError(f"{target.submissions[0].read()['command']} has nothing to save. Use `oellm cancel`.")
+        raise UserError(f"{target.records[0]['command']} has nothing to save. Use `oellm cancel`.")
     was_open = any(not submission.outcome() for submission in target.submissions)
     _forbid_further_jobs(target, "stopped")
     status = run.read_status()
     tries = target.submissions[-1].tries() if target.submissions and was_open else []
     is_running = status.get("state") == "running"
     # A job that has begun may not have written its status yet. A STOP for one that is over stops nothing.
-    by_hand = is_running and status["allocation"].split(".")[0] not in target.jobs
+    by_hand = is_running and target.is_by_hand(status)
     allocation = tries[-1]["allocation"] if tries and not by_hand else status.get("allocation")
     if is_running or tries:
         run.request_stop(allocation, "user")
@@ -37,9 +36,8 @@ def stop(target: Target) -> str:
     except slurm.SlurmUnavailableError as error:
         console.warn(f"{error} Jobs that wait stay queued, and leave as soon as they start.")
         return "Asked the run to save and stop."
-    if any(job.state != "PENDING" for job in jobs) or (by_hand and not str(allocation).startswith("local")):
-        return "The run saves and stops after its current step."
-    if is_training_here(run):
+    is_in_another_job = by_hand and not str(allocation).startswith("local")
+    if any(job.state != "PENDING" for job in jobs) or is_in_another_job or is_training_here(run):
         return "The run saves and stops after its current step."
     run.stop.unlink(missing_ok=True)
     return f"Cancelled {len(jobs)} waiting job(s)." if jobs else "The run has no job. Nothing was stopped."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import zipfile
+import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,6 @@ from oellm.cluster.stacks import PYTHON, STACKS
 from oellm.config.cluster_paths import ClusterPaths
 from oellm.errors import UserError
 from oellm.files import sha256_file, user_cache
-from oellm.versions import DEV_VARIABLE
 
 PACKAGE_IN_IMAGE = f"/opt/oellm/venv/lib/python{PYTHON}/site-packages/oellm"
 
@@ -38,25 +37,33 @@ class Setup:
 
     def container(self, needed: Iterable[Path], scratch: Path | None) -> Container:
         """With `dev`, a copy of this oellm goes into `scratch` and lies over the image's. None copies nothing."""
-        variables = {name: value for name, value in self.paths.variables().items() if "APPTAINER" not in name}
+        variables = job_variables(self.paths)
         # A site's own certificate authorities matter wherever a job may download.
         known = [*variables.values(), *(os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "SSL_CERT_FILE"))]
         around = [Path.cwd(), user_cache(), Path.home() / ".cache/huggingface", *(Path(path) for path in known if path)]
+        # The job creates a cache that does not exist yet, so what will hold it is bound.
+        around += [Path(cache).parent for cache in variables.values() if not Path(cache).exists()]
         binds = folders_to_bind(needed, filter(Path.exists, around))
         binds = [path for path in binds if not any(path.is_relative_to(root) for root in self.profile.binds)]
         options = []
         if self.dev:
+            from oellm.versions import DEV_VARIABLE  # Slow to import.
+
             copy, variables[DEV_VARIABLE] = _copy_package(scratch) if scratch else (Path("/working/copy"), "dry-run")
             quoted = f"src={copy}".replace('"', '""')
             options = ["--mount", f'type=bind,"{quoted}",dst={PACKAGE_IN_IMAGE},ro']
         return Container(self.profile, str(self.image.path), list(map(str, binds)), variables, options)
 
 
+def job_variables(paths: ClusterPaths) -> dict[str, str]:
+    """Apptainer's own folders are for builds."""
+    return {name: value for name, value in paths.variables().items() if "APPTAINER" not in name}
+
+
 def _copy_package(folder: Path) -> tuple[Path, str]:
     """The copy, and the name by which a run records it. Later edits do not reach a job."""
     wheel = build_wheel(folder / "dev")
-    with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(wheel.parent)
+    shutil.unpack_archive(wheel, wheel.parent, "zip")
     return wheel.parent / "oellm", f"{revision().commit}+{sha256_file(wheel)[:12]}"
 
 

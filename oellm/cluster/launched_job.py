@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oellm import console
+from oellm.cluster.assets import RECIPES
 from oellm.cluster.workspace import workspace
 from oellm.config.cluster_paths import ClusterPaths
 from oellm.config.job import Job
@@ -15,7 +16,7 @@ from oellm.config.load import COMMAND_LINE, job_from_arguments
 
 def _named_in_environment() -> str:
     name = os.environ["CONFIG"]
-    folders = (Path(), workspace(), workspace() / "user/configs", workspace() / "recipes")
+    folders = (Path(), workspace(), workspace() / "user/configs", RECIPES)
     return next((str(folder / name) for folder in folders if (folder / name).is_file()), name)
 
 
@@ -26,13 +27,26 @@ def with_job_file(arguments: Sequence[str]) -> list[str]:
 
 
 def place_run(job: Job, paths: ClusterPaths) -> None:
-    """A run folder that starts with neither `/` nor `./` lies in the cluster's `output_dir`."""
-    output, folder = paths.path("cluster", "output_dir"), job["job.dump_folder"]
-    if output and folder and not folder.startswith(("/", "./", "../", "~")):
-        job["job.dump_folder"] = str(output / folder)
+    """The run goes into the cluster's `output_dir`, and so the run that it branches from is looked for there."""
+    job["job.dump_folder"] = in_output_dir(job["job.dump_folder"], paths)
+    if parent := job["checkpoint.initial_load_path"]:
+        job["checkpoint.initial_load_path"] = here_or_in_output_dir(parent, paths)
 
 
-def load_launched_job(arguments: Sequence[str], paths: ClusterPaths, dataset: str | None = None) -> Job:
+def in_output_dir(name: str, paths: ClusterPaths) -> str:
+    """A name that starts with `/` or `./` stays as it is."""
+    output = paths.path("cluster", "output_dir")
+    return str(output / name) if output and name and not name.startswith(("/", "./", "../", "~")) else name
+
+
+def here_or_in_output_dir(name: str, paths: ClusterPaths) -> str:
+    there = in_output_dir(name, paths)
+    return there if not os.path.lexists(name) and os.path.lexists(there) else name
+
+
+def load_launched_job(
+    arguments: Sequence[str], paths: ClusterPaths, dataset: str | None = None, quiet: bool = False
+) -> Job:
     """`dataset`, else `DATASET`, names a table of `paths`, and so does `TOKENIZER`."""
     arguments = with_job_file(arguments)
     dataset, tokenizer = dataset or os.environ.get("DATASET"), os.environ.get("TOKENIZER")
@@ -53,7 +67,7 @@ def load_launched_job(arguments: Sequence[str], paths: ClusterPaths, dataset: st
     ):
         if is_used and path and job.origins.get(key) != COMMAND_LINE:
             job[key], looked_up[key] = job.keys[key].convert(str(path)), str(path)
-    if looked_up:
+    if looked_up and not quiet:
         settings = ", ".join(f"{key} = {value}" for key, value in looked_up.items() if value != "")
         console.note(f"From {paths.file}: {settings}")
     place_run(job, paths)

@@ -19,17 +19,20 @@ _FIRST_ASK_SECONDS, _ASK_SECONDS = 2.0, 30.0  # The controller is shared by all 
 
 def log_files(target: Target) -> list[Path]:
     """The latest submission's in order; rank 0's for a run that was last started by hand."""
-    allocation = target.run.read_status().get("allocation", "") if target.run else ""
     files: list[Path] = []
     if target.submissions:
         latest = target.submissions[-1]
         files += [Path(entry["log"]) for entry in latest.tries() if entry["log"]]
         files += sorted(latest.path.glob("*.log"), key=lambda path: [slurm.count(n) for n in path.stem.split("_")])
     files = [path for path in dict.fromkeys(files) if path.is_file()]
-    by_hand = target.run and allocation and allocation.split(".")[0] not in target.jobs
-    if target.run and by_hand and (not files or target.run.status.stat().st_mtime > files[-1].stat().st_mtime):
-        return [path for path in [target.run.logs / "rank-0.log"] if path.is_file()]
+    run = target.run
+    if run and target.is_by_hand(run.read_status()) and (not files or _is_newer(run.status, files[-1])):
+        return [path for path in [run.logs / "rank-0.log"] if path.is_file()]
     return files
+
+
+def _is_newer(path: Path, other: Path) -> bool:
+    return path.stat().st_mtime > other.stat().st_mtime
 
 
 def start_of_last_lines(path: Path, count: int) -> int:

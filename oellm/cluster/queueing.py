@@ -9,13 +9,30 @@ from typing import Any
 
 from oellm import console
 from oellm.cluster import slurm
+from oellm.cluster.launch_setup import Setup
+from oellm.cluster.resources import Resources
 from oellm.cluster.sbatch_options import Options
 from oellm.cluster.submission import Submission
 from oellm.errors import RunError, UserError
 from oellm.files import write_text
+from oellm.training.run_folder import now
 
 # sbatch lets a variable beat a line of the script.
 _VARIABLES = {"--time": "SBATCH_TIMELIMIT", "--array": "SBATCH_ARRAY_INX", "--mem": "SBATCH_MEM_PER_NODE"}
+
+
+def new_record(setup: Setup, resources: Resources, command: str) -> dict[str, Any]:
+    return {
+        "command": command,
+        "created": now(),
+        "cluster": setup.profile.name,
+        "image": str(setup.image.path),
+        "dev": setup.dev,
+        "nodes": resources.nodes,
+        "gpus_per_node": resources.gpus_per_node,
+        "seconds": resources.seconds,
+        "gpu_hours": resources.gpu_hours,
+    }
 
 
 @contextlib.contextmanager

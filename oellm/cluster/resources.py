@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 
 from oellm.cluster import sbatch_options
-from oellm.cluster.durations import FORMS, for_slurm, parse_duration
+from oellm.cluster.durations import FORMS, for_slurm, in_words, parse_duration
 from oellm.cluster.profile import Limits, Partition, Profile
 from oellm.cluster.sbatch_options import Options
 from oellm.errors import UserError, suggestion
@@ -59,6 +59,20 @@ class Resources:
         gpus = self.partition.gpus_per_node if is_whole else self.gpus_per_node
         return self.seconds and self.nodes * (gpus or 0) * self.seconds / 3600
 
+    def summary(self, jobs: int | None = 1) -> str:
+        """`jobs` is None where the one job is requeued as often as it takes."""
+        place = ", ".join(filter(None, (self.profile.name, self.partition.name)))
+        gpus = f" x {self.gpus_per_node} {self.partition.gpu or 'GPU(s)'}" if self.gpus_per_node else ""
+        time = in_words(self.seconds) if self.seconds else "the partition's default time"
+        line, hours = f"{place}: {self.nodes} node(s){gpus} for {time}", self.gpu_hours
+        line += f" = {in_hours(hours)} GPU hours" if hours else ""
+        if jobs == 1:
+            return f"{line}."
+        if jobs is None:
+            return f"{line} an allocation, requeued until the run ends."
+        most = f" ({in_hours(hours * jobs)} GPU hours at most)" if hours else ""
+        return f"{line} a job, in up to {jobs} jobs{most}."
+
     def continuation_options(self, continue_by: str) -> Options:
         """Slurm's warning goes to the batch shell alone: a signal to a step can end the image's mount."""
         lead = min(WARNING_SECONDS, self.seconds // 4) if self.seconds else WARNING_SECONDS
@@ -68,6 +82,10 @@ class Resources:
             raise UserError("--signal must have the form B:USR1@SECONDS, with the time that a step and a save take.")
         requeue: Options = {"--requeue": None} if continue_by == "requeue" else {}
         return {"--signal": self.options.get("--signal") or f"B:USR1@{lead}", **requeue, "--open-mode": "append"}
+
+
+def in_hours(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}" if hours >= 0.01 else "0.01"
 
 
 def resolve_resources(profile: Profile, request: Request) -> Resources:

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +14,11 @@ from pathlib import Path
 from oellm import console
 from oellm.cluster.durations import for_slurm
 from oellm.cluster.image.apptainer import require_program, working_options
+from oellm.cluster.launch_setup import Setup
 from oellm.cluster.resources import Resources
 from oellm.cluster.sbatch_options import as_arguments
 from oellm.cluster.script import Container, container_lines, words
+from oellm.config.job import Job
 from oellm.errors import UserError
 
 
@@ -35,6 +38,25 @@ def for_this_machine(container: Container) -> Container:
     options = working_options(program, Path(str(container.image)))
     profile = replace(container.profile, container_command=program, modules=[])
     return replace(container, profile=profile, options=[*container.options, *options])
+
+
+def run_locally(arguments: Sequence[str], needed: Sequence[Path], setup: Setup, dry_run: bool = False) -> int:
+    """The exit code of oellm in the image. A dry run prints the shell that would start it."""
+    if dry_run:
+        print(container_command(setup.container(needed, None), arguments)[-1])
+        return 0
+    with tempfile.TemporaryDirectory(prefix="oellm-") as scratch:
+        container = for_this_machine(setup.container(needed, Path(scratch)))
+        return run_in_foreground(container_command(container, arguments))
+
+
+def train_locally(job: Job, setup: Setup, processes: int | None, dry_run: bool = False) -> int:
+    ranks = processes or os.environ.get("NPROC")
+    with tempfile.TemporaryDirectory(prefix="oellm-") as scratch:
+        frozen = Path(scratch, job.path.name)
+        frozen.write_text(job.to_toml(), encoding="utf-8")
+        arguments = ["train", str(frozen), *([f"--nproc={ranks}"] if ranks else [])]
+        return run_locally(arguments, [frozen.parent, *job.paths()], setup, dry_run)
 
 
 def run_in_foreground(command: Sequence[str]) -> int:

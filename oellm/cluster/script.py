@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from oellm.cluster.credentials import require_no_secret
 from oellm.cluster.image.definition import image_name
 from oellm.cluster.profile import Profile
 from oellm.cluster.resources import Request, resolve_resources
@@ -86,7 +87,7 @@ def _opening(comments: Sequence[str], options: Options, container: Container, gp
 def command_script(comments: Sequence[str], options: Options, container: Container, gpus: int, command: str) -> str:
     """`command` is shell: oellm's arguments, quoted already."""
     opening = _opening(comments, options, container, gpus)
-    return opening + f'exec "${{step[@]}}" "${{container[@]}}" --nv "$image" {command}\n'
+    return require_no_secret(opening + f'exec "${{step[@]}}" "${{container[@]}}" --nv "$image" {command}\n')
 
 
 def training_script(
@@ -107,7 +108,7 @@ def training_script(
             lines.append(line)
         elif applies[condition[1:]]:
             lines.append(rest)
-    return _opening(comments, options, container, gpus) + "\n".join([*lines, ""])
+    return require_no_secret(_opening(comments, options, container, gpus) + "\n".join([*lines, ""]))
 
 
 def render_wrapper(profile: Profile) -> str:

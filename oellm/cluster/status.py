@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import statistics
 import time
 from dataclasses import asdict
@@ -13,38 +12,28 @@ from typing import Any
 
 from oellm.cluster.durations import in_words
 from oellm.cluster.slurm import QueuedJob
-from oellm.cluster.targets import Target
-from oellm.errors import UserError
-from oellm.files import locked
+from oellm.cluster.submission import job_of
+from oellm.cluster.targets import Target, is_training_here
 from oellm.training.monitor import read_gpu_use
 from oellm.training.run_folder import RunFolder
 
 _TAIL_BYTES = 1 << 16
 _RATES_FOR_MEDIAN = 9
-_FINAL = {"finished": "finished", "stopped": "stopped", "cancelled": "cancelled"}
-
-
-def is_training_here(run: RunFolder) -> bool:
-    """Whether a process holds the run's lock. Some file systems show a lock on its own node only."""
-    if not os.access(run.lock, os.W_OK):
-        return False
-    try:
-        with locked(run.lock, busy="busy"):
-            return False
-    except UserError:
-        return True
+_ENDED_AS_ASKED = ("finished", "stopped", "cancelled")
 
 
 def describe(target: Target, queue: list[QueuedJob] | None) -> dict[str, Any]:
     """`queue` holds the user's jobs, and is None where Slurm could not be asked."""
-    ids = set(target.jobs)
-    jobs = [job for job in queue or [] if job.id in ids]
+    jobs = [job for job in queue or [] if job.id in target.jobs]
     status = target.run.read_status() if target.run else {}
-    latest = target.submissions[-1] if target.submissions else None
-    writer = status.get("allocation", "").split(".")[0]
-    is_by_hand = bool(status) and writer not in ids
+    latest, record = (target.submissions[-1], target.records[-1]) if target.submissions else (None, {})
+    is_by_hand = target.is_by_hand(status)
     outcome = latest.outcome() if latest else None
-    if latest and writer not in latest.read()["jobs"] and status.get("updated", "") > latest.read()["created"]:
+    if (
+        latest
+        and status.get("updated", "") > record["created"]
+        and job_of(status.get("allocation", "")) not in record["jobs"]
+    ):
         outcome = None  # Another job has trained here since.
     state, message = status.get("state", "ended"), status.get("error", {}).get("message")
     if any(job.state in ("RUNNING", "CONFIGURING") for job in jobs):
@@ -52,7 +41,7 @@ def describe(target: Target, queue: list[QueuedJob] | None) -> dict[str, Any]:
     elif any(job.state == "PENDING" for job in jobs):
         state = "waiting"
     elif outcome:
-        state = _FINAL.get(outcome["outcome"], "failed")
+        state = outcome["outcome"] if outcome["outcome"] in _ENDED_AS_ASKED else "failed"
         message = " ".join(filter(None, (outcome["message"], message))) if state == "failed" else None
     elif state == "running" and target.run and not is_training_here(target.run):
         is_unknown = queue is None and not is_by_hand
@@ -65,7 +54,7 @@ def describe(target: Target, queue: list[QueuedJob] | None) -> dict[str, Any]:
         state = "unknown"
     facts = {
         "path": str(target.path),
-        "command": latest.read()["command"] if latest else "train",
+        "command": record.get("command", "train"),
         "state": state,
         "message": message,
         "jobs": [{**asdict(job), "why_waiting": job.why_waiting if job.state == "PENDING" else None} for job in jobs],
@@ -125,7 +114,7 @@ def in_lines(facts: dict[str, Any]) -> list[str]:
             f"up to {gpus['memory_gib']:.1f} of {gpus['total_memory_gib']:.0f} GiB"
         )
     elif facts["state"] == "running" and facts.get("memory_gib"):
-        lines.append(f"  {facts['memory_gib']:.1f} GiB at the peak on rank 0; no figures from nvidia-smi")
+        lines.append(f"  {facts['memory_gib']:.1f} GiB at the peak on the fullest rank; no figures from nvidia-smi")
     shown = [job for job in facts["jobs"] if job["state"] != "PENDING"] or facts["jobs"][:1]
     for job in shown:
         if job["why_waiting"]:

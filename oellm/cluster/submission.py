@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from oellm.files import aside, read_record, write_record
+from oellm.config.job import Job
+from oellm.files import aside, read_record, write_record, write_text
 
 FOLDER = "slurm"
 DEFAULT_TRIES = 3
@@ -48,6 +50,12 @@ class Submission:
     def write(self, record: dict[str, Any]) -> None:
         write_record(self.path / "submission.json", record)
 
+    def freeze(self, job: Job) -> None:
+        """A plug-in is code that the job names, so it is frozen too."""
+        if plugin := job["job.plugin"]:
+            job["job.plugin"] = str(shutil.copy(plugin, self.path))
+        write_text(self.job_file, job.to_toml())
+
     def tries(self) -> list[dict[str, Any]]:
         """One for each allocation that began to train: `allocation`, `from_step` and `log`."""
         path = self.path / "tries.json"
@@ -72,6 +80,11 @@ class Submission:
             draft = aside(link)
             draft.symlink_to(self.path)
             draft.replace(link)
+
+
+def job_of(allocation: str) -> str:
+    """An allocation is named `<job id>.<restarts>`."""
+    return allocation.partition(".")[0]
 
 
 def _registry() -> Path:

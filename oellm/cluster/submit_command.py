@@ -10,17 +10,20 @@ from typing import Any
 
 from oellm import console
 from oellm.cluster.launch_setup import Setup
-from oellm.cluster.queueing import draft, enqueue, log_pattern
+from oellm.cluster.launched_job import here_or_in_output_dir
+from oellm.cluster.queueing import draft, enqueue, log_pattern, new_record
 from oellm.cluster.resources import Resources
 from oellm.cluster.script import command_script, words
 from oellm.cluster.storage import require_reachable, storage_warnings
 from oellm.cluster.submission import Submission
-from oellm.cluster.submit import describe, summary
+from oellm.config.cluster_paths import ClusterPaths
 from oellm.config.load import load_job
 from oellm.data.tokenizer import find_tokenizer
 from oellm.errors import UserError
 
 QUEUEABLE = ("tokenize", "benchmarks", "data", "doctor", "export", "generate", "reproduce")
+_TAKE_A_RUN = ("run", "export", "generate", "reproduce")
+_NAME_NO_RUN = ("--output", "--items", "--prompt", "--tasks")
 
 
 def paths_in(arguments: Sequence[str]) -> list[Path]:
@@ -34,6 +37,19 @@ def paths_in(arguments: Sequence[str]) -> list[Path]:
         elif name:
             paths += map(Path, glob.glob(name, recursive=True))
     return [path.absolute() for path in paths]
+
+
+def with_cluster_paths(arguments: Sequence[str], paths: ClusterPaths) -> list[str]:
+    """Finds a run in the `output_dir`. The cluster's folder of benchmarks comes first, so that the user's beats it."""
+    place = 2 if arguments[0] in ("benchmarks", "data") else 1  # After a subcommand.
+    command, own = list(arguments[:place]), list(arguments[place:])
+    for number, word in enumerate(own if command[-1] in _TAKE_A_RUN else []):
+        is_value = number > 0 and own[number - 1] in _NAME_NO_RUN
+        if not is_value and not word.startswith("-"):
+            own[number] = here_or_in_output_dir(word, paths)
+    if command[0] == "benchmarks" and command[1:] and (folder := paths.benchmarks(os.environ.get("TOKENIZER"))):
+        command.append(f"{'--output' if command[1] == 'prepare' else '--folder'}={folder}")
+    return command + own
 
 
 def submit_command(
@@ -62,13 +78,13 @@ def submit_command(
     if shards:
         options["--array"] = f"0-{shards - 1}"
         command += f' --shard="$SLURM_ARRAY_TASK_ID/{shards}"'
-    console.note(summary(resources, shards or 1))
+    console.note(resources.summary(shards or 1))
 
     def script(scratch: Path | None) -> str:
         container = setup.container(needed, scratch)
         return command_script(["Written by `oellm submit`."], options, container, resources.gpus_per_node, command)
 
-    record = describe(setup, resources, name)
+    record = new_record(setup, resources, name)
     result = {**record, "submission": str(submission.path)}
     if dry_run:
         return {**result, "jobs": [], "script": script(None)}

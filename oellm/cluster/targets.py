@@ -1,33 +1,74 @@
-"""What a daily command is about: a run, or another queued command, named by folder, job file or job id."""
+"""What a daily command is about: a run, a sweep's runs, or another queued command, by folder, job file or job id."""
 
 from __future__ import annotations
 
+import os
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from oellm.cluster.submission import Submission, registered_submissions, submissions_of
+from oellm.cluster.launched_job import here_or_in_output_dir
+from oellm.cluster.profile import load_profile
+from oellm.cluster.submission import Submission, job_of, registered_submissions, submissions_of
+from oellm.config.cluster_paths import read_cluster_paths
+from oellm.config.load import load_job
 from oellm.errors import UserError
+from oellm.files import locked
 from oellm.training.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
 class Target:
     run: RunFolder | None
-    submissions: list[Submission]  # The oldest first. None for a run that was started by hand.
+    submissions: list[Submission]  # The oldest first. Empty for a run that was started by hand.
 
     @classmethod
     def of(cls, submission: Submission) -> Target:
-        if submission.read()["command"] == "train":
-            return cls(RunFolder(submission.parent), submissions_of(submission.parent))
-        return cls(None, [submission])
+        is_training = submission.read()["command"] == "train"
+        return cls.of_run(RunFolder(submission.parent)) if is_training else cls(None, [submission])
+
+    @classmethod
+    def of_run(cls, run: RunFolder) -> Target:
+        return cls(run, submissions_of(run.path))
 
     @property
     def path(self) -> Path:
         return self.run.path if self.run else self.submissions[0].path
 
-    @property
+    @cached_property
+    def records(self) -> list[dict[str, Any]]:
+        return [submission.read() for submission in self.submissions]
+
+    @cached_property
     def jobs(self) -> list[str]:
-        return [job for submission in self.submissions for job in submission.read()["jobs"]]
+        return [job for record in self.records for job in record["jobs"]]
+
+    def is_by_hand(self, status: dict[str, Any]) -> bool:
+        """Whether something other than a submission's job wrote the run's status."""
+        return "allocation" in status and job_of(status["allocation"]) not in self.jobs
+
+
+def is_training_here(run: RunFolder) -> bool:
+    """Whether a process holds the run's lock. Some file systems show a lock on its own node only."""
+    if not os.access(run.lock, os.W_OK):
+        return False
+    try:
+        with locked(run.lock, busy="busy"):
+            return False
+    except UserError:
+        return True
+
+
+def find_targets(names: Iterable[str]) -> list[Target]:
+    """Like `find_target`, but a folder of runs, such as a sweep's, stands for all of them."""
+    targets = []
+    for name in names:
+        folder = locate(name) if not name.isdigit() else Path(name)
+        targets += [Target.of_run(run) for run in runs_in(folder)] or [find_target(name)]
+    return targets
 
 
 def find_target(name: str | None) -> Target:
@@ -38,26 +79,46 @@ def find_target(name: str | None) -> Target:
                 return Target.of(submission)
         problem = f"oellm did not submit job {name}" if name else "You have submitted nothing yet"
         raise UserError(f"{problem}. Name a run folder or a job file.")
-    path = Path(name).expanduser()
+    path = locate(name)
     if Submission(path).exists():
         return Target.of(Submission(path.absolute()))
     run = RunFolder(_run_of(path) if path.is_file() else path)
-    if not run.status.exists() and not submissions_of(run.path):
-        raise UserError(f"There is no run in {run.path}. Name a run folder, its job file or a job id.")
-    return Target(run, submissions_of(run.path))
+    if not _is_run(run):
+        inner = runs_in(run.path)
+        remedy = f"Name one, such as {inner[0].path}." if inner else "Name a run folder, its job file or a job id."
+        raise UserError(
+            f"{run.path} holds several runs. {remedy}" if inner else f"There is no run in {run.path}. {remedy}"
+        )
+    return Target.of_run(run)
 
 
-def _run_of(job_file: Path) -> str:
+def locate(name: str) -> Path:
+    """`submit` puts runs/first into the cluster's `output_dir`, and the user goes on calling it that."""
+    if os.path.lexists(path := os.path.expanduser(name)) or os.path.isabs(path):
+        return Path(path)
+    return Path(here_or_in_output_dir(name, read_cluster_paths(load_profile().name)))
+
+
+def runs_in(folder: Path) -> list[RunFolder]:
+    """The runs that lie directly in a folder which is no run itself, by the numbers in their names."""
+    if not folder.is_dir() or _is_run(RunFolder(folder)):
+        return []
+    return list(filter(_is_run, map(RunFolder, sorted(folder.glob("[!.]*"), key=_by_numbers))))
+
+
+def _by_numbers(path: Path) -> list[Any]:
+    parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)", path.name)
+    return [float(part) if place % 2 else part for place, part in enumerate(parts)]
+
+
+def _is_run(run: RunFolder) -> bool:
+    """The `output_dir` has submissions too, of other commands."""
+    return os.path.exists(run.status) or any(submission.job_file.exists() for submission in submissions_of(run.path))
+
+
+def _run_of(job_file: Path) -> Path:
     """Where its latest submission went, which an override may have changed; else where it says."""
     for submission in reversed(registered_submissions()):
         if submission.read().get("job_file") == str(job_file.resolve()):
-            return str(submission.parent)
-    from oellm.cluster.launched_job import place_run
-    from oellm.cluster.profile import load_profile
-    from oellm.config.cluster_paths import read_cluster_paths
-    from oellm.config.load import load_job
-
-    job = load_job(job_file)
-    if not Path(job["job.dump_folder"]).expanduser().exists():
-        place_run(job, read_cluster_paths(load_profile().name))
-    return job["job.dump_folder"]
+            return submission.parent
+    return locate(load_job(job_file)["job.dump_folder"])

@@ -13,17 +13,19 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
+from oellm.cluster.credentials import redact
 from oellm.cluster.profile import Profile
 from oellm.errors import RunError, UserError
 
+HOW_TO_INSTALL = "Without root, `micromamba create -p DIR -c conda-forge apptainer` installs it in DIR/bin"
 _PACKING = {"gzip": "-comp gzip -Xcompression-level 3", "zstd": "-comp zstd -Xcompression-level 3"}
 # A user's settings for running an image. They would reach into a build, or take its subordinate ids away.
 _FOR_RUNNING = re.compile(r"(APPTAINER|SINGULARITY)(ENV_|_BIND|_MOUNT|_USERNS|_UNSQUASH|_NV)")
 _ADVICE = {
     "capability set": "root has too few capabilities here: run `apptainer config fakeroot --add root` once",
     "no mapping entry": "ask for subordinate ids (`apptainer config fakeroot --add $USER`, as root)",
-    "noexec or nodev": "bootstrapping needs subordinate ids: give BASE=, made by `apptainer pull` elsewhere",
-    "failed to change uid": "BASE has files of several owners: make it with `apptainer pull`, as an ordinary user",
+    "noexec or nodev": "bootstrapping needs subordinate ids: give a --base, made by `apptainer pull` elsewhere",
+    "failed to change uid": "the base has files of several owners: make it with `apptainer pull`, as an ordinary user",
     "user namespace": "user namespaces are off here: build on another machine of this architecture, and copy the image",
     "No space left": "point OELLM_CACHE_DIR and APPTAINER_TMPDIR at a disk with room",
     "quota exceeded": "point OELLM_CACHE_DIR and APPTAINER_TMPDIR at a disk with room",
@@ -37,7 +39,7 @@ def find_program(profile: Profile) -> str | None:
 def require_program(profile: Profile) -> str:
     if program := find_program(profile):
         return program
-    remedy = "docs/image.md shows how to install it without root"
+    remedy = HOW_TO_INSTALL
     if profile.modules:
         where = "" if profile.container_on_login else " on a compute node"
         remedy = f"Run `module load {' '.join(profile.modules)}`{where} first"
@@ -51,7 +53,7 @@ def working_options(program: str, image: Path) -> list[str]:
         result = subprocess.run([program, "exec", *options, str(image), "true"], capture_output=True, text=True)
         if result.returncode == 0:
             return options
-        complaints.append(result.stderr.strip())
+        complaints.append(redact(result.stderr.strip()))
     raise RunError(f"{program} cannot start {image}: {complaints[0]}")
 
 
@@ -76,7 +78,7 @@ class Builder:
             # `Client.build` would leave the standard error in a pipe that nothing empties.
             command = [*Client._init_command("build"), "--force", *options, "image.sif", "image.def"]
             try:
-                for line in stream_command(command, output_type="both"):
+                for line in map(redact, stream_command(command, output_type="both")):
                     log.write(line)
                     last_lines.append(line)
             except subprocess.CalledProcessError:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from oellm import console
 from oellm.cluster.assets import ASSETS
+from oellm.cluster.credentials import has_login
 from oellm.cluster.image import definition
 from oellm.cluster.image.apptainer import Builder, require_program
 from oellm.cluster.image.package import build_wheel, revision
@@ -51,7 +52,9 @@ def build_image(profile: Profile, folder: Path, stack_name: str | None = None, b
 def _check_architecture(profile: Profile, stack: Stack) -> None:
     if profile.architecture not in stack.architectures:
         others = " or ".join(name for name, s in STACKS.items() if profile.architecture in s.architectures)
-        remedy = f"Use STACK={others}." if others else "Build on Linux, for x86_64 or aarch64."
+        remedy = (
+            f"Use STACK={others} (for `oellm build`, --stack)." if others else "Build on Linux, for x86_64 or aarch64."
+        )
         raise UserError(f"The stack {stack.name} does not exist for {profile.architecture}. {remedy}")
     if platform.machine() != profile.architecture:
         raise UserError(
@@ -164,7 +167,12 @@ def _bootstrap_header(registry_error: RunError) -> str:
     if not script or not mirror:
         raise RunError(
             f"{registry_error}\nNo registry gave {definition.DEBIAN_IMAGE}, and debootstrap is not here to make one. "
-            f"Run `apptainer pull base.sif docker://{definition.DEBIAN_IMAGE}` elsewhere, and build with BASE=base.sif."
+            f"Run `apptainer pull base.sif docker://{definition.DEBIAN_IMAGE}` elsewhere, "
+            "and build with --base base.sif (for make, BASE=base.sif)."
+        )
+    if has_login(mirror):
+        raise UserError(
+            "OELLM_DEBIAN_MIRROR has a login, which would stay in the image. Name an open mirror, or a --base."
         )
     return f"Bootstrap: debootstrap\nOSVersion: {definition.DEBIAN_SUITE}\nMirrorURL: {mirror}\n"
 

@@ -7,13 +7,12 @@ import shutil
 import subprocess
 import tempfile
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 
 from oellm.cluster.assets import ASSETS, IS_CHECKOUT, PACKAGE
 
 # What the wheel holds beside the package, as pyproject.toml lists it.
-_BESIDE = ("containers", "entrypoints", "slurm", "user/example", "pyproject.toml", "README.md", "LICENSE")
+_BESIDE = ("containers", "entrypoints", "recipes", "slurm", "user/example", "pyproject.toml", "README.md", "LICENSE")
 _FIRST_ZIP_SECOND = 315532800
 
 
@@ -46,10 +45,9 @@ def revision() -> Revision:
         commit, time = head.split()[-2:]
         is_dirty = _git("status", "--porcelain", "--", "oellm", *_BESIDE)
         return Revision(commit + ("-dirty" if is_dirty else ""), int(time))
-    try:  # pip notes the commit of a package that it took from a git URL.
-        origin = json.loads(metadata.distribution("oellm").read_text("direct_url.json") or "{}")
-    except metadata.PackageNotFoundError:
-        origin = {}
+    # pip notes the commit of a package that it took from a git URL.
+    notes = next(PACKAGE.parent.glob("oellm-*.dist-info/direct_url.json"), None)
+    origin = json.loads(notes.read_bytes()) if notes else {}
     return Revision(origin.get("vcs_info", {}).get("commit_id", "unknown"), _FIRST_ZIP_SECOND)
 
 

@@ -8,6 +8,7 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
+from oellm.cluster.assets import IS_CHECKOUT
 from oellm.cluster.image.definition import LABEL_PREFIX, image_name
 from oellm.cluster.profile import LOCAL, Profile
 from oellm.cluster.workspace import workspace
@@ -37,15 +38,19 @@ def image_path(profile: Profile, chosen: str | None = None) -> Path:
 def open_image(profile: Profile, chosen: str | None = None) -> Image:
     path = image_path(profile, chosen)
     if not path.exists():
-        raise UserError(f"There is no image {path}. Run `make build CLUSTER={profile.name}`, or give --image.")
+        raise UserError(f"There is no image {path}. Run {_how_to_build(profile)}, or give --image.")
     try:
         labels = _read_labels(path)
     except (struct.error, ValueError, KeyError, TypeError, AttributeError, OverflowError):
         raise UserError(f"{path} is not a whole SIF. Build or copy it again.") from None
     ours = {key[len(LABEL_PREFIX) :]: value for key, value in labels.items() if key.startswith(LABEL_PREFIX)}
     if not {"architecture", "stack", "digest", "commit"} <= ours.keys():
-        raise UserError(f"{path} is not an image of oellm. Run `make build CLUSTER={profile.name}`.")
+        raise UserError(f"{path} is not an image of oellm. Run {_how_to_build(profile)}.")
     return Image(path.resolve(), ours)
+
+
+def _how_to_build(profile: Profile) -> str:
+    return f"`make build CLUSTER={profile.name}`" if IS_CHECKOUT else f"`oellm build --cluster {profile.name}`"
 
 
 def _read_labels(path: Path) -> dict[str, str]:

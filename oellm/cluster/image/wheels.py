@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from oellm import console
+from oellm.cluster.credentials import redact
 from oellm.cluster.stacks import CPU_TORCH_INDEX, PYTHON, Pin
 from oellm.errors import RunError
 from oellm.files import sha256_file
@@ -48,7 +49,7 @@ def _download(pins: list[Pin], architecture: str, store: Path, *options: str) ->
         command += [f"--platform={name}_{architecture}" for name in platforms]
         result = subprocess.run([*command, "-r", str(requirements), "-d", scratch], capture_output=True, text=True)
         if result.returncode:
-            return "\n".join(result.stderr.strip().splitlines()[-8:])
+            return redact("\n".join(result.stderr.strip().splitlines()[-8:]))
         for wheel in Path(scratch).glob("*.whl"):
             folder = store / sha256_file(wheel)
             folder.mkdir(exist_ok=True)
@@ -57,7 +58,7 @@ def _download(pins: list[Pin], architecture: str, store: Path, *options: str) ->
 
 
 def _failure(problem: str) -> RunError:
-    return RunError(
-        f"pip could not fetch the locked wheels:\n{problem}\n"
-        "Build on a node with a network, or point PIP_INDEX_URL or PIP_FIND_LINKS at a mirror."
-    )
+    remedy = "Build on a node with a network, or point PIP_INDEX_URL or PIP_FIND_LINKS at a mirror."
+    if "No module named pip" in problem:  # As in the environments that uv makes.
+        remedy = f"Run `{sys.executable} -m ensurepip` first."
+    return RunError(f"pip could not fetch the locked wheels:\n{problem}\n{remedy}")

@@ -1,0 +1,152 @@
+"""All that is checked of a training job before it queues."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import re
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from oellm.cluster.launch_setup import Setup
+from oellm.cluster.resources import DEFAULT_CHAIN, Resources
+from oellm.cluster.script import quote
+from oellm.cluster.storage import require_reachable, storage_warnings
+from oellm.cluster.submission import DEFAULT_TRIES
+from oellm.config.job import Job
+from oellm.data.tokenizer import find_tokenizer
+from oellm.errors import UserError
+from oellm.training import estimate
+from oellm.training.device import settle_device
+from oellm.training.plan import Plan, make_plan
+from oellm.training.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Survival:
+    """None leaves the choice to the profile."""
+
+    continue_by: str | None = None
+    chain: int | None = None
+    max_tries: int = DEFAULT_TRIES
+
+
+@dataclass(frozen=True)
+class CheckedJob:
+    """Its warnings are the job's."""
+
+    job: Job
+    setup: Setup
+    resources: Resources
+    processes: int  # On each node.
+    continue_by: str
+    length: int  # The jobs to queue.
+    max_tries: int
+    paths: list[Path]  # What the container must see.
+    gpu_hours: float | None  # Of the steps that are left.
+    is_finished: bool
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.job["job.dump_folder"])
+
+    @property
+    def summary(self) -> str:
+        return self.resources.summary(None if self.continue_by == "requeue" else self.length)
+
+
+def check_job(
+    job: Job, setup: Setup, resources: Resources, survival: Survival, processes: int | None, dry_run: bool
+) -> CheckedJob:
+    """Writes nothing but the data's index and, unless it is a dry run, a hub tokenizer into the cache."""
+    processes = _processes(job, setup, resources, processes)
+    ranks = resources.nodes * processes
+    plan = _plan_unseen(job, ranks) if dry_run else _plan(job, ranks, setup)
+    run, paths = RunFolder(job["job.dump_folder"]), job.paths()
+    continue_by, length = _continuation(job, resources, survival)
+    gpu_hours = _estimate(plan, resources) if plan else None
+    require_reachable(setup.profile, [*paths, setup.image.path, Path.cwd()])
+    job.warnings += storage_warnings(setup.profile, run.path, [path for path in paths if path != run.path])
+    paths += [plan.tokenizer.file] if plan else []
+    is_finished = plan is not None and plan.start.cursor.step >= job["training.steps"]
+    return CheckedJob(
+        job, setup, resources, processes, continue_by, length, survival.max_tries, paths, gpu_hours, is_finished
+    )
+
+
+def _estimate(plan: Plan, resources: Resources) -> float | None:
+    """The GPU hours of the whole run. Also warns of a job that will not fit."""
+    partition = resources.partition
+    if not partition.gpu or plan.job["training.device"] == "cpu":
+        return None
+    on_gpus = replace(plan, job=copy.deepcopy(plan.job))  # The frozen job leaves the device to the node.
+    settle_device(on_gpus.job, on_gpus=True)
+    estimate.check_gpus(on_gpus, partition)
+    plan.job.warnings[:] = on_gpus.job.warnings
+    return estimate.estimate_gpu_hours(on_gpus, partition.gpu_tflops) if partition.gpu_tflops else None
+
+
+def _processes(job: Job, setup: Setup, resources: Resources, asked: int | None) -> int:
+    gpus, device = resources.gpus_per_node, job["training.device"]
+    if device == "cuda" and not gpus:
+        raise job.error("training.device", 'is "cuda", and the job asks for no GPUs. Give --gpus-per-node.')
+    if gpus and device != "cpu":
+        if setup.has_cuda is False:
+            raise UserError(
+                f"The job asks for GPUs, and {setup.image.path} has torch for CPUs only. "
+                "Build it with `oellm build --stack cuda13`, or pass --training.device=cpu."
+            )
+        if asked and asked > gpus:
+            raise UserError(f"--nproc is {asked}, and the job has {gpus} GPU(s) on a node.")
+    elif gpus:
+        job.warn("training.device", 'is "cpu", so the GPUs of this job stay idle.')
+    elif device == "auto" and setup.has_cuda:
+        job.warn("training.device", 'is "auto", and the job asks for no GPUs. Give --gpus-per-node to use some.')
+    return asked or gpus or 1
+
+
+def _continuation(job: Job, resources: Resources, survival: Survival) -> tuple[str, int]:
+    """The way to continue, and how many jobs to queue."""
+    continue_by = survival.continue_by or ("chain" if survival.chain else resources.profile.continue_by)
+    if survival.chain and continue_by != "chain":
+        raise UserError(f"--chain contradicts --continue-by={continue_by}. Keep one of them.")
+    if not job["checkpoint.enable"] and continue_by != "none":
+        job.warn("checkpoint.enable", "is false, so the job is not continued: it would start again from nothing.")
+        continue_by = "none"
+    most = resources.max_jobs
+    if survival.chain and most and survival.chain > most:
+        raise UserError(f"--chain is {survival.chain}, and {resources.profile.name} lets you queue {most} jobs here.")
+    return continue_by, (survival.chain or min(DEFAULT_CHAIN, most or DEFAULT_CHAIN)) if continue_by == "chain" else 1
+
+
+def _plan(job: Job, ranks: int, setup: Setup) -> Plan:
+    """The cluster may have a Hugging Face cache of its own, which a download by hand does not fill."""
+    name, cache = job["model.tokenizer_path"], setup.paths.variables().get("HF_HOME")
+    if cache and name and not Path(name).expanduser().exists():
+        with contextlib.suppress(UserError):  # The plan says what is wrong, with the file and the key.
+            find_tokenizer(name, download=True)
+    try:
+        return make_plan(job, ranks)
+    except UserError as error:
+        if cache and "hf download" in str(error):
+            raise UserError(f"{error} This cluster's cache needs HF_HOME={quote(cache)} before that.") from None
+        raise
+
+
+def _plan_unseen(job: Job, ranks: int) -> Plan | None:
+    """Like `make_plan`, but what this machine lacks may exist on the cluster, and draws only a warning."""
+    run, planned = RunFolder(job["job.dump_folder"]), job
+    with tempfile.TemporaryDirectory() as stand_in:
+        if not os.path.lexists(run.path) and (obstacle := run.obstacle()):
+            job.warnings.append(f"{run.path} cannot be created from this machine: {obstacle}.")
+            planned = copy.deepcopy(job)
+            planned["job.dump_folder"], planned.warnings = stand_in, job.warnings
+        try:
+            return make_plan(planned, ranks)
+        except UserError as error:
+            if not re.search(r"is not a folder|is neither a folder|does not exist|which is missing", str(error)):
+                raise
+            job.warnings.append(f"{error} The tokenizer and the data are therefore unchecked.")
+    return None

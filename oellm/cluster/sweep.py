@@ -1,0 +1,138 @@
+"""A job's runs over a grid. Their folders are all of a sweep's state, so the same command finds them again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from oellm import console
+from oellm.cluster import grid as grids
+from oellm.cluster import slurm
+from oellm.cluster.launch_setup import Setup
+from oellm.cluster.launched_job import load_launched_job
+from oellm.cluster.preflight import CheckedJob, Survival, check_job
+from oellm.cluster.resources import Resources
+from oellm.cluster.status import describe
+from oellm.cluster.submit import queue_training
+from oellm.cluster.targets import Target
+from oellm.config.cluster_paths import ClusterPaths
+from oellm.config.job import Job
+from oellm.config.key import show
+from oellm.errors import RunError, UserError
+from oellm.training.provenance import read_allocations
+from oellm.training.run_folder import RunFolder
+
+FOLDER = "sweep"  # In the job's own run folder, which may hold a run as well.
+_LEFT_ALONE = ("finished", "running", "waiting")
+_SETTLED_LATER = (None, -1, "auto")
+
+
+@dataclass
+class Member:
+    """One run of a sweep."""
+
+    job: Job
+    settings: dict[str, Any]  # Its point of the grid.
+    state: str = "new"
+    jobs: list[str] = field(default_factory=list)
+    checked: CheckedJob | None = None  # Only for one that is to be queued.
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.job["job.dump_folder"])
+
+    @property
+    def is_due(self) -> bool:
+        return self.state not in _LEFT_ALONE
+
+
+def expand(arguments: Sequence[str], axes: Sequence[str], paths: ClusterPaths, dataset: str | None) -> list[Member]:
+    grid, members = grids.read_grid(axes), dict[str, Member]()
+    for word in arguments:
+        if word.startswith("--") and (key := word[2:].partition("=")[0].replace("-", "_")) in grid:
+            raise UserError(f"{key} is in --grid, and has a flag of its own. Keep one of them.")
+    for point in grids.points(grid):
+        flags = [f"--{key}={value}" for key, value in point.items()]
+        job = load_launched_job([*arguments, *flags], paths, dataset, quiet=bool(members))
+        settings = {key: job.values.get(key, text) for key, text in point.items()}  # An older name has no value.
+        if (name := grids.name_of(settings)) in members:
+            raise UserError(f"--grid gives {name} twice. Remove the repeated value.")
+        job["job.dump_folder"] = str(RunFolder(job["job.dump_folder"]).path / FOLDER / name)
+        members[name] = Member(job, settings)
+    return list(members.values())
+
+
+def find_states(members: list[Member], needs_slurm: bool) -> None:
+    targets = [Target.of_run(member.run) for member in members]
+    queue: list[slurm.QueuedJob] | None
+    try:
+        queue = slurm.own_jobs() if any(target.jobs for target in targets) else []
+    except slurm.SlurmUnavailableError as error:
+        if needs_slurm:
+            raise
+        console.warn(f"{error} The states are those that the run folders give.")
+        queue = None
+    for member, target in zip(members, targets):
+        if target.submissions or member.run.status.exists():
+            facts = describe(target, queue)
+            member.state, member.jobs = facts["state"], [job["id"] for job in facts["jobs"]]
+        if member.state == "finished":
+            _compare_with_finished(member)
+
+
+def _compare_with_finished(member: Member) -> None:
+    """A finished run needs neither checkpoints nor its data to count as such."""
+    job, allocations = member.job, read_allocations(member.run)
+    trained = allocations[-1]["settings"] if allocations else {}
+    length = "training.tokens" if job["training.tokens"] else "training.steps"
+    if job[length] > (trained.get(length) or 0):
+        member.state = "too short"
+        return
+    for key in job.origins.keys() & job.keys.keys() & trained.keys():
+        if not job.keys[key].path and job[key] not in (trained[key], *_SETTLED_LATER):
+            job.warn(
+                key,
+                f"is {show(job[key])}, and runs that are finished had {show(trained[key])}. "
+                "To train them again, give another job.dump_folder.",
+            )
+
+
+def check_members(
+    members: list[Member], setup: Setup, resources: Resources, survival: Survival, processes: int | None, dry_run: bool
+) -> None:
+    """Every run is checked before the first is queued."""
+    unfinished = sum(member.state != "finished" for member in members)
+    if resources.max_jobs and unfinished:  # The chains share the site's limit.
+        share = max(resources.max_jobs // unfinished, survival.chain or 1)
+        resources = replace(resources, max_jobs=min(share, resources.max_jobs))
+    for member in filter(lambda member: member.is_due, members):
+        try:
+            checked = check_job(member.job, setup, resources, survival, processes, dry_run)
+        except UserError as error:
+            raise UserError(f"Nothing was queued, because of {member.run.path.name}: {error}") from None
+        if checked.is_finished:
+            member.state = "finished"
+        else:
+            member.checked = checked
+
+
+def warnings_of(members: list[Member]) -> list[str]:
+    """What the runs have in common stands once."""
+    folder = str(folder_of(members))
+    return list(dict.fromkeys(text.replace(str(m.run.path), folder) for m in members for text in m.job.warnings))
+
+
+def folder_of(members: list[Member]) -> Path:
+    return members[0].run.path.parent
+
+
+def queue_members(members: list[Member]) -> None:
+    due = [(member, member.checked) for member in members if member.checked]
+    for number, (member, checked) in enumerate(due):
+        try:
+            member.jobs = queue_training(checked, dry_run=False)["jobs"]
+        except (UserError, RunError) as error:
+            done = f"{number} of {len(due)} run(s) are queued, and the same command submits the rest."
+            raise type(error)(f"{error}\n{done}") from None

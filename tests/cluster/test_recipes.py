@@ -1,0 +1,100 @@
+"""Each recipe's own commands, on a few documents in place of the corpus that it downloads."""
+
+import json
+import re
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from huggingface_hub import snapshot_download
+
+from oellm.cluster.assets import RECIPES
+from oellm.config.load import load_job
+from oellm.training import checkpoint_folder
+from oellm.training.plan import make_plan
+from tests.cluster.in_process import in_process
+from tests.support.commands import ROOT, oellm, refusal
+
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+FOR_GPUS = sorted(path.stem for path in RECIPES.glob("*.toml") if path.stem != "smoke")
+
+
+def commands(name):
+    return [shlex.split(line) for line in re.findall(r"^#   (.*)", (RECIPES / f"{name}.toml").read_text(), re.M)]
+
+
+def the_one(name, *start, having=None):
+    (words,) = [w for w in commands(name) if w[: len(start)] == list(start) and (having is None or having in w)]
+    return words
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path, download = tmp_path_factory.mktemp("recipes"), the_one("continued", "hf", "download", SMOL)
+    (path / download[-1]).parent.mkdir()
+    (path / download[-1]).symlink_to(snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+    return path
+
+
+def make_data(name):
+    download, tokenize = the_one(name, "hf", having="dataset"), the_one(name, "oellm", "submit", having="tokenize")
+    tokenize = tokenize[tokenize.index("tokenize") :]
+    # Where `hf download` would put the files.
+    text = Path(download[download.index("--local-dir") + 1], download[download.index("--include") + 1]).parent
+    if not text.exists():
+        text.mkdir(parents=True)
+        pq.write_table(pa.table({"text": [f"Document {n}. " * 9 for n in range(2500)]}), text / "000.parquet")
+        oellm(*tokenize)
+
+
+def describe_checkpoint(name, step):
+    """What `check` reads of the checkpoint that the recipe saves at this step."""
+    plan = make_plan(load_job(RECIPES / f"{name}.toml"), 4)
+    assert step in plan.job["checkpoint.extra_steps"]
+    draft = checkpoint_folder.draft_folder(plan.run.checkpoints, step)
+    draft.mkdir(parents=True)
+    progress = replace(plan.start, cursor=plan.timeline().cursor_after(step), tokens=step * plan.tokens_per_step)
+    checkpoint_folder.publish(
+        checkpoint_folder.Saved(draft, progress, plan.job.values, plan.identity(), plan.weights, {})
+    )
+
+
+@pytest.mark.parametrize("name", FOR_GPUS)
+def test_a_recipe_is_checked_and_costs_what_it_says(folder, monkeypatch, name):
+    monkeypatch.chdir(folder)
+    text = in_process("recipes", name).stdout
+    Path(f"{name}.toml").write_text(text)
+    make_data(name)
+    if name == "cooldown":
+        describe_checkpoint("130m", 8000)
+
+    facts = json.loads(in_process(*the_one(name, "oellm", "check")[1:], "--json").stdout)
+    # The corpus here is so small that it repeats.
+    assert [warning for warning in facts["warnings"] if "epoch" not in warning] == []
+    stated = re.search(r"about ([\d,.]+) GPU hours", text)[1]
+    assert float(stated.replace(",", "")) == pytest.approx(facts["estimate"]["gpu_hours"], rel=0.05)
+    assert re.search(rf"\| \[`{re.escape(name)}`\].* \| {stated} \|", (ROOT / "docs/recipes.md").read_text())
+    if tokens := re.search(r"on ([\d.]+)B tokens", text):
+        assert float(tokens[1]) * 1e9 == pytest.approx(facts["tokens"], rel=0.02)
+    if size := re.search(r"of ([\d.]+)([MB]) parameters", text):
+        assert float(size[1]) * {"M": 1e6, "B": 1e9}[size[2]] == pytest.approx(facts["parameters"], rel=0.06)
+    for site in ("lonestar6", "neuronic"):  # Three and eight GPUs on a node.
+        submit = the_one(name, "oellm", "submit", f"{name}.toml")[1:]
+        assert "#SBATCH" in in_process(*submit, "--cluster", site, "--dry-run").stdout
+
+
+def test_the_cooldown_leaves_its_parent_at_the_parents_rate():
+    parent, branch = (load_job(RECIPES / f"{name}.toml") for name in ("130m", "cooldown"))
+    differing = {key for key in parent.values if parent[key] != branch[key] and not key.startswith("checkpoint.")}
+    assert differing == {"job.dump_folder", "training.steps", "lr_scheduler.cooldown_steps"}
+    rates = [json.loads(in_process("schedule", job.path, "--json").stdout)["lr"] for job in (parent, branch)]
+    assert rates[0][:8001] == rates[1][:8001] and rates[1][8001] < 2e-3 and rates[1][-1] == 0
+
+
+def test_recipes_are_listed_and_a_slip_is_named():
+    listing = in_process("recipes").stdout.splitlines()[1:]
+    assert [line.split()[0] for line in listing] == ["1.7b", "130m", "continued", "cooldown", "moe", "smoke"]
+    assert "Did you mean cooldown" in refusal("recipes", "cool-down")
