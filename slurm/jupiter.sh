@@ -13,6 +13,7 @@
 #SBATCH --open-mode=append
 
 export NCCL_SOCKET_IFNAME=ib0
+for name in "${!APPTAINERENV_@}"; do export "SINGULARITYENV_${name#*_}=${!name}"; done # Apptainer logs both values if they differ.
 image=$(readlink -e "${CONTAINER:-titan_jupiter_0.2.1.sif}") || { echo "No ${CONTAINER:-titan_jupiter_0.2.1.sif} here."; exit 2; }
 container=(apptainer run --no-eval)
 binds=(/e)

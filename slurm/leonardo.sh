@@ -12,6 +12,7 @@
 #SBATCH --signal=B:USR1@300
 #SBATCH --open-mode=append
 
+for name in "${!APPTAINERENV_@}"; do export "SINGULARITYENV_${name#*_}=${!name}"; done # Apptainer logs both values if they differ.
 image=$(readlink -e "${CONTAINER:-titan_leonardo_0.2.1.sif}") || { echo "No ${CONTAINER:-titan_leonardo_0.2.1.sif} here."; exit 2; }
 container=(singularity run --no-eval)
 binds=(/leonardo /leonardo_work /leonardo_scratch)

@@ -8,6 +8,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+for name in "${!APPTAINERENV_@}"; do export "SINGULARITYENV_${name#*_}=${!name}"; done # Apptainer logs both values if they differ.
 image=$(readlink -e "${CONTAINER:-titan_local_0.2.1.sif}") || { echo "No ${CONTAINER:-titan_local_0.2.1.sif} here."; exit 2; }
 container=(apptainer run --no-eval)
 binds=(/data /home /media /mnt /scratch /srv /work)

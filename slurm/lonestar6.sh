@@ -12,6 +12,7 @@
 #SBATCH --open-mode=append
 
 module load tacc-apptainer || exit
+for name in "${!APPTAINERENV_@}"; do export "SINGULARITYENV_${name#*_}=${!name}"; done # Apptainer logs both values if they differ.
 image=$(readlink -e "${CONTAINER:-titan_lonestar6_0.2.1.sif}") || { echo "No ${CONTAINER:-titan_lonestar6_0.2.1.sif} here."; exit 2; }
 container=(apptainer run --no-eval)
 binds=(/home1 /work /work2 /scratch)

@@ -14,6 +14,7 @@
 #SBATCH --open-mode=append
 
 export NCCL_IB_DISABLE=1
+for name in "${!APPTAINERENV_@}"; do export "SINGULARITYENV_${name#*_}=${!name}"; done # Apptainer logs both values if they differ.
 image=$(readlink -e "${CONTAINER:-titan_neuronic_0.2.1.sif}") || { echo "No ${CONTAINER:-titan_neuronic_0.2.1.sif} here."; exit 2; }
 container=(apptainer run --no-eval)
 binds=(/u /n/fs /scratch)

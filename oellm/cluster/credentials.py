@@ -7,7 +7,7 @@ import re
 
 from oellm.errors import UserError
 
-SECRET_ENDINGS = ("TOKEN", "KEY", "SECRET", "PASSWORD")  # Of a variable's name.
+_SECRET_ENDINGS = ("TOKEN", "KEY", "SECRET", "PASSWORD")  # Of a variable's name.
 _SHORTEST_SECRET = 8  # A shorter value would be found in any text by chance.
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
 
@@ -16,7 +16,7 @@ def _secrets() -> dict[str, str]:
     """Each with the variable that holds it."""
     found: dict[str, str] = {}
     for name, value in os.environ.items():
-        is_secret = name.upper().endswith(SECRET_ENDINGS) and not value.startswith("/")  # Not the path of a key.
+        is_secret = name.upper().endswith(_SECRET_ENDINGS) and not value.startswith("/")  # Not the path of a key.
         passwords = [login.partition(":")[2] for login in _URL_LOGIN.findall(value)]
         found |= {secret: name for secret in ([value] if is_secret else passwords) if len(secret) >= _SHORTEST_SECRET}
     return found

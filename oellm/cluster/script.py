@@ -16,6 +16,10 @@ from oellm.cluster.resources import Request, resolve_resources
 from oellm.cluster.sbatch_options import Options, as_header
 
 _TRAINING_TEMPLATE = Path(__file__).with_name("train.sh.in")
+_SAME_VALUES = (
+    'for name in "${!APPTAINERENV_@}"; do export "SINGULARITYENV_${name#*_}=${!name}"; done'
+    " # Apptainer logs both values if they differ."
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ def container_lines(container: Container) -> list[str]:
     lines = [f"module load {words(profile.modules)} || exit"] if profile.modules else []
     variables = {**dict(entry.split("=", 1) for entry in profile.environment), **container.variables}
     lines += [f"export {name}={quote(value)}" for name, value in variables.items()]
+    lines.append(_SAME_VALUES)
     if container.image:
         lines.append(f"image={quote(container.image)}")
     else:

@@ -32,6 +32,7 @@ def test_the_wheel_is_reproducible_and_carries_what_a_build_needs(tmp_path):
     first, second = build_wheel(tmp_path / "a"), build_wheel(tmp_path / "b")
     assert first.read_bytes() == second.read_bytes()
     needed = ["assets/containers/locks/cpu-x86_64.txt", "assets/entrypoints/train", "assets/pyproject.toml"]
+    needed += ["assets/recipes/130m.toml", "assets/slurm/juwels.sh"]
     needed += ["cluster/profiles/juwels.toml", "cluster/train.sh.in", "assets/user/example/cluster_paths.toml"]
     assert {f"oellm/{name}" for name in needed} <= set(zipfile.ZipFile(first).namelist())
 

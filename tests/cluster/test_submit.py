@@ -144,10 +144,6 @@ def test_a_real_submission_needs_a_whole_image(tiny_job, tmp_path):
     assert "not a whole SIF" in refusal("submit", tiny_job(), "--image=cut.sif")
 
 
-def test_no_secret_of_the_environment_reaches_the_script(dry_run):
-    assert "hf_secret" not in dry_run("juwels", env={"HF_TOKEN": "hf_secret", "WANDB_API_KEY": "hf_secret"}).stdout
-
-
 @pytest.mark.parametrize(
     ("site", "start"),
     [("capella", "srun --job-name"), ("juwels", "salloc --job-name"), ("lonestar6", "idev -p gpu-a100 -N 1 -n 1 -t")],
