@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import shlex
@@ -45,8 +46,24 @@ COMMANDS = {
     "completion": "Print the script with which a shell completes these commands.",
 }
 COMPLETION_VARIABLE = "_OELLM_COMPLETE"  # click's name for it. A shell sets it when it asks.
+_BLAS_THREADS = "OPENBLAS_NUM_THREADS"
 _FOR_SCRIPTS = ("allocation", "submit_job")
 _TRAINING_SIDE = ("torch", "torchtitan", "tokenizers", "orjson", "backports", "pyarrow", "datasets", "safetensors")
+
+
+def _load(module: str) -> click.Command:
+    """Imports are most of a short command's time, and leave nothing for the garbage collector to find."""
+    # numpy would start a thread for each core of a login node, for linear algebra that no command does.
+    is_ours = _BLAS_THREADS not in os.environ
+    os.environ.setdefault(_BLAS_THREADS, "1")
+    gc.disable()
+    try:
+        return importlib.import_module(module).command
+    finally:
+        gc.freeze()
+        gc.enable()
+        if is_ours:  # Jobs inherit the environment.
+            del os.environ[_BLAS_THREADS]
 
 
 class _Commands(click.Group):
@@ -55,7 +72,7 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in (*COMMANDS, *_FOR_SCRIPTS):
-            return importlib.import_module(f"oellm.cli.{cmd_name.replace('-', '_')}").command
+            return _load(f"oellm.cli.{cmd_name.replace('-', '_')}")
         if not ctx.resilient_parsing:  # A line that the shell is completing may be wrong.
             ctx.fail(f"No such command '{cmd_name}'.{suggestion(cmd_name, COMMANDS)}")
         return None

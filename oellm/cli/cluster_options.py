@@ -12,6 +12,7 @@ import click
 from oellm import console
 from oellm.cli.options import COUNT, cluster_option, json_option
 from oellm.cluster import sbatch_options
+from oellm.cluster.image.sif import image_path
 from oellm.cluster.launch_setup import Setup, set_up
 from oellm.cluster.preflight import Survival
 from oellm.cluster.profile import CONTINUATIONS, LOCAL, load_profile
@@ -87,7 +88,9 @@ def sort_words(words: Sequence[str], flags: dict[str, Any], commands: Sequence[s
         passed_on |= {"--mail-user": flags["mail_user"]} if flags["mail_user"] else {}
     if flags["local"]:
         refuse_with_local(flags, passed_on)
-        flags["cluster"] = flags["cluster"] or os.environ.get("CLUSTER") or LOCAL
+        if not flags["cluster"] and not os.environ.get("CLUSTER"):
+            site = load_profile()
+            flags["cluster"] = site.name if image_path(site, flags["image"]).exists() else LOCAL
     return arguments, passed_on
 
 

@@ -18,6 +18,7 @@ from oellm.cluster.stacks import PYTHON, STACKS
 from oellm.config.cluster_paths import ClusterPaths
 from oellm.errors import UserError
 from oellm.files import sha256_file, user_cache
+from oellm.versions import DEV_VARIABLE
 
 PACKAGE_IN_IMAGE = f"/opt/oellm/venv/lib/python{PYTHON}/site-packages/oellm"
 
@@ -47,8 +48,6 @@ class Setup:
         binds = [path for path in binds if not any(path.is_relative_to(root) for root in self.profile.binds)]
         options = []
         if self.dev:
-            from oellm.versions import DEV_VARIABLE  # Slow to import.
-
             copy, variables[DEV_VARIABLE] = _copy_package(scratch) if scratch else (Path("/working/copy"), "dry-run")
             quoted = f"src={copy}".replace('"', '""')
             options = ["--mount", f'type=bind,"{quoted}",dst={PACKAGE_IN_IMAGE},ro']

@@ -76,15 +76,21 @@ def check_job(
     )
 
 
+def _draft_of(job: Job) -> Job:
+    """Its values are its own, and its warnings the job's."""
+    draft = copy.copy(job)
+    draft.values = copy.deepcopy(job.values)
+    return draft
+
+
 def _estimate(plan: Plan, resources: Resources) -> float | None:
     """The GPU hours of the whole run. Also warns of a job that will not fit."""
     partition = resources.partition
     if not partition.gpu or plan.job["training.device"] == "cpu":
         return None
-    on_gpus = replace(plan, job=copy.deepcopy(plan.job))  # The frozen job leaves the device to the node.
+    on_gpus = replace(plan, job=_draft_of(plan.job))  # The frozen job leaves the device to the node.
     settle_device(on_gpus.job, on_gpus=True)
     estimate.check_gpus(on_gpus, partition)
-    plan.job.warnings[:] = on_gpus.job.warnings
     return estimate.estimate_gpu_hours(on_gpus, partition.gpu_tflops) if partition.gpu_tflops else None
 
 
@@ -141,8 +147,8 @@ def _plan_unseen(job: Job, ranks: int) -> Plan | None:
     with tempfile.TemporaryDirectory() as stand_in:
         if not os.path.lexists(run.path) and (obstacle := run.obstacle()):
             job.warnings.append(f"{run.path} cannot be created from this machine: {obstacle}.")
-            planned = copy.deepcopy(job)
-            planned["job.dump_folder"], planned.warnings = stand_in, job.warnings
+            planned = _draft_of(job)
+            planned["job.dump_folder"] = stand_in
         try:
             return make_plan(planned, ranks)
         except UserError as error:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import statistics
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -71,7 +70,7 @@ def _progress(run: RunFolder, status: dict[str, Any]) -> dict[str, Any]:
     last = lines[-1] if lines else {}
     rates = [line["tokens_per_second"] for line in lines if "tokens_per_second" in line][-_RATES_FOR_MEDIAN:]
     step, steps = last.get("step", status.get("step", 0)), status.get("steps")
-    rate, seconds_left = statistics.median(rates) if rates else None, None
+    rate, seconds_left = sorted(rates)[len(rates) // 2] if rates else None, None
     if rate and steps:
         tokens_in_step = last["tokens"] - lines[-2]["tokens"] if len(lines) > 1 else last["tokens"] / step
         seconds_left = max(steps - step, 0) * tokens_in_step / rate

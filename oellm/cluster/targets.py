@@ -10,11 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from oellm.cluster.launched_job import here_or_in_output_dir
-from oellm.cluster.profile import load_profile
 from oellm.cluster.submission import Submission, job_of, registered_submissions, submissions_of
-from oellm.config.cluster_paths import read_cluster_paths
-from oellm.config.load import load_job
 from oellm.errors import UserError
 from oellm.files import locked
 from oellm.training.run_folder import RunFolder
@@ -66,7 +62,7 @@ def find_targets(names: Iterable[str]) -> list[Target]:
     """Like `find_target`, but a folder of runs, such as a sweep's, stands for all of them."""
     targets = []
     for name in names:
-        folder = locate(name) if not name.isdigit() else Path(name)
+        folder = Path(name) if name.isdigit() else locate(name)
         targets += [Target.of_run(run) for run in runs_in(folder)] or [find_target(name)]
     return targets
 
@@ -96,6 +92,11 @@ def locate(name: str) -> Path:
     """`submit` puts runs/first into the cluster's `output_dir`, and the user goes on calling it that."""
     if os.path.lexists(path := os.path.expanduser(name)) or os.path.isabs(path):
         return Path(path)
+    # Few calls get here, and `status` should start quickly.
+    from oellm.cluster.launched_job import here_or_in_output_dir
+    from oellm.cluster.profile import load_profile
+    from oellm.config.cluster_paths import read_cluster_paths
+
     return Path(here_or_in_output_dir(name, read_cluster_paths(load_profile().name)))
 
 
@@ -121,4 +122,6 @@ def _run_of(job_file: Path) -> Path:
     for submission in reversed(registered_submissions()):
         if submission.read().get("job_file") == str(job_file.resolve()):
             return submission.parent
+    from oellm.config.load import load_job
+
     return locate(load_job(job_file)["job.dump_folder"])

@@ -76,3 +76,9 @@ def test_other_shells_get_an_answer(shell):
     position = {"zsh": "2", "fish": "--optimizer.l"}[shell]
     env = {"_OELLM_COMPLETE": f"{shell}_complete", "COMP_WORDS": "oellm check --optimizer.l", "COMP_CWORD": position}
     assert "--optimizer.lr" in oellm(env=env).stdout
+
+
+@pytest.mark.parametrize("name", ["status", "logs", "stop", "cancel", "recipes"])
+def test_a_daily_command_starts_without_numpy_and_the_profiles(name):
+    imported = run([sys.executable, "-X", "importtime", "-m", "oellm", name, "--help"]).stderr
+    assert "oellm.cli" in imported and "numpy" not in imported and "oellm.cluster.profile" not in imported
