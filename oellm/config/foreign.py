@@ -6,7 +6,6 @@ the run is still what was meant, or is refused.
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 from oellm.config.foreign_keys import ALREADY_SO, ENTRY_KEYS, FOREIGN_KEYS, HARMLESS, LOADERS, REFUSED, optimizer_table
@@ -93,9 +92,8 @@ def _drop_idle_defaults(job: Job) -> None:
         idle |= {f"model.{name}": default for name, default in QWEN3_DEFAULTS.items()}
     elif job["model.moe_enabled"]:
         idle["model.hidden_dim"] = QWEN3_DEFAULTS["hidden_dim"]
-    if not any(
-        value for name, value in job.section("benchmarks").items() if name.endswith(("tasks", "path", "choice"))
-    ):
+    named = (value for name, value in job.section("benchmarks").items() if name.endswith(("tasks", "path", "choice")))
+    if not any(named):
         idle["benchmarks.batch_size"] = 8
     for name, default in idle.items():
         if job[name] == default and not job.is_flag(name):
@@ -138,8 +136,7 @@ def _tie(job: Job, tied: bool) -> None:
 def _translate_schedule(job: Job, left: dict[str, Any]) -> None:
     """Takes the older schedulers' keys out of `left`. They shape only a phase that our own keys leave open."""
     old = {name.removeprefix(_LR): value for name, value in left.items() if name.startswith(_LR)}
-    own = job.section("lr_scheduler")
-    is_set = {name for name, value in own.items() if value != job.keys[_LR + name].default}
+    is_set = {name for name, value in job.section("lr_scheduler").items() if value != job.keys[_LR + name].default}
 
     def read(name: str, rivals: tuple[str, ...], **ours: Any) -> None:
         if _LR + name in left:
@@ -172,7 +169,7 @@ def _read_as(job: Job, name: str, ours: dict[str, Any], rivals: list[str]) -> bo
                 job.warn(name, f"has no effect beside {rival} = {show(job[rival])}.")
             return False
     for rival in rivals:
-        job[rival] = copy.deepcopy(job.keys[rival].default)
+        job[rival] = job.keys[rival].default
     try:
         job.values.update({key: job.keys[key].convert(value) for key, value in ours.items()})
     except ValueError as error:

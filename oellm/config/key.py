@@ -99,6 +99,8 @@ class Key:
             return " Put it in quotes."
         if self.kind in ("int", "float") and type(value) in (int, float) and abs(value) >= _LARGEST:
             return " It is too large."
+        if self.kind in ("int", "float") and isinstance(value, str) and _number(value) != value:
+            return " Leave the quotes out."
         return ""
 
     def _check_range(self, value: float) -> None:

@@ -25,6 +25,7 @@ _SLIPS = (
     (rf"{_AFTER_EQUALS}(-?\.\d|-?\d+\.(?!\d))", "A decimal point needs a digit on both sides."),
     (rf'{_AFTER_EQUALS}"[^"]*\\', "A text with backslashes needs single quotes."),
     (rf"{_AFTER_EQUALS}(?!true|false)[A-Za-z/~$.]", "Put text in quotes."),
+    (r"^\s*```", "Remove the Markdown fence."),
     (r"^\s*[\w.-]+\s*:", "Write key = value."),
 )
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import tomli
 
+_MAX_NAME = 300  # A header is stored again with each of its keys.
 # Strings and comments, which hide brackets and line ends. A string may lack its end, which keeps the scan linear.
 _PIECE = re.compile(
     r'"""[^"\\]*(?:(?:\\.|"(?!""))[^"\\]*)*"{0,5}'
@@ -64,7 +65,7 @@ def find_lines(text: str) -> Lines:
             if is_header and name in entries:
                 name += f".{entries[name]}"
             ((key, value),) = value.items()
-            name = f"{name}.{key}".removeprefix(".").replace("-", "_")
+            name = f"{name}.{key}".removeprefix(".").replace("-", "_")[:_MAX_NAME]
         if is_header and isinstance(value, list):
             lines.numbers.setdefault(name, [number])
             entries[name] += 1

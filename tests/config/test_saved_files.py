@@ -75,6 +75,8 @@ UNCLEAR = {
     "curly quotes": (lambda text: text.replace('"a-b"', "“a-b”"), "line 2.*straight quotes"),
     "thousands": (lambda text: text.replace("10000", "10,000"), "line 4.*10_000"),
     "no quotes": (lambda text: text.replace("10000", "many"), "line 4.*in quotes"),
+    "quoted count": (lambda text: text.replace("10000", '"10000"'), "quotes out.*line 4"),
+    "Markdown": (lambda text: f"```toml\n{text}```", "line 1.*Markdown"),
     "open bracket": (lambda text: text.replace("10000", "[1,\n2,"), "begins on line 4"),
 }
 

@@ -72,6 +72,9 @@ warmup_steps = 3
 """
 
 
+LONG_HEADER = b"\n[" + b"x" * 500_000 + b"]\n" + b"".join(b"a%d = 1\n" % n for n in range(2000))
+
+
 def _edited_toml(generator, samples):
     """With one value or one header replaced, or with damaged bytes."""
     if generator.random() < 0.4:
@@ -92,9 +95,11 @@ def _read_job(path, flags=()):
 
 
 def job_files(folder):
-    names = sorted(ALL_KEYS)
+    names, special = sorted(ALL_KEYS), [LONG_HEADER]
 
     def make(generator):
+        if special:
+            return special.pop()
         if generator.random() < 0.5:
             return _edited_toml(generator, [JOB])
         return f"{generator.choice(names)} = {generator.choice(TOML_VALUES)}".encode()
