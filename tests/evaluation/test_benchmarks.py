@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from pyarrow import Table, parquet
@@ -12,10 +14,12 @@ from safetensors.torch import save_file
 from oellm.data.tokenizer import find_tokenizer
 from oellm.errors import UserError
 from oellm.evaluation import prepare
+from oellm.evaluation.scorer import Request
+from oellm.evaluation.standalone import scorer_of
 from oellm.evaluation.tasks import PUBLISHED, Question, Task
 from oellm.models.flavors import flavor_shape
 from oellm.models.hugging_face import config_of, their_sizes
-from tests.evaluation.support import SMOL, here, here_json, refused, write_lines
+from tests.evaluation.support import SMOL, here, here_json, model_of, refused, write_lines
 from tests.support.commands import reference, refusal
 
 SEQ_LEN = 24
@@ -51,6 +55,7 @@ OWN = [
     {"context": context, "choices": ["Paris", "the open sea", "été"], "answer": number % 3}
     for number, context in enumerate(("The capital is", "Ends in spaces  ", "Line\n", LONG))
 ]
+OWN += [{"context": context, "choices": list("ABCD"), "answer": 1} for context in ("Which?\nAnswer:", LONG)]
 THEIR_NAMES = {"acc": "accuracy", "acc_norm": "accuracy_norm"}
 HARNESS = """
 import json, os, sys
@@ -174,6 +179,18 @@ def test_a_word_that_the_model_gives_greedily_is_correct(trained, tmp_path):
     file = write_lines(tmp_path / "words.jsonl", [{"text": text} for text in (*texts, "the model Q")])
     found = here_json("benchmarks", "run", trained(), "--lambada", file)["lambada"]
     assert 0 < found["accuracy"] == sum(model_says_space) / 4
+
+
+@pytest.mark.parametrize("batch_tokens", [1, 12, 1000])
+def test_endings_of_one_token_share_a_pass_and_score_as_they_do_alone(trained, batch_tokens):
+    model, rows = model_of(trained()), []
+    texts = [(b"the mod", b"ei", 1), (b"ever", b"xyz", 1), (b"t", b"ho", 1), (b"it re", b"a", 1), (b"the m", b"oi", 2)]
+    requests = [Request(np.array([*start, end]), scored) for start, ends, scored in texts for end in ends]
+    requests = requests[::2] + requests[1::2]
+    alone = replace(scorer_of(model), forward_at_ends=None).likelihoods(requests, batch_tokens)
+    model.tok_embeddings.register_forward_pre_hook(lambda _, arguments: rows.append(len(arguments[0])))
+    assert scorer_of(model).likelihoods(requests, batch_tokens) == pytest.approx(alone, rel=1e-5)
+    assert (sum(rows), len(requests)) == (6, 10) and 0 < alone[:, 1].sum() < 10
 
 
 def test_all_checkpoints_are_scored_in_order_with_units(trained, prepared):
