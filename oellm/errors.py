@@ -18,6 +18,11 @@ class RunError(Exception):
     exit_code = 1
 
 
+def first_line(error: Exception) -> str:
+    """Of a library's message, which may go on for a page."""
+    return str(error).strip().split("\n")[0]
+
+
 def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence to append to a message, empty when nothing in `known` is close to `word`."""
     by_lower_case = {name.lower(): name for name in known}

@@ -36,18 +36,25 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_text(path: Path, text: str) -> None:
-    write_bytes(path, text.encode())
+@contextlib.contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """A file to write, which becomes `path` if the block ends well."""
+    draft = aside(path)
+    try:
+        yield draft
+        sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    temporary = aside(path)
-    try:
-        temporary.write_bytes(content)
-        sync(temporary)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with drafted(path) as draft:
+        draft.write_bytes(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
 
 
 def write_record(path: Path, record: dict[str, Any]) -> None:

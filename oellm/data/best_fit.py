@@ -13,11 +13,17 @@ from pathlib import Path
 
 import numpy as np
 
-from oellm.data.cache import Arrays, open_array
+from oellm.data.cache import Arrays, cached_arrays, open_array
 from oellm.data.documents import Pieces, spread
 from oellm.data.permutation import hashed, permute
 
 MAX_STRIDE = 1 << 20  # Its product with the number of a piece fits in int64.
+
+
+def cached_plan(cache: list[Path], index: Path, row_tokens: int) -> Path:
+    """The folder of the plan for the documents of `index`."""
+    key = [index.name, row_tokens]
+    return cached_arrays(cache, "best-fit", key, lambda: plan(open_array(index, "length"), row_tokens))
 
 
 def plan(lengths: np.ndarray, row_tokens: int) -> Arrays:

@@ -8,7 +8,6 @@ from typing import Any
 
 from oellm.config.job import Job
 from oellm.data import best_fit
-from oellm.data.cache import cached_arrays
 from oellm.data.concat import Concatenation
 from oellm.data.corpus import Corpus, open_corpus
 from oellm.data.documents import Documents, index_documents
@@ -65,13 +64,9 @@ def open_source(
     """Builds the index and the plan where the cache lacks them."""
     row_tokens = seq_len + 1  # The inputs, and one more for the last label.
     index = index_documents(corpus, eos_id, min_doc_len)
-    lengths = Documents(corpus, index, eos_id).lengths
-    if not len(lengths):
+    if not len(Documents(corpus, index, eos_id).lengths):
         raise UserError(f"{corpus.files[0].prefix} has no document of data.min_doc_len = {min_doc_len} tokens.")
-    plan = None
-    if packing == "best_fit":
-        key = [index.name, row_tokens]
-        plan = cached_arrays(corpus.cache, "best-fit", key, lambda: best_fit.plan(lengths, row_tokens))
+    plan = best_fit.cached_plan(corpus.cache, index, row_tokens) if packing == "best_fit" else None
     return Source(corpus, eos_id, row_tokens, seed, index, plan)
 
 

@@ -63,7 +63,11 @@ def _build(corpus: Corpus, eos_id: int | None, min_doc_len: int) -> Arrays:
     order = shuffled(count, "documents")
     for name in columns:
         columns[name] = columns[name][order]
-    firsts = np.arange(0, count, BLOCK_DOCUMENTS)
+    return with_block_tokens(columns)
+
+
+def with_block_tokens(columns: Arrays) -> Arrays:
+    firsts = np.arange(0, len(columns["length"]), BLOCK_DOCUMENTS)
     return {**columns, "block_tokens": np.add.reduceat(columns["length"], firsts, dtype=np.int64)}
 
 

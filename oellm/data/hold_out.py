@@ -6,12 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from oellm.data import best_fit
 from oellm.data.cache import Arrays, cached_arrays, open_array
 from oellm.data.dataset import Source
-from oellm.data.documents import BLOCK_DOCUMENTS
+from oellm.data.documents import with_block_tokens
 
 
 @dataclass(frozen=True)
@@ -32,17 +30,14 @@ def last_documents(source: Source, count: int) -> Source:
 
 
 def without_last_documents(source: Source, count: int) -> Rest:
-    index, plan = _part(source, slice(None, -count)), None
-    if source.plan:
-        key, lengths = [index.name, source.row_tokens], open_array(index, "length")
-        plan = cached_arrays(source.corpus.cache, "best-fit", key, lambda: best_fit.plan(lengths, source.row_tokens))
+    index = _part(source, slice(None, -count))
+    plan = best_fit.cached_plan(source.corpus.cache, index, source.row_tokens) if source.plan else None
     return Rest(**{**vars(source), "index": index, "plan": plan}, held_out=count)
 
 
 def _part(source: Source, part: slice) -> Path:
     def build() -> Arrays:
-        columns = {name: open_array(source.index, name)[part] for name in ("start", "length", "lacks_eos")}
-        firsts = np.arange(0, len(columns["length"]), BLOCK_DOCUMENTS)
-        return {**columns, "block_tokens": np.add.reduceat(columns["length"], firsts, dtype=np.int64)}
+        names = ("start", "length", "lacks_eos")
+        return with_block_tokens({name: open_array(source.index, name)[part] for name in names})
 
     return cached_arrays(source.corpus.cache, "documents", [source.index.name, part.start, part.stop], build)

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from oellm.data.corpus import find_files
 from oellm.data.dataset import Dataset
 from oellm.data.indexed import bin_path, read_index
 from oellm.data.loader import Loader
 from oellm.data.mapping import map_file
 from oellm.data.mixing import Timeline
+from oellm.data.prefixes import find_files
 
 
 def describe_files(paths: Sequence[str], samples: int, seed: int) -> dict[str, Any]:

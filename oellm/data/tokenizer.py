@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oellm.errors import UserError
+from oellm.errors import UserError, first_line
 from oellm.files import read_json, sha256_json
+from oellm.hub_cache import HUB_NAME
 
 FILES = (
     "tokenizer.json",
@@ -19,7 +19,6 @@ FILES = (
     "vocab.json",
     "merges.txt",
 )
-HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @dataclass(frozen=True)
@@ -138,8 +137,7 @@ def _hub_folder(name: str, download: bool) -> Path:
             return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(FILES)))
         except Exception as error:  # The hub's client raises the errors of whichever HTTP library it has.
             if not folders:
-                reason = str(error).strip().split("\n")[0]
-                raise UserError(f"{missing}, and the Hugging Face hub did not give it: {reason}") from None
+                raise UserError(f"{missing}, and the Hugging Face hub did not give it: {first_line(error)}") from None
     if not folders:
         raise UserError(
             f"{missing}, nor in the Hugging Face cache. Correct the path; for a hub name, run "

@@ -11,7 +11,7 @@ from typing import Any
 from oellm.data.text.hub import download
 from oellm.errors import RunError, UserError
 from oellm.evaluation.tasks import PUBLISHED, Task
-from oellm.files import FORMAT_VERSION, aside, sync
+from oellm.files import FORMAT_VERSION, drafted
 
 
 def prepare(name: str, folder: Path) -> int:
@@ -19,17 +19,13 @@ def prepare(name: str, folder: Path) -> int:
     source, path = PUBLISHED[name], folder / f"{name}.jsonl"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        draft = aside(path)
         try:
             lines = [json.dumps({**record_of(name, row), "format_version": FORMAT_VERSION}) for row in _rows(name)]
-            draft.write_text("".join(f"{line}\n" for line in lines))
-            Task(name, source.protocol, draft).items()
-            sync(draft)
-            draft.replace(path)
+            with drafted(path) as draft:
+                draft.write_text("".join(f"{line}\n" for line in lines))
+                Task(name, source.protocol, draft).items()
         except (KeyError, ValueError) as error:
             raise RunError(f"{source.repository} no longer has the columns that oellm knows: {error!r}.") from None
-        finally:
-            draft.unlink(missing_ok=True)
     return len(Task(name, source.protocol, path).items())
 
 

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import math
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from oellm.errors import UserError
 from oellm.evaluation.records import read_records
-from oellm.training.provenance import read_allocations
+from oellm.training.allocations import read_allocations
 from oellm.training.run_folder import RunFolder
 
 Points = list[tuple[float, float]]
@@ -40,7 +37,7 @@ class History:
         if not self.allocations and not self.status:
             raise UserError(f"{run.path} holds no run. Name the job.dump_folder of one that has started.")
         self.settings: dict[str, Any] = self.allocations[-1]["settings"] if self.allocations else {}
-        lines, records = _lines(run.metrics), read_records(run)
+        lines, records = run.read_metrics(), read_records(run)
         self.steps = [line for line in lines if "loss" in line]
         self.samples = [record for record in records if "samples" in record]
         self.validation = _by_name(lines, "validation")
@@ -51,7 +48,7 @@ class History:
         return [(line["step"], line[key]) for line in self.steps if is_number(line.get(key))]
 
     def _restarts(self) -> list[Restart]:
-        superseded = [line for line in _lines(self.run.logs / "metrics-superseded.jsonl") if "loss" in line]
+        superseded = [line for line in self.run.read_superseded_metrics() if "loss" in line]
         ends = {line["step"]: line["time"] for line in self.steps if "time" in line}
         restarts = []
         for before, entry in zip(self.allocations, self.allocations[1:]):
@@ -71,16 +68,6 @@ def is_number(value: Any) -> bool:
 
 def _start_time(allocation: dict[str, Any]) -> float:
     return datetime.fromisoformat(allocation["started"]).timestamp()
-
-
-def _lines(path: Path) -> list[dict[str, Any]]:
-    """Leaves out a line that is still being written."""
-    lines = []
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        for text in file:
-            with contextlib.suppress(ValueError):
-                lines.append(json.loads(text))
-    return [line for line in lines if isinstance(line, dict) and is_number(line.get("step"))]
 
 
 def _by_name(lines: list[dict[str, Any]], kind: str) -> dict[str, dict[int, dict[str, Any]]]:

@@ -66,13 +66,9 @@ def _table(header: Sequence[str], rows: Sequence[tuple[int | None, Sequence[Any]
 def _duration(seconds: float | None) -> str:
     if seconds is None:
         return _NONE
-    return (
-        f"{seconds:.0f} s"
-        if seconds < 120
-        else f"{seconds / 60:.0f} min"
-        if seconds < 7200
-        else f"{seconds / 3600:.1f} h"
-    )
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 def _summary(runs: Sequence[History]) -> str:

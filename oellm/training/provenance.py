@@ -1,37 +1,22 @@
-"""`provenance.json`: for each allocation, the software, hardware, data and settings that it ran with."""
+"""Writing `provenance.json`: for each allocation, the software, hardware, data and settings that it ran with."""
 
 from __future__ import annotations
 
 import os
 import platform
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from oellm.cluster.assets import IS_CHECKOUT, PACKAGE
 from oellm.cluster.image.package import revision
 from oellm.data.mixing import Cursor, Timeline
-from oellm.errors import UserError
-from oellm.files import read_record, sha256_file, sha256_json, write_record
+from oellm.files import sha256_file, sha256_json, write_record
+from oellm.training.allocations import allocation_of_step, differences, read_allocations
 from oellm.training.checkpoint_folder import Progress
 from oellm.training.layout import Layout
-from oellm.training.run_folder import RunFolder, now
+from oellm.training.plan import Plan
+from oellm.training.run_folder import now
 from oellm.versions import image_record, installed_packages, versions
-
-if TYPE_CHECKING:
-    from oellm.training.plan import Plan
-
-
-def read_allocations(run: RunFolder) -> list[dict[str, Any]]:
-    allocations = read_record(run.provenance)["allocations"] if run.provenance.exists() else []
-    for entry in allocations:  # `reproduce` would run such a file, and ask for the user's trust only in a copy.
-        settings = entry.get("settings", {})
-        if "job" in settings or (settings.get("job.plugin") and not entry.get("plugin")):
-            raise UserError(f"{run.provenance} may name a plug-in and no copy of it, so oellm did not write it.")
-    return allocations
-
-
-def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, list[Any]]:
-    return {key: [old.get(key), new.get(key)] for key in {**old, **new} if old.get(key) != new.get(key)}
 
 
 def code_record() -> dict[str, Any]:
@@ -75,11 +60,6 @@ def record_allocation(plan: Plan, layout: Layout, start: Progress, hardware: dic
     }
     write_record(plan.run.provenance, {"allocations": [*earlier, entry]})
     return changed
-
-
-def allocation_of_step(allocations: list[dict[str, Any]], step: int) -> dict[str, Any] | None:
-    """The last one to train it."""
-    return next((entry for entry in reversed(allocations) if entry["cursor"]["step"] < step), None)
 
 
 def timeline_of_step(plan: Plan, step: int) -> Timeline:

@@ -32,6 +32,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoint"
         self.tokenizer = self.path / "tokenizer"
         self.logs = self.path / "logs"
+        self._superseded = self.logs / "metrics-superseded.jsonl"
         self.stop = self.path / "STOP"
         self.lock = self.path / ".lock"
 
@@ -89,18 +90,16 @@ class RunFolder:
             file.writelines(json.dumps({**line, "format_version": FORMAT_VERSION}) + "\n" for line in lines)
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """Leaves out a line that a kill cut short."""
-        lines = []
-        for text in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
-            with contextlib.suppress(ValueError):
-                lines.append(json.loads(text))
-        return lines
+        return _read_lines(self.metrics)
+
+    def read_superseded_metrics(self) -> list[dict[str, Any]]:
+        return _read_lines(self._superseded)
 
     def rewind_metrics(self, step: int) -> None:
         """Steps after `step` are about to be trained again. Their old lines move to the logs."""
         lines = self.read_metrics()
         if later := [line for line in lines if line["step"] > step]:
-            with (self.logs / "metrics-superseded.jsonl").open("a") as file:
+            with self._superseded.open("a") as file:
                 file.writelines(json.dumps(line) + "\n" for line in later)
         write_text(self.metrics, "".join(json.dumps(line) + "\n" for line in lines if line["step"] <= step))
 
@@ -115,3 +114,13 @@ class RunFolder:
             return None
         except UserError:
             return {"allocation": None, "reason": "user"}
+
+
+def _read_lines(path: Path) -> list[dict[str, Any]]:
+    """Leaves out a line that is still being written, or that a kill cut short."""
+    lines = []
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
+        for text in file:
+            with contextlib.suppress(ValueError):
+                lines.append(json.loads(text))
+    return [line for line in lines if isinstance(line, dict) and isinstance(line.get("step"), int)]

@@ -19,10 +19,10 @@ from oellm.data.tokenizer import Tokenizer, read_spec
 from oellm.data.vocabulary import tokens_by_id
 from oellm.errors import RunError, UserError
 from oellm.files import aside, read_json, sync
+from oellm.hub_cache import INDEX, SINGLE_FILE
 from oellm.models import hugging_face
 from oellm.models.shape import Shape, Sizes, is_expert
 from oellm.weights.card import model_card
-from oellm.weights.hub import INDEX, SINGLE_FILE
 from oellm.weights.read import Weights, empty_model
 from oellm.weights.stored import StoredModel, describe
 

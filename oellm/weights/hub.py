@@ -6,15 +6,14 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from oellm.data.text.hub import is_dataset_name as is_hub_name
 from oellm.data.tokenizer import FILES as TOKENIZER_FILES
-from oellm.data.tokenizer import HUB_NAME
-from oellm.errors import UserError
+from oellm.errors import UserError, first_line
 from oellm.files import read_json
+from oellm.hub_cache import INDEX, cached_folder, is_hub_name, weight_files
+from oellm.hub_cache import folder_to_bind as folder_to_bind
 from oellm.models import hugging_face
 from oellm.models.shape import Shape
 
-SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
 
@@ -22,26 +21,6 @@ class Entry(NamedTuple):
     file: Path
     size: tuple[int, ...]
     dtype: str
-
-
-def folder_to_bind(name: str) -> str | None:
-    """What a container must see to read this model. In the hub's cache, a snapshot's files link to its neighbours."""
-    folder = cached_folder(name) if is_hub_name(name) else Path(name)
-    return str(folder.parents[1] if folder.parent.name == "snapshots" else folder) if folder else None
-
-
-def cached_folder(name: str) -> Path | None:
-    """Where the Hugging Face cache holds this model with all of its weights."""
-    if not HUB_NAME.fullmatch(name):
-        return None
-    import huggingface_hub
-
-    try:
-        config = huggingface_hub.try_to_load_from_cache(name, "config.json")
-    except ValueError:
-        return None
-    is_whole = isinstance(config, str) and all(file.is_file() for file in _files(Path(config).parent))
-    return Path(str(config)).parent if is_whole else None
 
 
 def hub_folder(name: str, download: bool) -> Path:
@@ -63,7 +42,7 @@ def hub_folder(name: str, download: bool) -> Path:
     except UserError:
         raise
     except Exception as error:  # The hub's client raises the errors of whichever HTTP library it has.
-        reason = str(error).strip().split("\n")[0]
+        reason = first_line(error)
         raise UserError(f"{name} is not a folder, and the hub did not give it ({reason}). {remedy}") from None
 
 
@@ -76,7 +55,7 @@ def shape_in(folder: Path) -> Shape:
 
 def list_tensors(folder: Path) -> dict[str, Entry]:
     tensors = {}
-    for file in _files(folder):
+    for file in weight_files(folder):
         if not file.is_file():
             raise UserError(f"{file} is missing. oellm reads weights as safetensors only.")
         tensors.update(_header(file))
@@ -95,15 +74,6 @@ def check_tensors(folder: Path, shape: Shape) -> None:
     for name in sorted(found.keys() - needed.keys()):
         if name != "lm_head.weight" and not name.endswith("rotary_emb.inv_freq"):  # A tied copy, and a derived table.
             raise UserError(f"{folder} holds the tensor {name}, which has no place in oellm's model.")
-
-
-def _files(folder: Path) -> list[Path]:
-    if (folder / SINGLE_FILE).is_file() or not (folder / INDEX).is_file():
-        return [folder / SINGLE_FILE]
-    names = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(names, dict):
-        raise UserError(f"{folder / INDEX} has no weight_map.")
-    return [folder / name for name in sorted(set(map(str, names.values())))]
 
 
 def _header(file: Path) -> dict[str, Entry]:

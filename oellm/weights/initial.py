@@ -14,13 +14,13 @@ from oellm.config.key import show
 from oellm.data.mixing import Cursor
 from oellm.data.tokenizer import Tokenizer, find_tokenizer
 from oellm.errors import UserError
+from oellm.hub_cache import cached_folder, is_hub_name
 from oellm.models.flavors import FLAVORS, idle_keys
 from oellm.models.shape import Shape, Sizes
 from oellm.training import checkpoint_folder as folder
 from oellm.training.checkpoint_folder import Progress, Saved
 from oellm.training.run_folder import RunFolder
 from oellm.training.start import BRANCH_SHAPE_KEYS, INITIAL_STEP, LOAD_PATH, MODEL_ONLY
-from oellm.weights.hub import cached_folder, is_hub_name
 from oellm.weights.stored import StoredModel, describe, model_folders
 
 _TRAINING_ONLY = ("depth_init", "attn_mask_type", "moe_aux_loss_coeff")

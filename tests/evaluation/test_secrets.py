@@ -3,14 +3,13 @@
 import contextlib
 import os
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
 
 from tests.evaluation.support import here, write_lines
-from tests.support.commands import OELLM, REFERENCES, environment, oellm
+from tests.support.commands import OELLM, environment, oellm
 from tests.support.ranks import RankError, train
 
 SECRET = "canary0123456789abcdef0123456789abcdef01"  # As long as a key of Weights & Biases.
@@ -56,18 +55,13 @@ def test_a_run_and_all_that_is_made_of_it(tiny_job, byte_tokenizer, tmp_path, mo
     assert SECRET not in said and leaks(tmp_path) == []
 
 
-def with_secrets_and_wandb():
+def with_secrets_and_a_fault():
     os.environ.update(SECRETS)
-    sys.path.append(str(REFERENCES))
+    sys.modules["oellm.training.checkpoints"].Checkpoints.save = None
 
 
-def test_the_files_of_wandb_and_of_a_failure(tiny_job, tmp_path, monkeypatch):
-    if not (REFERENCES / "wandb").is_dir():
-        pytest.skip("wandb is missing: `make test` installs it")
-    monkeypatch.setattr(sys, "path", [*sys.path, str(REFERENCES)])
-    job = tiny_job({"metrics.enable_wandb": True, "training.steps": 1})
-    run = train(job, prepare=with_secrets_and_wandb)
-    with pytest.raises(RankError, match="diverged"):
-        train(job, "--training.steps=9", "--optimizer.lr=1e38", prepare=with_secrets_and_wandb)
-    assert list(run.glob("wandb/offline-run-*/*.wandb")) and "Traceback" in (run / "logs/rank-0.log").read_text()
-    assert leaks(tmp_path) == []
+def test_the_files_of_wandb_and_of_a_failure(tiny_job, tmp_path):
+    with pytest.raises(RankError, match=r"(?s)Traceback.*not callable"):
+        train(tiny_job({"metrics.enable_wandb": True}), prepare=with_secrets_and_a_fault)
+    (record,) = tmp_path.glob("run/wandb/offline-run-*/*.wandb")
+    assert b"global_avg_loss" in record.read_bytes() and leaks(tmp_path) == []

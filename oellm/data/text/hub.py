@@ -6,15 +6,10 @@ import re
 from pathlib import Path
 
 from oellm import console
-from oellm.data.tokenizer import HUB_NAME
 from oellm.errors import UserError
 from oellm.files import read_json
 
 DEFAULT_SPLIT = "train"
-
-
-def is_dataset_name(name: str) -> bool:
-    return "/" in name and bool(HUB_NAME.fullmatch(name)) and not Path(name).parent.exists()
 
 
 def is_dataset_folder(folder: Path) -> bool:

@@ -16,6 +16,7 @@ from oellm.data.text import hub
 from oellm.data.text.options import FORMATS
 from oellm.data.text.streams import compression_of, open_text, wide_encoding_of
 from oellm.errors import UserError
+from oellm.hub_cache import is_hub_name
 
 _BY_SUFFIX = {
     ".jsonl": "jsonl",
@@ -92,7 +93,7 @@ def _expand(name: str, format: str | None, subset: str | None, split: str | None
     path = Path(name).expanduser()
     if path.is_dir() and hub.is_dataset_folder(path):
         return hub.folder_files(path, subset, split)
-    if not path.exists() and hub.is_dataset_name(name) and _format_by_name(path) is None:
+    if not path.exists() and is_hub_name(name) and _format_by_name(path) is None:
         return hub.download(name, subset, split)
     if subset or split:
         raise UserError(f"--subset and --split choose from a Hugging Face dataset, and {name} is not one.")
