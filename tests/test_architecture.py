@@ -1,0 +1,94 @@
+"""The rules of docs/architecture.md, held against the source."""
+
+import ast
+import graphlib
+import re
+
+from oellm import plugin
+from tests.support.commands import ROOT
+
+PACKAGE = ROOT / "oellm"
+TREES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
+    for path in PACKAGE.rglob("*.py")
+}
+AGAINST_THE_ORDER = {("config.job", "weights.hub"), ("cluster.submit_command", "cli.tokenize")}
+
+
+def imported_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def longest_fitting(name, known):
+    return max((each for each in known if f"{name}.".startswith(f"{each}.")), key=len, default=None)
+
+
+def own_imports(tree):
+    names = [name.removeprefix("oellm.") for name in imported_names(tree) if name.startswith("oellm.")]
+    return {longest_fitting(name, TREES) for name in names} - {None}
+
+
+IMPORTS = {module: own_imports(tree) for module, tree in TREES.items() if module != "__init__"}
+
+
+def section(page, heading):
+    return (ROOT / "docs" / page).read_text().partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+
+
+def test_imports_follow_the_order_of_the_layers():
+    rows = re.findall(r"^\| (`.*?) \|", section("architecture.md", "Layers"), re.MULTILINE)
+    layers = {name: number for number, row in enumerate(rows) for name in re.findall("`(.*?)`", row)}
+    assert layers.keys() <= TREES.keys()
+    layer = {module: layers.get(longest_fitting(module, layers)) for module in IMPORTS}
+    assert [module for module in layer if layer[module] is None] == [], "give each a row in docs/architecture.md"
+    upwards = {(module, other) for module in IMPORTS for other in IMPORTS[module] if layer[other] > layer[module]}
+    assert upwards == AGAINST_THE_ORDER
+
+
+def test_no_imports_form_a_cycle():
+    graphlib.TopologicalSorter({**IMPORTS, "cli": set()}).prepare()  # `cli` loads its commands on demand.
+
+
+def test_only_titan_reaches_torchtitan():
+    """Also by a module's name in a string, or by setting an attribute of what `titan.api` hands out."""
+    reaching = set()
+    for module, tree in TREES.items():
+        names, nodes = list(imported_names(tree)), list(ast.walk(tree))
+        handed_out = {name.rpartition(".")[2] for name in names if name.startswith("oellm.titan.api")}
+        texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+        changed = [node.value for node in nodes if isinstance(node, ast.Attribute) and type(node.ctx) is not ast.Load]
+        calls = [node for node in nodes if isinstance(node, ast.Call) and node.args]
+        changed += [call.args[0] for call in calls if ast.unparse(call.func) in ("setattr", "delattr", "vars")]
+        if (
+            any(name.partition(".")[0] == "torchtitan" for name in names)
+            or any(re.fullmatch(r"torchtitan\.[\w.]*", text) for text in texts)
+            or any(ast.unparse(target).partition(".")[0] in handed_out for target in changed)
+        ):
+            reaching.add(module.partition(".")[0])
+    assert reaching == {"titan"}
+
+
+def test_only_two_places_unpickle():
+    """The worker reads what its own launcher has just put into a private folder."""
+    loading = re.compile(r"\b(pickle\.(loads?|Unpickler)|torch\.load|np\.load|dcp\.load|FileSystemReader)$")
+    found = {
+        module
+        for module, tree in TREES.items()
+        for name in (*imported_names(tree), *(ast.unparse(n) for n in ast.walk(tree) if isinstance(n, ast.Attribute)))
+        if loading.search(name)
+    }
+    assert found == {"weights.dcp_files", "training.worker"}
+
+
+def test_the_public_names_are_those_of_the_manual():
+    listed = re.findall(r"`([\w.]+)`", section("extending.md", "Public names"))
+    assert sorted(listed) == sorted(["oellm.plugin", *plugin.__all__, "oellm.__version__"])
+    assert all(hasattr(plugin, name) for name in plugin.__all__)
+    assert list(imported_names(TREES["__init__"])) == []
+    used = [name for path in ROOT.glob("examples/*.py") for name in imported_names(ast.parse(path.read_text()))]
+    assert {name.rpartition(".")[0] for name in used if name.startswith("oellm")} == {"oellm.plugin"}
