@@ -94,5 +94,6 @@ def _start_wandb(plan: Plan) -> Any:
         dir=str(plan.run.path),
         config=job.tables(),
         allow_val_change=True,
-        settings=wandb.Settings(console="off", silent=True),
+        # Its description of the machine would hold every SLURM_ variable, the token SLURM_JWT among them.
+        settings=wandb.Settings(console="off", silent=True, x_disable_meta=True, disable_git=True),
     )
