@@ -68,9 +68,8 @@ class _Planner(dcp.DefaultLoadPlanner):
 class DcpFiles:
     def __init__(self, folder: Path) -> None:
         self._folder, file = folder, folder / ".metadata"
-        content = io.BytesIO(file.read_bytes() if file.exists() else b"")
         try:
-            self._index: metadata.Metadata = _Unpickler(content).load()
+            self._index: metadata.Metadata = _Unpickler(io.BytesIO(file.read_bytes())).load()
             self.entries = dict(self._index.state_dict_metadata)
             for name in {place.relative_path for place in self._index.storage_data.values()}:
                 if Path(name).name != name:
