@@ -85,7 +85,7 @@ class Resources:
 
 
 def in_hours(hours: float) -> str:
-    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}" if hours >= 0.01 else "0.01"
+    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
 
 
 def resolve_resources(profile: Profile, request: Request) -> Resources:
