@@ -10,6 +10,15 @@ from oellm.cluster.image.apptainer import working_options
 from tests.support.commands import oellm, run
 from tests.system import slurm_cluster
 
+# Builds have these too, so that the cached layers are searched for them as well.
+SECRETS = {
+    "HF_TOKEN": "canary-of-the-hub",
+    "WANDB_API_KEY": "canary-of-wandb",
+    "APPTAINERENV_OTHER_TOKEN": "canary-passed-on",
+    "SINGULARITYENV_OTHER_TOKEN": "canary-passed-on-long-ago",
+    "ftp_proxy": "http://someone:canary-of-a-proxy@127.0.0.1:9",
+}
+
 
 def lacking(reason):
     """CI must not pass by skipping."""
@@ -22,7 +31,7 @@ def image(tmp_path_factory):
     if not shutil.which("apptainer"):
         lacking("Apptainer is not on the PATH: `micromamba create -p DIR -c conda-forge apptainer` gives it")
     folder = tmp_path_factory.mktemp("image")
-    oellm("build", "--cluster=local", cwd=folder, timeout=1800)
+    oellm("build", "--cluster=local", cwd=folder, env=SECRETS, timeout=1800)
     return folder / "titan.sif"
 
 

@@ -18,17 +18,10 @@ from oellm.cli import COMMANDS
 from oellm.files import user_cache
 from tests.support.commands import ROOT, run
 from tests.support.jobs import losses, status
-from tests.system.conftest import lacking
+from tests.system.conftest import SECRETS, lacking
 from tests.system.slurm_cluster import wait_for
 
 APART = {"PYTHONPATH": ""}
-SECRETS = {
-    "HF_TOKEN": "canary-of-the-hub",
-    "WANDB_API_KEY": "canary-of-wandb",
-    "APPTAINERENV_OTHER_TOKEN": "canary-passed-on",
-    "SINGULARITYENV_OTHER_TOKEN": "canary-passed-on-long-ago",
-    "ftp_proxy": "http://someone:canary-of-a-proxy@127.0.0.1:9",
-}
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 
 
