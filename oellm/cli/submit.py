@@ -14,7 +14,7 @@ from oellm.cluster.run_here import run_locally, train_locally
 from oellm.cluster.sbatch_options import Options
 from oellm.cluster.script import quote
 from oellm.cluster.submit import submit_training
-from oellm.cluster.submit_command import QUEUEABLE, paths_in, submit_command, with_cluster_paths
+from oellm.cluster.submit_command import QUEUEABLE, USE_ALL_GPUS, paths_in, submit_command, with_cluster_paths
 from oellm.errors import UserError
 
 
@@ -27,7 +27,7 @@ def command(words: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Check a job, freeze its settings, and queue it. It continues by itself until it is finished.
 
     Other options go to sbatch. In place of CONFIG, `tokenize`, `benchmarks`, `data`, `doctor`, `export`,
-    `generate` or `reproduce` queues that command, with the arguments that follow it.
+    `generate`, `reproduce`, `tune` or `gpu-check` queues that command, with the arguments that follow it.
 
     \b
     Examples:
@@ -58,7 +58,7 @@ def _submit_command(arguments: list[str], setup: Setup, passed_on: Options, flag
     arguments = with_cluster_paths(arguments, setup.paths) + ([f"--nproc={flags['nproc']}"] if flags["nproc"] else [])
     if flags["local"]:
         sys.exit(run_locally(arguments, paths_in(arguments[1:]), setup, flags["dry_run"]))
-    if flags["gpus_per_node"] is None and arguments[0] != "doctor":
+    if flags["gpus_per_node"] is None and arguments[0] not in USE_ALL_GPUS:
         partition = setup.profile.partition(flags["partition"])
         flags["gpus_per_node"] = 1 if partition.shared and partition.gpus_per_node else None
     resources = cluster_options.resources_from(flags, setup, passed_on)

@@ -21,7 +21,9 @@ from oellm.config.load import load_job
 from oellm.data.tokenizer import find_tokenizer
 from oellm.errors import UserError
 
-QUEUEABLE = ("tokenize", "benchmarks", "data", "doctor", "export", "generate", "reproduce")
+QUEUEABLE = ("tokenize", "benchmarks", "data", "doctor", "export", "generate", "reproduce", "tune", "gpu-check")
+USE_ALL_GPUS = ("doctor", "tune", "gpu-check")
+_SPAN_NODES = ("doctor", "tune")  # These also take a job file.
 _TAKE_A_RUN = ("run", "export", "generate", "reproduce")
 _NAME_NO_RUN = ("--output", "--items", "--prompt", "--tasks")
 
@@ -58,14 +60,14 @@ def submit_command(
     name, needed = arguments[0], paths_in(arguments[1:])
     if shards and name != "tokenize":
         raise UserError("--shards splits tokenize only.")
-    if resources.nodes > 1 and name != "doctor":
+    if resources.nodes > 1 and name not in _SPAN_NODES:
         remedy = " --shards N spreads it over N nodes." if name == "tokenize" else ""
         raise UserError(f"{name} runs on one node, and --nodes is {resources.nodes}.{remedy}")
     if shards and resources.max_jobs and shards > resources.max_jobs:
         raise UserError(
             f"--shards is {shards}, and {setup.profile.name} lets you queue {resources.max_jobs} jobs here."
         )
-    if name == "doctor" and (files := [word for word in arguments if word.lower().endswith(".toml")]):
+    if name in _SPAN_NODES and (files := [word for word in arguments if word.lower().endswith(".toml")]):
         needed += load_job(files[0]).paths()
     if name == "tokenize":
         arguments, more = _prepare_tokenize(arguments, setup, dry_run)

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from oellm.cluster.launched_job import load_launched_job
+from oellm.config.cluster_paths import read_cluster_paths
+from tests.cluster.in_process import in_process
 from tests.support.commands import ROOT, oellm, refusal, run
 
 SITES = ["juwels", "jupiter", "capella", "leonardo", "lonestar6", "neuronic", "local"]
@@ -150,3 +153,26 @@ def test_a_real_submission_needs_a_whole_image(tiny_job, tmp_path):
 )
 def test_a_shell_is_allocated_the_sites_way(site, start):
     assert oellm("shell", "--cluster", site, "--dry-run").stdout.startswith(start)
+
+
+def test_commands_get_the_gpus_and_nodes_that_they_use(tiny_job, tokens):
+    def script(*words, **options):
+        return in_process("submit", "--cluster=capella", "--dry-run", *words, **options)
+
+    tuning = script("--nodes=2", "tune", tiny_job(), "--steps=6").stdout
+    assert {"--nodes": "2", "--gres": "gpu:4"}.items() <= header(tuning).items()
+    assert str(tokens) in tuning and tuning.endswith("run.toml --steps=6\n")
+    assert [header(script(name).stdout)["--gres"] for name in ("gpu-check", "export")] == ["gpu:4", "gpu:1"]
+    assert "runs on one node" in script("--nodes=2", "gpu-check", code=2).stderr
+
+
+def test_a_run_in_the_output_dir_keeps_its_short_name(tiny_job, tmp_path):
+    in_process("init", "--cluster=local", "--output-dir=output")
+    (tmp_path / "output/runs/first").mkdir(parents=True)
+    script = in_process("submit", "--cluster=local", "--dry-run", "export", "runs/first", "--output", "runs").stdout
+    assert script.endswith(f" export {tmp_path}/output/runs/first --output runs\n")
+    branch = tiny_job({"checkpoint.initial_load_path": "runs/first"})
+    paths = read_cluster_paths("local")
+    assert load_launched_job([str(branch)], paths)["checkpoint.initial_load_path"] == f"{tmp_path}/output/runs/first"
+    (tmp_path / "runs/first").mkdir(parents=True)
+    assert load_launched_job([str(branch)], paths)["checkpoint.initial_load_path"] == "runs/first"
