@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,11 @@ import pytest
 from oellm.data.byte_tokenizer import write_byte_tokenizer
 from tests.support.commands import oellm
 from tests.support.jobs import TINY, write_job
+
+
+def pytest_configure():
+    # A shell starts background jobs with SIGINT ignored, and the commands that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ TREES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")
 }
-AGAINST_THE_ORDER = {("config.job", "weights.hub"), ("cluster.submit_command", "cli.tokenize")}
+AGAINST_THE_ORDER = {("cluster.submit_command", "cli.tokenize")}
 
 
 def imported_names(tree):

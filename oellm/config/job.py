@@ -17,6 +17,7 @@ from oellm.config.schema import KEYS
 from oellm.config.toml_lines import Lines
 from oellm.errors import UserError
 from oellm.files import FORMAT_VERSION
+from oellm.hub_cache import folder_to_bind
 
 COMMAND_LINE = "command line"
 
@@ -82,8 +83,6 @@ class Job:
 
     def paths(self) -> list[Path]:
         """Every file or folder that the job reads or writes. A prefix of token files gives its folder."""
-        from oellm.weights.hub import folder_to_bind
-
         self.require_filled_in()
         # The first two may be hub names.
         apart = ("model.tokenizer_path", "checkpoint.initial_load_path", *self._idle_sections())

@@ -21,9 +21,9 @@ def find_key(name: str, origin: str, line: str = "") -> Key:
     misplaced = [known for known in KEYS if known.endswith(f".{leaf}")]
     siblings = {known.rpartition(".")[2] for known in KEYS if known.rpartition(".")[0] == section}
     if misplaced:
-        hint = f" Did you mean {' or '.join(misplaced)}?{line}"
+        hint = f" Did you mean {' or '.join(misplaced)}?"
     elif siblings:
         hint = suggestion(leaf, siblings).replace("mean ", f"mean {section}.")
     else:
         hint = suggestion(name, KEYS)
-    raise UserError(f"{origin}: unknown key {name}.{hint or f' docs/job-file.md lists the keys.{line}'}")
+    raise UserError(f"{origin}: unknown key {name}.{hint or ' docs/job-file.md lists the keys.'}{line}")

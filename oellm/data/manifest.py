@@ -43,7 +43,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     tokenizer = manifest.get("tokenizer", "absent")
     if not (
         isinstance(chunks, list)
-        and all(isinstance(chunk, dict) and chunk_keys <= chunk.keys() for chunk in chunks)
+        and all(isinstance(chunk, dict) and isinstance(chunk.get(key), str) for chunk in chunks for key in chunk_keys)
         and isinstance(manifest.get("eos_id", "absent"), (int, type(None)))
         and (tokenizer is None or (isinstance(tokenizer, dict) and {"name", "digest"} <= tokenizer.keys()))
     ):

@@ -99,7 +99,8 @@ def _check(job: Job, entry: dict[str, Any], dataset: Dataset, names: list[str]) 
         hint = suggestion(entry["source"], dataset.sources)
         raise _error(job, entry, "source", f"must be one of {', '.join(dataset.sources)}.{hint}")
     for name, source in sources.items():
-        if not 0 < entry["split_samples"] < (count := hold_out.count_documents(source)):
+        count = hold_out.count_documents(source)
+        if not 0 < entry["split_samples"] < count:
             raise _error(job, entry, "split_samples", f'must be from 1 to {count - 1}: "{name}" has {count} documents.')
 
 

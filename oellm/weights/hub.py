@@ -10,7 +10,6 @@ from oellm.data.tokenizer import FILES as TOKENIZER_FILES
 from oellm.errors import UserError, first_line
 from oellm.files import read_json
 from oellm.hub_cache import INDEX, cached_folder, is_hub_name, weight_files
-from oellm.hub_cache import folder_to_bind as folder_to_bind
 from oellm.models import hugging_face
 from oellm.models.shape import Shape
 

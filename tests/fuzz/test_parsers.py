@@ -10,8 +10,6 @@ from tests.fuzz.parsers import PARSERS
 from tests.support.commands import run
 from tests.support.ranks import plan_for
 
-# A chunk's name that is not a text, and `data_source = "split"` without `split_samples`.
-NOT_YET_MENDED = ('chunk["name"]: chunk for chunk in', "UnboundLocalError in _check")
 PLANTED = """
 import json
 from tests.fuzz.harness import cap_memory, fuzz
@@ -30,8 +28,6 @@ def outcomes():
 def test_every_input_gives_a_result_or_a_clear_error(outcomes, parser):
     faults = outcomes[parser]["faults"]
     assert min(outcomes[parser]["read"], outcomes[parser]["refused"]) > 5
-    if faults and all(any(known in place for known in NOT_YET_MENDED) for place in faults):
-        pytest.xfail(", ".join(faults))
     assert faults == {}
 
 

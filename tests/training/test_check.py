@@ -14,7 +14,9 @@ def test_check_describes_the_job_and_writes_no_run(tiny_job, tmp_path):
 
 def test_a_mistake_is_one_line_that_names_the_file_and_the_key(tiny_job):
     job = tiny_job({"training.stpes": 3})
-    assert refusal("check", job) == f"error: {job}: unknown key training.stpes. Did you mean training.steps?\n"
+    line = job.read_text().splitlines().index("stpes = 3") + 1
+    expected = f"error: {job}: unknown key training.stpes. Did you mean training.steps? (line {line})\n"
+    assert refusal("check", job) == expected
 
 
 @pytest.mark.parametrize(
