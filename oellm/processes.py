@@ -29,3 +29,9 @@ def end_with_parent(parent_pid: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, name="parent-watch", daemon=True).start()
+
+
+def shut_out_working_folder() -> None:
+    """`python -m` would import from it before all else. Where oellm itself came from there, children need it too."""
+    if Path(__file__).resolve().parents[1] != Path.cwd().resolve():
+        os.environ["PYTHONSAFEPATH"] = "1"

@@ -9,9 +9,10 @@ import click
 from oellm import console
 from oellm.cli.options import COUNT, TAKES_OVERRIDES, cluster_option, job_arguments, json_option, print_json
 from oellm.cluster.profile import Partition, load_profile
+from oellm.config.key import show
 from oellm.config.load import job_from_arguments
 from oellm.evaluation.validation_rows import Rows
-from oellm.training import estimate
+from oellm.training import choices, estimate
 from oellm.training.device import settle_device
 from oellm.training.plan import Plan, make_plan
 from oellm.training.titan_oellm import differences
@@ -38,9 +39,10 @@ def command(
     Example:
       oellm check job.toml --cluster leonardo --nodes 2
     """
-    job, partition = job_from_arguments(arguments), Partition()
+    job, partition, has_infiniband = job_from_arguments(arguments), Partition(), False
     if cluster or partition_name or nodes:
-        partition = load_profile(cluster).partition(partition_name)
+        profile = load_profile(cluster)
+        partition, has_infiniband = profile.partition(partition_name), profile.infiniband
     if (cluster or partition_name) and not partition.gpu:
         console.warn("That profile or partition names no GPU, so GPU hours and the fit are not estimated.")
     if job["training.device"] == "cpu":
@@ -53,7 +55,8 @@ def command(
         estimate.check_gpus(plan, partition)
     for warning in job.warnings:
         console.warn(warning)
-    facts = {**_facts(plan), "estimate": _estimate(plan, partition), "differences": differences(job)}
+    machine = choices.Machine(nodes or 1, partition.gpu_memory_gib, has_infiniband)
+    facts = {**_facts(plan), "estimate": _estimate(plan, partition, machine), "differences": differences(job)}
     if as_json:
         print_json({**facts, "warnings": job.warnings, "config": job.tables()})
     else:
@@ -83,16 +86,20 @@ def _facts(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _estimate(plan: Plan, partition: Partition) -> dict[str, Any]:
+def _estimate(plan: Plan, partition: Partition, machine: choices.Machine) -> dict[str, Any]:
     """Where the device is still open, for GPUs."""
     plan = replace(plan, job=copy.deepcopy(plan.job))
     on_gpus = plan.job["training.device"] != "cpu"
     settle_device(plan.job, on_gpus)
+    was_open = {key: plan.job[key] for key in choices.CHOSEN}
+    plan = choices.choose(plan, machine)
     memory = estimate.estimate_memory(plan)
+    is_known = machine.gpu_memory_gib or not on_gpus
     gpu_hours = estimate.estimate_gpu_hours(plan, partition.gpu_tflops) if partition.gpu_tflops else None
     return {
         "device": plan.job["training.device"],
         "memory_gib": memory.on_gpu if on_gpus else memory.tensors,
+        "choices": {key: plan.job[key] for key, value in was_open.items() if is_known and plan.job[key] != value},
         "tensors_gib": asdict(memory),
         "gpu": partition.gpu,
         "gpu_memory_gib": partition.gpu_memory_gib,
@@ -152,6 +159,7 @@ def _describe_estimate(facts: dict[str, Any]) -> list[str]:
     room = f", of {facts['gpu_memory_gib']:g} ({facts['gpu']})" if facts["gpu_memory_gib"] else ""
     parts = ", ".join(f"{name} {size:.1f}" for name, size in facts["tensors_gib"].items() if size >= 0.05)
     lines = [f"memory    about {facts['memory_gib']:.1f} GiB {place}{room}{parts and ': '}{parts}"]
+    lines += [f"          with {key} = {show(value)}" for key, value in facts["choices"].items()]
     if facts["gpu_hours"] is not None:
         lines.append(
             f"time      about {_rounded(facts['gpu_hours'])} GPU hours, {_rounded(facts['hours'])} on the clock, "

@@ -75,7 +75,7 @@ class Decoder(nn.Module):
         self.norm = nn.RMSNorm(shape.dim, shape.norm_eps)
         self.output = Head(shape.dim, shape.vocab_size)
         self.tensor_parallel = {"tok_embeddings": "vocabulary", "norm": "copied", "output.weight": "split"}
-        self.register_buffer("rope", torch.empty(max_length, 2, shape.head_dim // 2), persistent=False)
+        self.register_buffer("rope", torch.empty(max_length, 2, shape.head_dim), persistent=False)
         self.tie()
 
     def forward(

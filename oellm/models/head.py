@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Optional
+import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,48 +14,35 @@ from torch.distributed.tensor import DTensor, Shard
 from oellm.models.scores import token_scores
 from oellm.models.shards import gather_sequence, local, own_region
 
-# (logits, labels, z-loss coefficient, the mesh that splits the vocabulary) to (each row's cross-entropy,
-# its log of the sum of exponentials, the gradient of the summed loss with respect to the logits).
-# Labels count from this rank's first logit, so one that another rank holds is out of range.
-RowLoss = Callable[[Tensor, Tensor, float, Optional[DeviceMesh]], tuple[Tensor, Tensor, Tensor]]
+LOG2_E = math.log2(math.e)  # Powers of two take half the time.
 
 
-def _label_logits(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The labels' logits, 0 for those held elsewhere; a column for each label; and whether it is the right one."""
-    columns = labels.clamp(0, logits.shape[1] - 1)[:, None]
-    is_held = columns == labels[:, None]
-    return torch.where(is_held, logits.gather(1, columns).float(), 0.0), columns, is_held
+def _over_vocabulary(own: Tensor, operation: str, mesh: DeviceMesh | None) -> Tensor:
+    return own if mesh is None else collectives.wait_tensor(collectives.all_reduce(own, operation, mesh))
 
 
-def _over_vocabulary(log_total: Tensor, chosen: Tensor, mesh: DeviceMesh | None) -> tuple[Tensor, Tensor]:
-    if mesh is None:
-        return log_total, chosen
-    parts = collectives.all_gather_tensor(torch.stack([log_total, chosen])[None], 0, mesh)
-    return parts[:, 0].logsumexp(dim=0), parts[:, 1].sum(dim=0)
+def exponentiate(logits: Tensor, mesh: DeviceMesh | None) -> tuple[Tensor, Tensor, Tensor]:
+    """exp(logit - peak), then each row's peak and the sum of those, in float32. It may overwrite the logits.
+
+    This is all the work on the wide side of the loss. Compiled, it reads the logits twice and writes them once.
+    """
+    peak = _over_vocabulary(logits.amax(dim=1, keepdim=True).float(), "max", mesh)
+    powers = logits.float()
+    if torch.compiler.is_compiling():  # In place, the compiler would write a temporary and copy it.
+        powers = (powers * LOG2_E - peak * LOG2_E).exp2()
+    else:
+        torch.add(-peak * LOG2_E, powers, alpha=LOG2_E, out=powers).exp2_()
+    return powers.to(logits.dtype), peak, _over_vocabulary(powers.sum(dim=1, keepdim=True), "sum", mesh)
 
 
-def row_loss_in_place(
-    logits: Tensor, labels: Tensor, z_loss: float, mesh: DeviceMesh | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For eager mode, where each temporary would be as large as the logits. It overwrites them."""
-    chosen, columns, is_held = _label_logits(logits, labels)
-    work = logits.float()
-    peak = work.amax(dim=1, keepdim=True)
-    log_total = work.sub_(peak).exp_().sum(dim=1, keepdim=True).log() + peak
-    log_total, chosen = _over_vocabulary(log_total, chosen, mesh)
-    work.mul_((peak - log_total).exp() * (1 + 2 * z_loss * log_total)).scatter_add_(1, columns, -is_held.float())
-    return log_total - chosen, log_total, logits.copy_(work)
-
-
-def row_loss_for_compile(
-    logits: Tensor, labels: Tensor, z_loss: float, mesh: DeviceMesh | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The same in reductions and pointwise operations, which the compiler fuses."""
-    log_total = logits.float().logsumexp(dim=1, keepdim=True)
-    log_total, chosen = _over_vocabulary(log_total, _label_logits(logits, labels)[0], mesh)
-    is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
-    gradient = (logits.float() - log_total).exp() * (1 + 2 * z_loss * log_total) - is_label.float()
-    return log_total - chosen, log_total, gradient.to(logits.dtype)
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total` is float32, whatever the factors are."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -69,7 +56,9 @@ class _FusedLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, head: Head, learns: bool
     ) -> tuple[Tensor, Tensor]:
         is_valid = labels[:, None] >= 0
-        labels = labels - own_region(head.weight)[0].start
+        labels = labels[:, None] - own_region(head.weight)[0].start
+        columns = labels.clamp(0, len(weight) - 1)
+        is_held = columns == labels  # Otherwise the label is another rank's, or nobody's.
         losses = torch.empty(len(hidden), 2, dtype=torch.float32, device=hidden.device)
         buffer = hidden.new_empty(min(head.chunk_tokens, len(hidden)), len(weight))
         if learns:
@@ -77,19 +66,24 @@ class _FusedLoss(torch.autograd.Function):
             weight_gradient = torch.zeros_like(weight, dtype=torch.float32)
         for first in range(0, len(hidden), head.chunk_tokens):
             rows = slice(first, first + head.chunk_tokens)
-            logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(labels[rows])])
-            entropy, log_total, gradient = head.row_loss(logits, labels[rows], head.z_loss, head.mesh)
-            losses[rows] = torch.cat([entropy, log_total.square()], dim=1)
+            wide = torch.mm(hidden[rows], weight.T, out=buffer[: len(labels[rows])])
+            at_column = wide.gather(1, columns[rows]).float()
+            chosen = _over_vocabulary(torch.where(is_held[rows], at_column, 0.0), "sum", head.mesh)
+            wide, peak, total = head.exponentiate(wide, head.mesh)
+            log_total = total.log() + peak
+            losses[rows] = torch.cat([log_total - chosen, log_total.square()], dim=1)
             if not learns:
                 continue
-            # Ignored rows are zeroed on the narrow side of each product, not in the wide gradient.
-            keep = is_valid[rows]
-            hidden_gradient[rows] = (gradient @ weight) * keep
-            if weight.dtype == torch.float32:
-                weight_gradient.addmm_(gradient.T, hidden[rows] * keep)
-            else:
-                weight_gradient += gradient.T @ (hidden[rows] * keep)
+            # The logits' gradient is scale * wide - one_hot. The scale is applied on the narrow side of each product,
+            # which saves a pass. The one goes into `wide`: taken off later, it would cancel a rounded product.
+            scale = (1 + 2 * head.z_loss * log_total) / total
+            scale = torch.where(scale == 0, 1e-20, scale)
+            wide.scatter_(1, columns[rows], ((at_column - peak).exp() - is_held[rows] / scale).to(wide.dtype))
+            scale *= is_valid[rows]
+            hidden_gradient[rows] = (wide @ weight) * scale
+            _add_product(weight_gradient, wide.T, (hidden[rows] * scale).to(wide.dtype))
         if learns:
+            del buffer, wide
             ctx.save_for_backward(hidden_gradient, weight_gradient.to(weight.dtype))
         losses = torch.where(is_valid, losses, 0.0)
         ctx.mark_non_differentiable(losses)
@@ -112,7 +106,7 @@ class Head(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(vocab_size, dim))
         self.chunk_tokens, self.z_loss = 256, 0.0
-        self.row_loss: RowLoss = row_loss_in_place
+        self.exponentiate = exponentiate
 
     @property
     def mesh(self) -> DeviceMesh | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Union
 
@@ -16,6 +17,7 @@ from oellm.models.shards import local, own_region
 
 # Each block of rows has a stream of its own, so a rank draws only the blocks that its shard touches.
 BLOCK_VALUES = 1 << 16
+BLOCKS_AT_ONCE = 128
 _WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.")
 
 
@@ -56,10 +58,16 @@ def _fill_normal(own: Tensor, region: tuple[slice, ...], size: tuple[int, ...], 
             _fill_normal(own[index - first], region[1:], size[1:], rule, f"{key}/{index}")
         return
     block_rows = max(1, BLOCK_VALUES // math.prod(size[1:]))
-    for start in range(first - first % block_rows, end, block_rows):
+
+    def part(start: int) -> np.ndarray:
         block = _draw(rule, (min(block_rows, size[0] - start), *size[1:]), f"{key}/{start}")
-        low, high = max(start, first), min(start + block_rows, end)
-        own[low - first : high - first].copy_(torch.from_numpy(block[(slice(low - start, high - start), *region[1:])]))
+        return block[(slice(max(first - start, 0), end - start), *region[1:])]
+
+    starts = range(first - first % block_rows, end, block_rows)
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        for index in range(0, len(starts), BLOCKS_AT_ONCE):
+            values = np.concatenate(list(threads.map(part, starts[index : index + BLOCKS_AT_ONCE])))
+            own[max(starts[index] - first, 0) :][: len(values)].copy_(torch.from_numpy(values))
 
 
 def _draw(rule: Normal, shape: tuple[int, ...], key: str) -> np.ndarray:

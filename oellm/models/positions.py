@@ -20,14 +20,14 @@ class Context:
     """What every block gets beside the residual stream."""
 
     positions: Tensor  # (rows or 1, length), from 0 in each document.
-    rope: Tensor  # (rows or 1, length, 2, head_dim / 2)
+    rope: Tensor  # (rows or 1, length, 2, head_dim)
     mask: Tensor | BlockMask | None  # None: plainly causal.
     is_target: Tensor  # (rows, this rank's part of the length). False for padding and for labels left out.
     cache: KeyValueCache | None = None  # While sampling.
 
 
 def rope_table(shape: Shape, length: int) -> Tensor:
-    """Cosines and sines, of shape (length, 2, head_dim / 2)."""
+    """(length, 2, head_dim): what multiplies each channel, and what multiplies its partner half a head away."""
     frequencies = 1.0 / shape.rope_theta ** (torch.arange(0, shape.head_dim, 2, dtype=torch.float32) / shape.head_dim)
     if shape.rope_scaling_factor != 1:
         # Llama 3's rule: slow the long waves down, keep the short ones, and blend in between.
@@ -37,7 +37,7 @@ def rope_table(shape: Shape, length: int) -> Tensor:
             frequencies / shape.rope_scaling_factor, frequencies, ((turns - low) / (high - low)).clamp(0, 1)
         )
     angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies)
-    return torch.stack([angles.cos(), angles.sin()], dim=1)
+    return torch.stack([angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], dim=1)], dim=1)
 
 
 def rotate(x: Tensor, rope: Tensor, neighbours: bool = False) -> Tensor:
@@ -46,9 +46,11 @@ def rotate(x: Tensor, rope: Tensor, neighbours: bool = False) -> Tensor:
     x is (rows, length, heads, head_dim).
     """
     cos, sin = rope.unsqueeze(-3).unbind(-2)
-    first, second = x.float().unflatten(-1, (-1, 2)).unbind(-1) if neighbours else x.float().chunk(2, dim=-1)
-    turned = [first * cos - second * sin, second * cos + first * sin]
-    return (torch.stack(turned, dim=-1).flatten(-2) if neighbours else torch.cat(turned, dim=-1)).type_as(x)
+    wide, half = x.float(), x.shape[-1] // 2
+    if not neighbours:  # One expression over whole heads, which the compiler fuses with the norm, in both passes.
+        return (wide * cos + wide.roll(half, dims=-1) * sin).type_as(x)
+    (first, second), cos, sin = wide.unflatten(-1, (-1, 2)).unbind(-1), cos[..., half:], sin[..., half:]
+    return torch.stack([first * cos - second * sin, second * cos + first * sin], dim=-1).flatten(-2).type_as(x)
 
 
 def dense_document_mask(positions: Tensor) -> Tensor:

@@ -7,15 +7,19 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._functorch import config as partitioner
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
 from oellm.config.job import Job
 from oellm.models.decoder import Decoder
-from oellm.models.head import row_loss_for_compile
+from oellm.models.head import exponentiate
 from oellm.models.moe import MoE
 from oellm.models.shards import local
+
+# By its own limits Inductor stores the rotation's gradient in float32, and the norm's kernel reads it back.
+_INLINE_MORE = {"realize_reads_threshold": 16, "realize_opcount_threshold": 200, "realize_acc_reads_threshold": 32}
 
 
 def compiles(job: Job, component: str) -> bool:
@@ -29,6 +33,8 @@ def mixtures(module: nn.Module) -> list[MoE]:
 def apply_compile(model: Decoder, job: Job) -> None:
     """Block by block: they share one graph, and FSDP's hooks stay outside it."""
     options: dict[str, Any] = {"backend": job["compile.backend"], "fullgraph": True}
+    if (job["compile.backend"], job["training.device"]) == ("inductor", "cuda"):
+        options["options"] = _INLINE_MORE
 
     def compile_children(parent: nn.Module) -> None:
         """Routed experts stay eager: their sizes depend on the data, and they may have FSDP's hooks."""
@@ -39,9 +45,13 @@ def apply_compile(model: Decoder, job: Job) -> None:
                 parent.register_module(name, torch.compile(child, **options))  # type: ignore[arg-type]
 
     if compiles(job, "model"):
+        # The backward pass makes norms, rotations and activations again from the results of the products.
+        # That spares over a third of what a block would keep, for 2% of its time.
+        partitioner.ban_recompute_materialized_backward = False
+        partitioner.ban_recompute_used_far_apart = partitioner.ban_recompute_long_fusible_chains = False
         compile_children(model.layers)
     if compiles(job, "loss") and model.output is not None:
-        model.output.row_loss = torch.compile(row_loss_for_compile, dynamic=False, **options)
+        model.output.exponentiate = torch.compile(exponentiate, dynamic=False, **options)
 
 
 def apply_fsdp(model: Decoder, mesh: DeviceMesh, expert_mesh: DeviceMesh | None, job: Job) -> None:
@@ -76,6 +86,19 @@ def apply_fsdp(model: Decoder, mesh: DeviceMesh, expert_mesh: DeviceMesh | None,
             # Ranks sum their gradients. The step divides them by the global batch's targets.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
+
+
+def postpone_reduction(model: nn.Module, job: Job, postpones: bool) -> None:
+    """For the micro-batches of a step before its last. A pipeline's schedule does this by itself."""
+    assert isinstance(model, FSDPModule)
+    if job["parallelism.pipeline_parallel_degree"] > 1:
+        return
+    if job["parallelism.reduce_once_per_step"]:
+        model.set_requires_gradient_sync(not postpones)
+    elif job["parallelism.data_parallel_replicate_degree"] > 1:  # Between copies, waiting costs no memory.
+        model.set_requires_all_reduce(not postpones)
+    if job["parallelism.fsdp_reshard_after_forward"] == "never":
+        model.set_reshard_after_backward(not postpones)
 
 
 def _placement(shards: int) -> Callable[[nn.Parameter], Shard | None]:

@@ -11,7 +11,7 @@ from oellm.config.schema import TITAN_KEYS
 
 
 def build_job_config(job: Job) -> JobConfig:
-    values = {name: value for name, value in job.values.items() if name in TITAN_KEYS}
+    values = {name: value for name, value in job.values.items() if name in TITAN_KEYS and value is not None}
     values["checkpoint.enable"] = False  # Keeps TorchTitan's manager idle; the trainer puts ours in its place.
     values["validation.enable"] = False  # Likewise its validator.
     values["comm.save_traces_folder"] = "logs"

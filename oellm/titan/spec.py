@@ -19,6 +19,7 @@ from oellm.models.decoder import Decoder
 from oellm.models.sharding import apply_compile, apply_fsdp, mixtures
 from oellm.models.tensor_parallel import apply_tensor_parallel
 from oellm.titan import many_ranks, recomputation
+from oellm.titan.job_config import build_job_config
 from oellm.titan.meshes import Meshes
 from oellm.training.device import uses_grouped_product
 
@@ -37,7 +38,7 @@ class _ModelArgs:
         return self.parameters, self.flops_per_token
 
 
-def parallelize(job: Job, model: Decoder, meshes: Meshes, config: Any) -> Decoder:
+def parallelize(job: Job, model: Decoder, meshes: Meshes) -> Decoder:
     if model.output is not None:
         model.output.chunk_tokens, model.output.z_loss = job["training.loss_chunk_tokens"], job["training.z_loss"]
     if meshes.tp_enabled:
@@ -49,9 +50,9 @@ def parallelize(job: Job, model: Decoder, meshes: Meshes, config: Any) -> Decode
     # Recomputation belongs inside the compiled graph, but there torch 2.13 fails to keep a mesh for the backward pass.
     if meshes.tp_enabled:
         apply_compile(model, job)
-    if config.activation_checkpoint.mode != "none":
+    if job["activation_checkpoint.mode"] != "none":
         recomputation.ignore_profiler_marks()
-        apply_ac(model, config.activation_checkpoint, op_sac_save_list=_op_sac_save_list)
+        apply_ac(model, build_job_config(job).activation_checkpoint, op_sac_save_list=_op_sac_save_list)
     if not meshes.tp_enabled:
         apply_compile(model, job)
     with many_ranks.cutting_lazily():
@@ -76,7 +77,7 @@ def register(
     spec = TrainSpec(
         model_cls=lambda arguments: model(),
         model_args={job["model.flavor"]: _ModelArgs(job["model.n_layers"], parameters, flops_per_token)},
-        parallelize_fn=lambda *arguments: parallelize(job, *arguments),
+        parallelize_fn=lambda model, meshes, _: parallelize(job, model, meshes),
         pipelining_fn=lambda *arguments: _pipeline(job, *arguments),
         build_optimizers_fn=lambda parts, *_: optimizers(parts),
         build_metrics_processor_fn=lambda *_: metrics(),

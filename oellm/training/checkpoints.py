@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import logging
+import math
 import shutil
 import time
 from collections.abc import Callable, Sequence
@@ -64,6 +67,7 @@ class Checkpoints:
         self._folder, self._last_save = plan.run.checkpoints, time.monotonic()
         self._in_background: Future[None] | None = None
         self._group: Any = None
+        self._host_copy: dict[str, Any] = {}
         if plan.job["checkpoint.enable"] and plan.job["checkpoint.async_mode"] != "disabled":
             # A group of its own: another thread's collectives must not mix with those of training.
             timeout = timedelta(seconds=plan.job["comm.train_timeout_seconds"])
@@ -93,9 +97,25 @@ class Checkpoints:
         if self._group is None:
             self._complete(draft, lambda: dcp.save(state, storage_writer=_Writer(path)), began)
         else:
-            writing: Any = dcp.async_save(state, storage_writer=_Writer(path), process_group=self._group)
-            self._in_background = self._background.submit(self._complete, draft, writing.result, began)
+            writer = _Writer(path, per_thread_copy_ahead=0)  # Copying ahead would use a GPU from the other thread.
+            write = functools.partial(dcp.save, self._on_host(state), storage_writer=writer, process_group=self._group)
+            self._in_background = self._background.submit(self._complete, draft, write, began)
         self._last_save = time.monotonic()
+
+    @torch.no_grad()
+    def _on_host(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Into the memory of the last copy: faulting new pages in takes longer than filling them."""
+        earlier, self._host_copy = self._host_copy, {}
+        for key, value in state.items():
+            old = earlier.pop(key, None)
+            if not isinstance(value, Tensor):
+                self._host_copy[key] = copy.deepcopy(value)
+            elif isinstance(old, Tensor) and (old.shape, old.dtype) == (value.shape, value.dtype):
+                local(old).copy_(local(value))
+                self._host_copy[key] = old
+            else:
+                self._host_copy[key] = value.to("cpu", copy=True)
+        return self._host_copy
 
     def wait(self, block: bool = True) -> None:
         """Raises what went wrong with a save in the background."""
@@ -184,5 +204,7 @@ class Checkpoints:
 def _first_non_finite(state: dict[str, Any]) -> str | None:
     """An optimiser can overflow on finite gradients."""
     tensors = {name: local(value) for name, value in state.items() if isinstance(value, Tensor)}
-    verdicts = {name: tensor.isfinite().all() for name, tensor in tensors.items()}
-    return next((name for name, is_finite in verdicts.items() if not is_finite), None)
+    # A sum is much quicker to make than a mask. It can overflow by itself, so it only names suspects.
+    sums = {name: tensor.sum() for name, tensor in tensors.items()}
+    suspects = (name for name, total in sums.items() if not math.isfinite(total))
+    return next((name for name in suspects if not tensors[name].isfinite().all()), None)

@@ -13,6 +13,7 @@ from oellm import console
 from oellm.config.job import Job
 from oellm.errors import UserError
 
+INFINIBAND = Path("/sys/class/infiniband")
 _OLDEST_DRIVER = {12: 525, 13: 580}  # By CUDA's major version.
 # Dense bf16, from NVIDIA's data sheets, by words of the card's name. The first match counts.
 _PEAK_TFLOPS = {
@@ -82,6 +83,11 @@ def likely_cause(torch_cuda: str | None, driver: int | None, environment: Mappin
     return ", and ".join(causes) or unexplained
 
 
+def infiniband_ports(devices: Path = INFINIBAND) -> list[Path]:
+    """The active ones. RoCE counts too: NCCL reaches it through the same verbs."""
+    return [port for port in sorted(devices.glob("*/ports/*")) if "ACTIVE" in (port / "state").read_text()]
+
+
 def usable_gpus(job: Job) -> int:
     """How many GPUs this node trains on: 0 for CPUs."""
     if job["training.device"] == "cpu":
@@ -104,6 +110,15 @@ def usable_gpus(job: Job) -> int:
             )
         console.warn(f"This machine has a GPU, but the job runs on CPUs: {cause}.")
     return 0
+
+
+def ranks_on_node(job: Job, asked: int | None) -> int:
+    """Settles the job's device for this node, too."""
+    gpus = usable_gpus(job)
+    if gpus and asked and asked > gpus:
+        raise UserError(f"--nproc is {asked}, but this node shows {gpus} GPU(s).")
+    settle_device(job, on_gpus=gpus > 0)
+    return asked or gpus or 1
 
 
 def settle_device(job: Job, on_gpus: bool) -> None:

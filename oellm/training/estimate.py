@@ -12,8 +12,10 @@ from oellm.training.groups import suits_muon
 from oellm.training.parallelism import stages_per_rank
 from oellm.training.plan import Plan
 
+MODE, OPTION = "activation_checkpoint.mode", "activation_checkpoint.selective_ac_option"
+RESHARD, REDUCE_ONCE = "parallelism.fsdp_reshard_after_forward", "parallelism.reduce_once_per_step"
 GIB = 1 << 30
-# Neither of these was measured here. They allow for the allocator's gaps, and for CUDA's and NCCL's own memory.
+# They allow for the allocator's gaps, and for CUDA's and NCCL's own memory.
 GPU_SLACK, GPU_RUNTIME_GIB = 1.1, 2.0
 # The share of a card's peak that a job is assumed to reach.
 DENSE_UTILISATION, MOE_UTILISATION = 0.4, 0.2
@@ -38,7 +40,10 @@ class Memory:
 
 
 def estimate_memory(plan: Plan) -> Memory:
-    """For a job whose device is settled. A plug-in's parameters count, and its activations do not."""
+    """For a job whose device is settled. A plug-in's parameters count, and its activations do not.
+
+    A key that is still open counts at its thrifty value.
+    """
     job, shape, degrees = plan.job, plan.shape, plan.degrees
     width = 2 if job["training.mixed_precision_param"] == "bfloat16" else 4
     layers = math.ceil(shape.n_layers / degrees.pipeline)
@@ -57,11 +62,13 @@ def estimate_memory(plan: Plan) -> Memory:
     experts = count({name: size for name, size in blocks.items() if is_expert(name)})
     block = (count(blocks) - experts) / degrees.tensor
     block = (block + experts / (degrees.expert if degrees.expert > 1 else degrees.tensor)) / shape.n_layers
-    policy = job["parallelism.fsdp_reshard_after_forward"]
+    policy = job[RESHARD]
     stays = policy == "never" or (policy == "default" and degrees.pipeline > 1)
     held = width * (table + (layers if stays else 1) * block)
     if degrees.pipeline > 1:  # Whole gradients are summed over the micro-batches, and reduced once.
         held += 4 * (table + layers * block)
+    elif accumulates and job[REDUCE_ONCE]:  # They stand in for this rank's shard until the last micro-batch.
+        held += 4 * (tables * table + layers * block) - gradients
 
     rows, at_once = job["training.local_batch_size"], 1
     if degrees.pipeline > 1:
@@ -91,10 +98,12 @@ def _block_bytes_per_token(plan: Plan, width: int) -> tuple[float, float]:
     """What an average block keeps for the backward pass, and what more the block that is in it needs."""
     job, shape = plan.job, plan.shape
     queries, keys = shape.n_heads * shape.head_dim, shape.n_kv_heads * shape.head_dim
-    is_fused = job["compile.enable"] and "model" in job["compile.components"]
+    is_fused = job["compile.enable"] and "model" in job["compile.components"] and not shape.moe_enabled
     normed = 2 * shape.dim + (queries + keys if shape.qk_norm or shape.qk_norm_type != "None" else 0)
     # Norms keep their input. Uncompiled, they also keep a float32 intermediate, and SwiGLU keeps its SiLU.
-    attention = width * (normed + 2 * shape.dim + 2 * queries + 2 * keys) + (0 if is_fused else 8 - width) * normed
+    attention = width * (normed + 2 * shape.dim + 2 * queries + 2 * keys) + (8 - width) * normed
+    if is_fused:  # Only the block's input and the results of the products and of attention.
+        attention = width * (2 * shape.dim + 2 * queries + 2 * keys)
     if shape.attn_gate_type != "none":
         attention += width * (queries + shape.gate_widths[1])
     if shape.moe_enabled:
@@ -102,13 +111,9 @@ def _block_bytes_per_token(plan: Plan, width: int) -> tuple[float, float]:
         mlp = width * 4 * inner + shape.moe_top_k * shape.dim * (width + 4) + 12 * shape.moe_num_experts
     else:
         inner = shape.hidden_dim
-        copies = 2 if shape.mlp_activation == "silu" else 3 if is_fused else 4
+        copies = (1 if shape.mlp_activation == "silu" else 2) * (1 if is_fused else 2)
         mlp = width * copies * inner * (shape.mlp_layers - 1)
-    whole, mode, option = (
-        attention + mlp,
-        job["activation_checkpoint.mode"],
-        job["activation_checkpoint.selective_ac_option"],
-    )
+    whole, mode, option = attention + mlp, job[MODE] or "selective", job[OPTION] or "2"
     gradients, stream = width * (2 * inner + 2 * shape.dim), width * shape.dim
     if mode == "none":
         return whole, gradients
@@ -129,7 +134,7 @@ def check_gpus(plan: Plan, partition: Partition) -> None:
     if GPU_SLACK * (memory.tensors - memory.activations) + GPU_RUNTIME_GIB < room:
         remedies[0] = "shorter rows"
         remedies[:0] = ["a lower training.local_batch_size"] if job["training.local_batch_size"] > 1 else []
-        remedies[:0] = ['activation_checkpoint.mode = "full"'] if job["activation_checkpoint.mode"] != "full" else []
+        remedies[:0] = [f'{MODE} = "full"'] if job[MODE] != "full" else []
     job.warnings.append(
         f"{job.path}: the job will probably not fit on {plan.ranks} GPU(s): each needs about {memory.on_gpu:.0f} GiB, "
         f"and has {room:g}. Try {', or '.join(remedies[:2])}."

@@ -18,7 +18,7 @@ from oellm.config.job import Job
 from oellm.errors import RunError, UserError
 from oellm.files import locked, read_record
 from oellm.processes import children
-from oellm.training.device import settle_device, usable_gpus
+from oellm.training.device import ranks_on_node
 from oellm.training.layout import Layout, read_layout
 from oellm.training.monitor import watch_gpus, watch_heartbeat
 from oellm.training.plan import Plan, make_plan
@@ -32,11 +32,8 @@ SECOND_INTERRUPT_SECONDS = 1.0
 
 def train(job: Job, processes: int | None) -> None:
     layout = read_layout(os.environ)
-    gpus = usable_gpus(job)
-    if gpus and processes and processes > gpus:
-        raise UserError(f"--nproc is {processes}, but this node shows {gpus} GPU(s).")
-    processes = processes or gpus or 1
-    settle_device(job, on_gpus=gpus > 0)
+    processes = ranks_on_node(job, processes)
+    on_gpus = job["training.device"] == "cuda"
     plan = make_plan(job, layout.nodes * processes)
     with contextlib.ExitStack() as stack:
         if layout.node_rank == 0:
@@ -47,7 +44,7 @@ def train(job: Job, processes: int | None) -> None:
         _relay_signals(plan, layout)
         _watch(plan, layout, private)
         try:
-            torchrun("oellm.training.worker", private, layout, processes, gpus > 0, job["comm.init_timeout_seconds"])
+            torchrun("oellm.training.worker", private, layout, processes, on_gpus, job["comm.init_timeout_seconds"])
         except BaseException as error:
             raise _record_failure(plan, layout, _first_cause(error, private)) from None
 
@@ -82,7 +79,7 @@ def _announce(plan: Plan) -> None:
         console.note(job.to_toml())
     device = "GPU" if job["training.device"] == "cuda" else "CPU"
     console.note(
-        f"Training {job['model.name']} {job['model.flavor']} ({plan.parameters:,} parameters) on "
+        f"Training {plan.model_title} ({plan.parameters:,} parameters) on "
         f"{plan.ranks} {device} rank(s) in {job['training.mixed_precision_param']}"
         f"{', compiled' if job['compile.enable'] else ''}."
     )

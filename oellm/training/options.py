@@ -63,7 +63,7 @@ def _warn_of_idle_keys(job: Job, shape: Shape) -> None:
         ),
         (not shape.moe_enabled, "model", ("moe_use_grouped_mm",), "without model.moe_enabled"),
         (
-            job["activation_checkpoint.mode"] != "selective",
+            job["activation_checkpoint.mode"] not in (None, "selective"),
             "activation_checkpoint",
             ("selective_ac_option",),
             'unless activation_checkpoint.mode is "selective"',

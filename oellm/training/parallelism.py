@@ -34,13 +34,14 @@ class Degrees:
 def resolve_degrees(job: Job, ranks: int | None) -> Degrees:
     """Without `ranks`, the fewest that the job allows."""
     shards, copies, tensor, pipeline, expert = (job[key] for key in (SHARD, REPLICATE, TENSOR, PIPELINE, EXPERT))
+    copies = copies or 1
     if shards == 0:
         raise job.error(SHARD, "must be -1 or at least 1, not 0.")
     if shards == -1:
         shards = max(1, ranks // (copies * tensor * pipeline)) if ranks else expert // math.gcd(expert, tensor)
     degrees = Degrees(copies, shards, tensor, pipeline, expert)
     if ranks and degrees.ranks != ranks:
-        first, *others = [key for key in (REPLICATE, TENSOR, PIPELINE) if job[key] > 1] + [SHARD]
+        first, *others = [key for key in (REPLICATE, TENSOR, PIPELINE) if (job[key] or 1) > 1] + [SHARD]
         raise job.error(
             first,
             f"= {job[first]}{''.join(f' with {key} = {job[key]}' for key in others)} does not make {ranks} rank(s). "
@@ -69,6 +70,7 @@ def check_split(job: Job, shape: Shape, degrees: Degrees) -> None:
     _require_multiples(job, TENSOR, split)
     if degrees.pipeline > 1:
         _check_pipeline(job, shape)
+        job.warn_if_changed("parallelism.reduce_once_per_step", "in a pipeline, which has its own schedule")
     else:
         for name in job.values:
             if name.startswith(_STAGES):

@@ -15,6 +15,7 @@ from typing import Any
 from oellm.config.job import Job
 from oellm.config.schema import KEYS
 from oellm.errors import RunError, UserError
+from oellm.processes import shut_out_working_folder
 from oellm.training.checkpoint_folder import step_folders, step_of
 from oellm.training.layout import read_layout
 from oellm.training.provenance import allocation_of_step, differences, read_allocations
@@ -131,6 +132,7 @@ def _train(
     job.values |= {"checkpoint.enable": not is_last, "checkpoint.keep_latest_k": 1, "metrics.enable_tensorboard": False}
     job["validation.enable"] = False  # Its other keys stay, because they hold documents out.
     file.write_text(job.to_toml(), encoding="utf-8")
+    shut_out_working_folder()
     # The number of threads changes the order of a sum on CPUs.
     variables = {"OMP_NUM_THREADS": str(stretch.allocations[0]["hardware"]["threads"]), **os.environ}
     command = [sys.executable, "-m", "oellm", "train", str(file), f"--nproc={ranks}", *overrides]

@@ -10,15 +10,26 @@ import time
 from pathlib import Path
 
 from oellm.errors import RunError
-from oellm.processes import usable_cores
+from oellm.processes import shut_out_working_folder, usable_cores
 from oellm.training.layout import Layout
+
+
+def allocator_settings(on_gpus: bool) -> dict[str, str]:
+    """Variables for the ranks, unless the user has set them."""
+    if not on_gpus:  # glibc would hand every large tensor back to the kernel, and fault its pages in again.
+        return {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+    # Segments that grow leave no gaps. torch knows the variable by two names.
+    return {} if "PYTORCH_CUDA_ALLOC_CONF" in os.environ else {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
 
 
 def torchrun(module: str, private: Path, layout: Layout, processes: int, on_gpus: bool, wait_seconds: int) -> None:
     """Runs `python -m module private` as each rank. The nodes wait `wait_seconds` for each other."""
     from torch.distributed import TCPStore, run
 
+    shut_out_working_folder()
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // processes)))
+    for name, value in allocator_settings(on_gpus).items():
+        os.environ.setdefault(name, value)
     if not on_gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     address, port, descriptor = _ipv4(layout.address), layout.port, None

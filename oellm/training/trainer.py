@@ -23,13 +23,16 @@ from oellm.evaluation.scorer import Scorer
 from oellm.files import write_text
 from oellm.models.decoder import Decoder
 from oellm.models.scores import SCORES
-from oellm.models.sharding import mixtures
+from oellm.models.sharding import mixtures, postpone_reduction
 from oellm.titan import api as titan
 from oellm.titan import spec
 from oellm.titan.job_config import build_job_config
 from oellm.titan.meshes import Meshes
-from oellm.training import statistics
+from oellm.training import choices, statistics
 from oellm.training.checkpoints import Checkpoints, from_every_rank
+from oellm.training.compile_cache import CompileCache
+from oellm.training.device import infiniband_ports
+from oellm.training.estimate import GIB
 from oellm.training.evaluations import Evaluations
 from oellm.training.guard import Guard
 from oellm.training.layout import Layout
@@ -62,7 +65,9 @@ class Trainer(titan.Trainer):
             metrics=lambda: Metrics(plan),
         )
         super().__init__(build_job_config(plan.job))
-        self._checkpoints = Checkpoints(plan, self.model_parts, self.optimizers)
+        self._checkpoints = Checkpoints(self.plan, self.model_parts, self.optimizers)
+        self._compile_cache = CompileCache(self.plan, self.metrics_processor.device_memory_monitor.device_name)
+        self._compile_cache.load()
         self._mixtures = [
             (int(number), moe)
             for part in self.model_parts
@@ -73,7 +78,16 @@ class Trainer(titan.Trainer):
         self.checkpointer = SimpleNamespace(load=lambda step: self._start(), save=self._after_step)
 
     def init_distributed(self) -> Meshes:
-        return Meshes.like(super().init_distributed())
+        stock = super().init_distributed()
+        self.plan = plan = choices.choose(self.plan, self._least_machine())
+        return Meshes.like(replace(stock, dp_replicate=plan.degrees.copies, dp_shard=plan.degrees.shards))
+
+    def _least_machine(self) -> choices.Machine:
+        """Every rank must make the same choices, also on unlike nodes."""
+        memory = torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else 0
+        dist.all_reduce(least := self._to_device(np.array([memory, len(infiniband_ports())])), dist.ReduceOp.MIN)
+        memory, ports = least.tolist()
+        return choices.Machine(self._layout.nodes, memory / GIB, ports > 0)
 
     def _build_model(self) -> Decoder:
         plan = self.plan
@@ -111,6 +125,7 @@ class Trainer(titan.Trainer):
         hardware["cpu_instructions"] = torch.backends.cpu.get_cpu_capability()
         for key, (old, new) in record_allocation(plan, self._layout, self._progress, hardware).items():
             log.info("%s changes from %s to %s.", key, show(old), show(new))
+        log.info("Runs with %s.", ", ".join(f"{key} = {show(plan.job[key])}" for key in choices.CHOSEN))
         self._report("running")
 
     def should_continue_training(self) -> bool:
@@ -194,9 +209,12 @@ class Trainer(titan.Trainer):
         if self.plan.plugin:
             self._seed_step()
         self.optimizers.zero_grad()
-        rows = job["training.local_batch_size"]
-        parts = (batch.rows(first, rows) for first in range(0, len(batch.inputs), rows))
-        shares = [self.forward_backward_step({"input": p.inputs, "positions": p.positions}, p.labels) for p in parts]
+        rows, shares = job["training.local_batch_size"], []
+        for first in range(0, len(batch.inputs), rows):
+            part = batch.rows(first, rows)
+            if first == 0 or first + rows == len(batch.inputs):
+                postpone_reduction(self.model_parts[0], job, first + rows < len(batch.inputs))
+            shares.append(self.forward_backward_step({"input": part.inputs, "positions": part.positions}, part.labels))
         self._update(torch.stack(shares).sum(dim=0))
 
         # This waits for the start of the step only. A GPU has all the rest of it queued, and stays busy.
@@ -254,6 +272,8 @@ class Trainer(titan.Trainer):
             )
         for kind in evaluations:
             self._evaluations.run(kind, step)
+        if step == self._timeline.start.step + 1 and dist.get_rank() == dist.get_world_size() - 1:
+            self._compile_cache.save()
         if step == self._timeline.start.step + 1 > 1:  # TorchTitan does this after step 1 alone.
             titan.set_pg_timeouts(timedelta(seconds=job["comm.train_timeout_seconds"]), self.parallel_dims)
 

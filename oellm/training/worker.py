@@ -17,6 +17,7 @@ from oellm.training.plan import Plan
 from oellm.training.stopping import StopWatch
 
 HANDOVER = "plan.pickle"
+_NEEDS_LESS = 'Lower training.local_batch_size, set activation_checkpoint.mode = "full", or ask `oellm tune`.'
 log = logging.getLogger("oellm.training.worker")
 
 
@@ -42,6 +43,9 @@ def _train(plan: Plan, layout: Layout, stop_watch: StopWatch) -> None:
     # These take seconds to import, and by now a signal is noted and a failure reported.
     import torch.distributed as dist
 
+    from oellm.titan.unused_datasets import leave_loader_out
+
+    leave_loader_out()
     from oellm.titan import cpu, loop
     from oellm.training.trainer import Trainer
 
@@ -70,7 +74,9 @@ def main(private: Path) -> int:
     except BaseException as error:  # DCP's errors are no `Exception`.
         is_explained = isinstance(error, (UserError, RunError))
         message = str(error) if is_explained else f"{type(error).__name__}: {error}"
-        if not is_explained:
+        if type(error).__name__ == "OutOfMemoryError":
+            message = f"{'. '.join(str(error).split('. ')[:3])}. {_NEEDS_LESS}"
+        elif not is_explained:
             message = f"{message.strip()} (the traceback is in {plan.run.logs}/rank-{rank}.log)"
         failure = {"time": time.time(), "rank": rank, "message": message, "by_user": isinstance(error, UserError)}
         write_record(private / f"failure-{rank}.json", failure)

@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from oellm.models.head import Head, row_loss_for_compile, row_loss_in_place
+from oellm.models.head import Head
 
 
 def case(dtype=torch.float32):
@@ -14,13 +14,16 @@ def case(dtype=torch.float32):
     return head, torch.randn(3, 17, 8, dtype=dtype, requires_grad=True), labels
 
 
-@pytest.mark.parametrize("row_loss", [row_loss_in_place, row_loss_for_compile])
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("chunk_tokens", [1, 16, 1000])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-2)])
 @pytest.mark.parametrize("z_loss", [0.0, 0.03])
-def test_the_fused_loss_and_its_gradients_are_the_plain_ones(row_loss, chunk_tokens, dtype, tolerance, z_loss):
+def test_the_fused_loss_and_its_gradients_are_the_plain_ones(
+    monkeypatch, compiled, chunk_tokens, dtype, tolerance, z_loss
+):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiled)
     head, hidden, labels = case(dtype)
-    head.row_loss, head.chunk_tokens, head.z_loss = row_loss, chunk_tokens, z_loss
+    head.chunk_tokens, head.z_loss = chunk_tokens, z_loss
     logits, by_token = head(hidden).float(), torch.empty(3, 17, 2)
     entropy = functional.cross_entropy(logits.mT, labels, reduction="none")
     squared_log = logits.logsumexp(dim=-1).square() * (labels >= 0)

@@ -98,3 +98,10 @@ def habits(plan, cured):
 def test_torchtitan_sleeps_at_the_end_and_warns_of_what_we_do_not_use(tiny_job, cured):
     ((seconds, warnings),) = on_ranks(1, habits, plan_for(tiny_job({"training.steps": 1})), cured)
     assert (seconds, "Peak flops undefined" in warnings) == ((0, False) if cured else (2, True))
+
+
+@pytest.mark.parametrize("cured", [False, True])
+def test_torchtitan_imports_datasets_for_a_loader_that_we_replace(cured):
+    cure = "from oellm.titan.unused_datasets import leave_loader_out; leave_loader_out(); " * cured
+    script = f"import sys; {cure}import oellm.training.trainer; print('datasets' in sys.modules)"
+    assert run([sys.executable, "-c", script]).stdout.split() == [str(not cured)]

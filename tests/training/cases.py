@@ -3,13 +3,22 @@
 import json
 import tempfile
 
+import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from oellm.training.checkpoint_folder import step_folders, step_of
+from tests.support.jobs import MEASURED, metrics
 
 # Best fit pads its rows, so ranks and micro-batches hold unequal numbers of valid tokens.
 UNEVEN = {"data.packing": "best_fit", "data.mask_eot_loss": True}
+SHORT = {**UNEVEN, "training.steps": 4, "training.global_batch_size": 8}
+# What a job gets where nothing faster fits.
+PLAIN = {
+    "activation_checkpoint.mode": "selective",
+    "parallelism.fsdp_reshard_after_forward": "always",
+    "parallelism.reduce_once_per_step": False,
+}
 GPT_PLUS = {
     "model.name": "gpt_plus",
     "model.attn_mask_type": "block_causal",
@@ -43,6 +52,18 @@ def final_state(run):
     with tempfile.NamedTemporaryFile() as file:
         dcp_to_torch_save(step_folders(run / "checkpoint")[0], file.name)
         return torch.load(file.name)
+
+
+def assert_same_training(run, expected, tolerance=1e-4):
+    for key in metrics(expected)[0].keys() - MEASURED:
+        assert [line[key] for line in metrics(run)] == pytest.approx(
+            [line[key] for line in metrics(expected)], abs=tolerance, rel=0
+        ), key
+    # Adam hides a gradient of the wrong size from the losses, and a large gradient hides a small one in the norm.
+    ours, theirs = final_state(run), final_state(expected)
+    assert ours.keys() == theirs.keys()
+    for name in [name for name in theirs if name.endswith(("exp_avg", "momentum_buffer"))]:
+        assert (ours[name] - theirs[name]).norm() <= 1e-3 * theirs[name].norm(), name
 
 
 def allocations(run):

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from oellm.data.byte_tokenizer import write_byte_tokenizer
+from oellm.training.choices import Machine, choose
 from oellm.training.estimate import estimate_memory
 from tests.support.commands import oellm
 from tests.support.jobs import metrics, write_job
@@ -60,7 +61,7 @@ def estimated_and_measured_gib(write, settings):
         job = write({**settings, **short, **changes}, name)
         plan = plan_for(job, ranks=None)
         peaks.append(metrics(train(job, ranks=plan.ranks, prepare=return_freed_memory))[-1]["memory_gib"])
-    return estimate_memory(plan).tensors, peaks[1] - peaks[0]
+    return estimate_memory(choose(plan, Machine())).tensors, peaks[1] - peaks[0]
 
 
 def main(folder):

@@ -27,7 +27,6 @@ def build(flavor, ranks):
     from oellm.models.decoder import Decoder
     from oellm.models.shards import local
     from oellm.titan import cpu, spec
-    from oellm.titan.job_config import build_job_config
     from oellm.titan.meshes import Meshes
     from oellm.training.optimizers import Optimizers
 
@@ -42,7 +41,7 @@ def build(flavor, ranks):
     meshes = Meshes(split.copies, split.shards, 1, split.tensor, split.pipeline, split.expert, 1, ranks)
     with torch.device("meta"):
         model = Decoder(shape, 4096)
-    parameters = Optimizers([spec.parallelize(job, model, meshes, build_job_config(job))], job, None).parameters
+    parameters = Optimizers([spec.parallelize(job, model, meshes)], job, None).parameters
     assert all(local(parameter).is_meta for parameter in parameters.values())
     share = sum(local(parameter).numel() for parameter in parameters.values()) * ranks / shape.parameters
     return time.process_time() - began, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024, share

@@ -112,3 +112,19 @@ def test_a_failure_leaves_its_first_cause_with_the_rank_and_the_host(tiny_job, t
     assert (state["state"], state["error"]["rank"], state["error"]["host"]) == ("failed", 1, platform.node())
     assert "the first cause" in state["error"]["message"]
     assert "fails.py" in (tmp_path / "run/logs/rank-1.log").read_text()
+
+
+def running_out_of_memory():
+    import torch
+
+    from oellm.training.trainer import Trainer
+
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB. GPU 0 has 1 GiB free. More. More.")
+
+    Trainer.forward_backward_step = fail
+
+
+def test_running_out_of_memory_names_the_remedies(tiny_job):
+    with pytest.raises(RankError, match=r"has 1 GiB free\. Lower training.local_batch_size, .* `oellm tune`"):
+        train(tiny_job(), prepare=running_out_of_memory)

@@ -198,7 +198,7 @@ def machinery(plan):
         "training.gc_freq": trainer.gc_handler.gc_freq,
         "optimizer.implementation": "foreach" if optimizer.defaults["foreach"] else "fused",
         "parallelism.fsdp_reshard_after_forward": (
-            "default" if block._get_fsdp_state()._fsdp_param_group.post_forward_mesh_info else "never"
+            "always" if block._get_fsdp_state()._fsdp_param_group.post_forward_mesh_info else "never"
         ),
         "activation_checkpoint.selective_ac_option": "1" if "CheckpointWrapper" in repr(block) else "2",
         "compile.components": ["model", "loss"] if "OptimizedModule" in repr(block) else ["loss"],
@@ -210,7 +210,10 @@ def machinery(plan):
     }
 
 
-@pytest.mark.parametrize("changes", [{}, MACHINERY])
+THRIFTY = {"parallelism.fsdp_reshard_after_forward": "always", "activation_checkpoint.selective_ac_option": "2"}
+
+
+@pytest.mark.parametrize("changes", [THRIFTY, MACHINERY])
 def test_keys_of_the_machinery_arrive(tiny_job, changes):
     plan = plan_for(tiny_job({**changes, "compile.enable": True, "compile.backend": "eager"}))
     assert on_ranks(1, machinery, plan) == [{key: plan.job[key] for key in MACHINERY}]

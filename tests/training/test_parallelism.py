@@ -13,11 +13,10 @@ from oellm.errors import UserError
 from oellm.training.plan import make_plan
 from oellm.training.plugin_file import build_model
 from tests.support.commands import REFERENCES
-from tests.support.jobs import MEASURED, losses, metrics
+from tests.support.jobs import losses, metrics
 from tests.support.ranks import on_ranks, plan_for, train
-from tests.training.cases import GPT_PLUS, MOE, UNEVEN, degrees, final_state
+from tests.training.cases import GPT_PLUS, MOE, PLAIN, SHORT, assert_same_training, degrees
 
-SHORT = {**UNEVEN, "training.steps": 4, "training.global_batch_size": 8}
 MODELS = {
     "qwen3": {},
     "tied": {"model.enable_weight_tying": True, "model.attn_mask_type": "block_causal", "training.z_loss": 0.01},
@@ -57,25 +56,13 @@ def matrix():
             yield pytest.param(model, split, marks=() if split in QUICK[model].split() else pytest.mark.thorough)
 
 
-def assert_same_training(run, expected, tolerance=1e-4):
-    for key in metrics(expected)[0].keys() - MEASURED:
-        assert [line[key] for line in metrics(run)] == pytest.approx(
-            [line[key] for line in metrics(expected)], abs=tolerance, rel=0
-        ), key
-    # Adam hides a gradient of the wrong size from the losses, and a large gradient hides a small one in the norm.
-    ours, theirs = final_state(run), final_state(expected)
-    assert ours.keys() == theirs.keys()
-    for name in [name for name in theirs if name.endswith(("exp_avg", "momentum_buffer"))]:
-        assert (ours[name] - theirs[name]).norm() <= 1e-3 * theirs[name].norm(), name
-
-
 @pytest.mark.parametrize(("model", "split"), list(matrix()))
 def test_each_parallelism_trains_as_one_process_does(tiny_job, one_process, model, split):
     settings = {**SHORT, **MODELS[model]}
     job = tiny_job({**settings, **SPLITS[split]})
     asked = plan_for(job, ranks=None).degrees
     run = train(job, ranks=asked.ranks)
-    assert_same_training(run, one_process(settings))
+    assert_same_training(run, one_process({**settings, **PLAIN}))
 
     # An ignored degree would train alike too, so the checkpoint must show that the weights were split.
     stored = FileSystemReader(run / "checkpoint/step-4").read_metadata()
@@ -115,7 +102,7 @@ def test_other_pipeline_schedules(tiny_job, one_process, options, logged):
 @pytest.mark.parametrize(
     ("options", "ranks"),
     [
-        ({"activation_checkpoint.mode": "none", "parallelism.fsdp_reshard_after_forward": "never"}, 2),
+        (PLAIN, 2),
         ({"activation_checkpoint.mode": "full", **degrees(tensor=2, expert=2)}, 2),
         ({"activation_checkpoint.selective_ac_option": "op", **degrees(expert=2)}, 2),
     ],

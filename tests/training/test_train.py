@@ -3,12 +3,14 @@
 import math
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from oellm.config.load import load_job
+from tests.support import commands
 from tests.support.commands import OELLM, environment, oellm, refusal
 from tests.support.jobs import losses, metrics, status
 from tests.support.ranks import train
@@ -32,7 +34,7 @@ def test_two_ranks_learn_and_leave_a_whole_run_folder(tiny_job, tmp_path):
 
     assert [path.name for path in (run / "logs").iterdir()] == ["rank-0.log"]
     for line in (result.stdout + result.stderr).splitlines():
-        assert line.startswith(("Training ", "step ", "Saved ", "Finished ")), line
+        assert line.startswith(("Training ", "Runs with ", "step ", "Saved ", "Finished ")), line
 
 
 def test_a_signal_saves_and_stops_and_a_second_job_is_refused(tiny_job, tmp_path, one_process):
@@ -67,3 +69,9 @@ def test_a_run_interrupted_twice_has_the_losses_of_an_unbroken_one(tiny_job, ran
     assert [line["tokens"] for line in metrics(run)] == [line["tokens"] for line in metrics(unbroken)]
     events = EventAccumulator(str(run / "tb")).Reload()
     assert [event.step for event in events.Scalars("lr")] == list(range(1, 17))
+
+
+def test_ranks_import_nothing_from_the_working_folder(tiny_job, tmp_path):
+    (tmp_path / "torchtitan.py").write_text("raise SystemExit('a stranger ran')")
+    start = [sys.executable, "-c", "import sys; del sys.path[0]; from oellm.cli import main; main()"]
+    assert "Finished" in commands.run([*start, "train", tiny_job({"training.steps": 1})], cwd=tmp_path).stdout
