@@ -6,10 +6,10 @@ REFERENCE := .venv/reference/.installed
 SHELL_FILES = .ci/run submit_job.sh containers/install.sh $(wildcard entrypoints/* slurm/*.sh)
 
 .DEFAULT_GOAL := help
-.PHONY: help setup login demo test lint build lock bench render
+.PHONY: help setup login demo test lint build lock bench gpu-check render
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 setup: $(INSTALLED) ## Create .venv, with the versions that the image has
 
@@ -39,6 +39,9 @@ render: $(INSTALLED) ## Rewrite the files made from the profiles and the job sch
 
 bench: $(REFERENCE) ## Measure speed against the baselines; ARGS names benchmarks
 	$(BIN)/python -m tests.speed $(ARGS)
+
+gpu-check: $(INSTALLED) ## On a GPU: compare the fast paths with the plain ones, and race stock TorchTitan
+	$(BIN)/oellm gpu-check $(ARGS)
 
 # The CPU lock gives the versions. Without its `+cpu`, pip takes the torch that suits this machine.
 $(INSTALLED): pyproject.toml containers/locks/cpu-x86_64.txt

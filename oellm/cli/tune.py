@@ -1,0 +1,44 @@
+from __future__ import annotations
+
+import click
+import tomli_w
+
+from oellm import console
+from oellm.cli.options import COUNT, TAKES_OVERRIDES, job_arguments, json_option, print_json
+from oellm.speed.tune import tune
+
+
+@click.command("tune", context_settings=TAKES_OVERRIDES)
+@job_arguments
+@click.option("--nproc", type=COUNT, help="Ranks on this node. Default: one for each visible GPU, else one.")
+@click.option("--steps", type=click.IntRange(min=6), default=8, show_default=True, help="Steps of each trial.")
+@click.option(
+    "--minutes", type=click.FloatRange(min=0), default=20, show_default=True, help="No trial starts after this time."
+)
+@json_option
+def command(arguments: tuple[str, ...], nproc: int | None, steps: int, minutes: float, as_json: bool) -> None:
+    """Try micro-batch sizes, recomputation and sharding here, and print the fastest that keep the global batch.
+
+    A trial may run out of memory. Neither the job file nor its run folder is changed.
+
+    \b
+    Examples:
+      oellm tune job.toml
+      oellm submit --nodes 2 --time 30 tune job.toml
+    """
+    if (result := tune(arguments, nproc, steps, minutes)) is None:
+        return
+    if not result["complete"]:
+        console.warn(f"The search was cut short after {minutes:g} minutes. --minutes gives it more.")
+    if as_json:
+        print_json(result)
+        return
+    before = result["tokens_per_second_as_written"]
+    compared = (
+        f"{result['tokens_per_second'] / before:.2f} times the job's own" if before else "the job's own do not fit"
+    )
+    tables: dict[str, dict[str, object]] = {}
+    for name, value in result["best"].items():
+        if value is not None:
+            tables.setdefault(name.split(".")[0], {})[name.split(".")[1]] = value
+    click.echo(f"# {result['tokens_per_second']:,.0f} tokens a second: {compared}.\n{tomli_w.dumps(tables)}", nl=False)

@@ -1,0 +1,26 @@
+"""The commands that people type most, from the start of Python to its end."""
+
+import sys
+
+from oellm.speed import synthetic
+from tests.speed.measure import Result, medians, seconds_of
+from tests.support import commands
+from tests.support.jobs import TINY
+
+LIMIT_SECONDS = 0.3
+
+
+def run(scratch):
+    job = synthetic.write_job(scratch / "job", {**TINY, "model.vocab_size": 512, "job.dump_folder": scratch / "run"})
+    commands.oellm("train", job)
+    further = ["--training.steps=9", "--training.local_batch_size=1"]
+    lines = {
+        "oellm --help": [*commands.OELLM, "--help"],
+        "oellm status": [*commands.OELLM, "status", scratch / "run"],
+        "oellm submit --dry-run": [*commands.OELLM, "submit", job, "--cluster=juwels", "--dry-run", *further],
+    }
+    trials = [[sys.executable, "-c", ""], *lines.values()]
+    python, *ours = medians(*(lambda c=c: seconds_of(lambda: commands.run(c, cwd=scratch)) for c in trials), repeats=9)
+    for name, seconds in zip(lines, ours):
+        target = f"under {LIMIT_SECONDS} s"
+        yield Result(name, f"{seconds:.2f} s", f"Python alone {python:.2f} s", target, seconds < LIMIT_SECONDS)

@@ -1,0 +1,32 @@
+"""The training benchmark's job inside the CPU image, against the same job outside."""
+
+import shutil
+import sys
+
+from oellm.cluster.image.apptainer import working_options
+from oellm.cluster.image.build import build_image
+from oellm.cluster.profile import LOCAL, load_profile
+from oellm.speed import comparison, synthetic
+from oellm.speed.trial import run_trial
+from oellm.training.run_folder import RunFolder
+from tests.speed.measure import Result, medians
+
+
+def run(scratch):
+    if not (program := shutil.which("apptainer")):
+        yield Result("inside the image", "not measured: Apptainer is not on the PATH")
+        return
+    image = build_image(load_profile(LOCAL), scratch)
+    settings = {**comparison.ON_CPU.job, "model.enable_weight_tying": True, "training.local_batch_size": 8}
+    job = synthetic.write_job(scratch / "job", {**settings, "training.steps": 10, "checkpoint.enable": False})
+
+    def rate(*oellm):
+        folder = RunFolder(scratch / "run")
+        shutil.rmtree(folder.path, ignore_errors=True)
+        command = [*oellm, "train", str(job), f"--job.dump_folder={folder.path}"]
+        return run_trial(command, folder, {"OMP_NUM_THREADS": "1"}).tokens_per_second
+
+    container = [program, "run", *working_options(program, image), f"--bind={scratch}", str(image)]
+    inside, outside = medians(lambda: rate(*container), lambda: rate(sys.executable, "-m", "oellm"))
+    ours = f"{inside:,.0f} tokens/s ({inside / outside - 1:+.1%})"
+    yield Result("inside the image", ours, f"{outside:,.0f} outside", "within 2%", inside >= 0.98 * outside)
