@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
+from typing import Literal
 
 QUIET_SECONDS = 1.0
 LOG_LINE_SECONDS = 10.0
@@ -19,26 +20,27 @@ def warn(message: str) -> None:
 
 
 class Progress:
-    """Bytes done: a bar on a terminal, a plain line now and then in a log, nothing for short work."""
+    """Bytes or tokens done: a bar on a terminal, a plain line now and then in a log, nothing for short work."""
 
-    def __init__(self, label: str, total_bytes: int) -> None:
-        self._label, self._total, self._done = label, max(total_bytes, 1), 0
+    def __init__(self, label: str, total: int, unit: Literal["B", " tokens"] = "B") -> None:
+        self._label, self._total, self._done = label, max(total, 1), 0
+        self._size = f"{total / 1e6:,.0f} MB" if unit == "B" else f"{total:,}{unit}"
         self._last_line = time.monotonic()
         self._lock = threading.Lock()
         self._bar = None
         if sys.stderr.isatty():
             from tqdm import tqdm
 
-            self._bar = tqdm(desc=label, total=self._total, unit="B", unit_scale=True, delay=QUIET_SECONDS)
+            self._bar = tqdm(desc=label, total=self._total, unit=unit, unit_scale=True, delay=QUIET_SECONDS)
 
-    def advance(self, byte_count: int) -> None:
+    def advance(self, amount: int) -> None:
         with self._lock:
-            self._done += byte_count
+            self._done += amount
             if self._bar is not None:
-                self._bar.update(byte_count)
+                self._bar.update(amount)
             elif time.monotonic() - self._last_line > LOG_LINE_SECONDS:
                 self._last_line = time.monotonic()
-                note(f"{self._label}: {self._done / self._total:.0%} of {self._total / 1e6:,.0f} MB")
+                note(f"{self._label}: {self._done / self._total:.0%} of {self._size}")
 
     def __enter__(self) -> Progress:
         return self

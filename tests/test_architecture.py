@@ -12,7 +12,6 @@ TREES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")
 }
-AGAINST_THE_ORDER = {("cluster.submit_command", "cli.tokenize")}
 
 
 def imported_names(tree):
@@ -47,7 +46,7 @@ def test_imports_follow_the_order_of_the_layers():
     layer = {module: layers.get(longest_fitting(module, layers)) for module in IMPORTS}
     assert [module for module in layer if layer[module] is None] == [], "give each a row in docs/architecture.md"
     upwards = {(module, other) for module in IMPORTS for other in IMPORTS[module] if layer[other] > layer[module]}
-    assert upwards == AGAINST_THE_ORDER
+    assert not upwards
 
 
 def test_no_imports_form_a_cycle():

@@ -9,9 +9,9 @@ import pytest
 import tomli
 
 from oellm import cli
+from oellm.cli.queued import QUEUEABLE
 from oellm.cluster import sbatch_options
 from oellm.cluster.profile import load_profile
-from oellm.cluster.submit_command import QUEUEABLE
 from oellm.config.load import load_job
 from oellm.errors import UserError
 from tests.support.commands import ROOT

@@ -2,13 +2,11 @@ from __future__ import annotations
 
 import contextlib
 import json
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 import click
-from tqdm import tqdm
 
 from oellm import console
 from oellm.cli import model_options as options
@@ -18,7 +16,7 @@ from oellm.evaluation import tasks as known
 from oellm.evaluation.figures import UNITS, with_error
 from oellm.evaluation.records import record, run_to_record_in
 from oellm.evaluation.tasks import PUBLISHED, Task
-from oellm.files import FORMAT_VERSION, aside
+from oellm.files import FORMAT_VERSION, drafted
 from oellm.weights.stored import StoredModel, describe, find_model, model_folders
 
 PATH = click.Path(path_type=Path)
@@ -133,32 +131,8 @@ def _new_file(path: Path | None) -> Iterator[TextIO | None]:
     if path.exists():
         raise UserError(f"{path} exists. Remove it, or give --items another name.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = aside(path)
-    try:
-        with draft.open("w") as file:
-            yield file
-        draft.rename(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def _progress(name: str, total: int) -> Iterator[Callable[[int], None]]:
-    """In tokens: a bar on a terminal, a plain line now and then in a log."""
-    done, last_line = 0, time.monotonic()
-
-    def advance(tokens: int) -> None:
-        nonlocal done, last_line
-        done += tokens
-        bar.update(tokens)
-        if bar.disable and time.monotonic() - last_line > console.LOG_LINE_SECONDS:
-            last_line = time.monotonic()
-            console.note(f"{name}: {done / total:.0%} of {total:,} tokens")
-
-    with tqdm(
-        desc=name, total=total, unit=" tokens", unit_scale=True, delay=console.QUIET_SECONDS, disable=None
-    ) as bar:
-        yield advance
+    with drafted(path) as draft, draft.open("w") as file:
+        yield file
 
 
 def _score(
@@ -177,9 +151,9 @@ def _score(
     scorer, scores = standalone.scorer_of(standalone.open_model(stored, seq_len, device, dtype)), {}
     for benchmark in benchmarks:
         name, requests = benchmark.task.name, benchmark.requests
-        with _progress(name, sum(len(request.tokens) for request in requests)) as advance:
+        with console.Progress(name, sum(len(request.tokens) for request in requests), " tokens") as progress:
             answers = scorer.likelihoods(
-                requests, flags["batch_tokens"] or standalone.BATCH_TOKENS[device.type], advance
+                requests, flags["batch_tokens"] or standalone.BATCH_TOKENS[device.type], progress.advance
             )
         scores[name] = benchmark.scores(answers)
         if items_file:

@@ -8,12 +8,13 @@ import click
 
 from oellm import console
 from oellm.cli.options import COUNT, TAKES_OVERRIDES, cluster_option, job_arguments, json_option, print_json
+from oellm.cluster.fit import check_gpus
 from oellm.cluster.profile import Partition, load_profile
 from oellm.config.key import show
 from oellm.config.load import job_from_arguments
 from oellm.evaluation.validation_rows import Rows
+from oellm.run.device import settle_device
 from oellm.training import choices, estimate
-from oellm.training.device import settle_device
 from oellm.training.plan import Plan, make_plan
 from oellm.training.titan_oellm import differences
 
@@ -52,7 +53,7 @@ def command(
     nproc = nproc or partition.gpus_per_node
     plan = make_plan(job, (nproc or 1) * (nodes or 1) if nproc or nodes else None)
     if partition.gpu:
-        estimate.check_gpus(plan, partition)
+        check_gpus(plan, partition)
     for warning in job.warnings:
         console.warn(warning)
     machine = choices.Machine(nodes or 1, partition.gpu_memory_gib, has_infiniband)

@@ -20,7 +20,7 @@ from oellm.cluster.image.build import build_image
 from oellm.cluster.profile import LOCAL, load_profile
 from oellm.data.byte_tokenizer import write_byte_tokenizer
 from oellm.errors import RunError, UserError
-from oellm.training.run_folder import RunFolder
+from oellm.run.folder import RunFolder
 from oellm.versions import image_record
 
 MARK = ".oellm-demo"

@@ -13,9 +13,9 @@ from oellm import console
 from oellm.config.job import Job
 from oellm.errors import RunError, UserError
 from oellm.files import write_record
+from oellm.run.device import usable_gpus
+from oellm.run.folder import now
 from oellm.speed import agreement, comparison, kernels
-from oellm.training.device import usable_gpus
-from oellm.training.run_folder import now
 from oellm.versions import versions
 
 

@@ -7,12 +7,13 @@ import click
 
 from oellm import console
 from oellm.cli.options import cluster_option
-from oellm.cluster.assets import ASSETS
 from oellm.cluster.profile import load_profile
 from oellm.cluster.storage import storage_warnings
 from oellm.config.cluster_paths import expand, read_cluster_paths
+from oellm.config.toml_file import read_text
 from oellm.errors import UserError
 from oellm.files import write_text
+from oellm.places import ASSETS
 
 TEMPLATE = ASSETS / "user/example/cluster_paths.toml"
 
@@ -39,7 +40,7 @@ def command(cluster: str | None, output_dir: str | None, account: str | None) ->
     lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in keys.items() if value]
     table = "\n".join([f'["cluster.{profile.name}"]', *lines, ""])
     if paths.file.exists():
-        before = paths.file.read_text(encoding="utf-8-sig")
+        before = read_text(paths.file)
     else:  # The template, as comments that show the other tables.
         template = TEMPLATE.read_text().replace('.juwels"]', f'.{profile.name}"]').splitlines()
         before = "".join(f"{line}\n" if line[:1] in ("#", "") else f"# {line}\n" for line in template)

@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from oellm.cli.options import print_table
-from oellm.cluster.assets import RECIPES
 from oellm.errors import UserError, suggestion
+from oellm.places import RECIPES
 
 
 @click.command("recipes")

@@ -10,7 +10,7 @@ from oellm.cluster.targets import locate, runs_in
 from oellm.errors import UserError
 from oellm.files import write_bytes
 from oellm.report.page import MARK, page, read_histories
-from oellm.training.run_folder import RunFolder
+from oellm.run.folder import RunFolder
 
 
 @click.command("report")

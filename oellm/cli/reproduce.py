@@ -9,8 +9,8 @@ import click
 from oellm.cli.options import COUNT, TAKES_OVERRIDES, json_option, print_json
 from oellm.config.key import show
 from oellm.errors import UserError
+from oellm.run.folder import RunFolder
 from oellm.training.reproduce import reproduce
-from oellm.training.run_folder import RunFolder
 
 
 @click.command("reproduce", context_settings=TAKES_OVERRIDES)

@@ -8,13 +8,14 @@ import click
 from oellm import console
 from oellm.cli import cluster_options
 from oellm.cli.options import COUNT, print_json
+from oellm.cli.queued import QUEUEABLE, USE_ALL_GPUS, prepare
 from oellm.cluster.launch_setup import Setup
 from oellm.cluster.launched_job import load_launched_job
 from oellm.cluster.run_here import run_locally, train_locally
 from oellm.cluster.sbatch_options import Options
 from oellm.cluster.script import quote
 from oellm.cluster.submit import submit_training
-from oellm.cluster.submit_command import QUEUEABLE, USE_ALL_GPUS, paths_in, submit_command, with_cluster_paths
+from oellm.cluster.submit_command import submit_command
 from oellm.errors import UserError
 
 
@@ -36,7 +37,7 @@ def command(words: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """
     arguments, passed_on = cluster_options.sort_words(words, flags, QUEUEABLE)
     is_training = not arguments or arguments[0] not in QUEUEABLE
-    for name in ("shards",) if is_training else ("dataset", "continue_by", "chain", "max_tries"):
+    for name in ("shards",) if is_training else ("continue_by", "chain", "max_tries"):
         if flags[name]:
             what = "training" if is_training else arguments[0]
             raise UserError(f"--{name.replace('_', '-')} has no meaning for {what}. Leave it out.")
@@ -55,14 +56,15 @@ def _submit_job(arguments: list[str], setup: Setup, passed_on: Options, flags: d
 
 
 def _submit_command(arguments: list[str], setup: Setup, passed_on: Options, flags: dict[str, Any]) -> dict[str, Any]:
-    arguments = with_cluster_paths(arguments, setup.paths) + ([f"--nproc={flags['nproc']}"] if flags["nproc"] else [])
+    arguments += [f"--nproc={flags['nproc']}"] if flags["nproc"] else []
+    arguments, needed = prepare(arguments, setup, flags)
     if flags["local"]:
-        sys.exit(run_locally(arguments, paths_in(arguments[1:]), setup, flags["dry_run"]))
+        sys.exit(run_locally(arguments, needed, setup, flags["dry_run"]))
     if flags["gpus_per_node"] is None and arguments[0] not in USE_ALL_GPUS:
         partition = setup.profile.partition(flags["partition"])
         flags["gpus_per_node"] = 1 if partition.shared and partition.gpus_per_node else None
     resources = cluster_options.resources_from(flags, setup, passed_on)
-    return submit_command(arguments, setup, resources, flags["shards"], flags["dry_run"])
+    return submit_command(arguments, needed, setup, resources, flags["shards"], flags["dry_run"])
 
 
 def _report(result: dict[str, Any], as_json: bool) -> None:

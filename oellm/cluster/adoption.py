@@ -15,7 +15,7 @@ from oellm.cluster.submission import DEFAULT_TRIES, Submission, registered_submi
 from oellm.config.cluster_paths import read_cluster_paths
 from oellm.config.job import Job
 from oellm.errors import UserError
-from oellm.training.run_folder import RunFolder, now
+from oellm.run.folder import RunFolder, now
 from oellm.versions import image_record
 
 

@@ -13,8 +13,8 @@ from oellm import console
 from oellm.cluster import slurm
 from oellm.cluster.submission import Submission, job_of
 from oellm.errors import UserError
-from oellm.training.checkpoint_folder import newest_saved
-from oellm.training.run_folder import RunFolder
+from oellm.run.checkpoint_folder import newest_saved
+from oellm.run.folder import RunFolder
 
 _NOT_BY_A_PERSON = ("TimeLimit", "NodeDown", "Preempt", "OutOfMemory")
 

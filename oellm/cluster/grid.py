@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from oellm.config.key import show
+from oellm.config.overrides import as_words
 from oellm.errors import UserError
 from oellm.files import sha256_json
 
@@ -45,12 +45,6 @@ def points(grid: dict[str, list[str]]) -> Iterator[dict[str, str]]:
 
 def name_of(settings: dict[str, Any]) -> str:
     """Of parsed values, so that neither the spelling of a number nor the order of the axes changes it."""
-    exact = "+".join(f"{key}={_plain(value)}" for key, value in sorted(settings.items()))
+    exact = "+".join(f"{key}={as_words(value)}" for key, value in sorted(settings.items()))
     name = re.sub(r"[^\w.=+-]+", "_", exact, flags=re.ASCII)[:_LONGEST_NAME]
     return name if name == exact else f"{name}-{sha256_json(exact)[:8]}"
-
-
-def _plain(value: Any) -> str:
-    if isinstance(value, list):
-        return ",".join(map(_plain, value))
-    return value if isinstance(value, str) else show(value)

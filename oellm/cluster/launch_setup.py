@@ -10,7 +10,7 @@ from pathlib import Path
 
 from oellm import console
 from oellm.cluster.binds import folders_to_bind
-from oellm.cluster.image.package import build_wheel, revision
+from oellm.cluster.image.package import build_wheel
 from oellm.cluster.image.sif import Image, image_path, open_image
 from oellm.cluster.profile import Profile
 from oellm.cluster.script import Container
@@ -18,6 +18,7 @@ from oellm.cluster.stacks import PYTHON, STACKS
 from oellm.config.cluster_paths import ClusterPaths
 from oellm.errors import UserError
 from oellm.files import sha256_file, user_cache
+from oellm.revision import revision
 from oellm.versions import DEV_VARIABLE
 
 PACKAGE_IN_IMAGE = f"/opt/oellm/venv/lib/python{PYTHON}/site-packages/oellm"

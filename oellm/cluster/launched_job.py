@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oellm import console
-from oellm.cluster.assets import RECIPES
-from oellm.cluster.workspace import workspace
 from oellm.config.cluster_paths import ClusterPaths
 from oellm.config.job import Job
 from oellm.config.load import COMMAND_LINE, job_from_arguments
+from oellm.config.overrides import as_flags, split_arguments
+from oellm.places import RECIPES, workspace
 
 
 def _named_in_environment() -> str:
@@ -22,7 +22,7 @@ def _named_in_environment() -> str:
 
 def with_job_file(arguments: Sequence[str]) -> list[str]:
     """Where the arguments name no job file, `CONFIG` does."""
-    has_file = any(word.lower().endswith(".toml") or os.path.isfile(word) for word in arguments if word[:1] != "-")
+    has_file = split_arguments(arguments)[0]
     return list(arguments) if has_file or not os.environ.get("CONFIG") else [_named_in_environment(), *arguments]
 
 
@@ -57,9 +57,9 @@ def load_launched_job(
     if dataset and tokenizer:
         looked_up |= paths.dataset(dataset, tokenizer)
         validation = paths.validation(dataset, tokenizer)
-    if any(word.startswith(("--data.chunks_dir", "--data.chunks-dir", "--data.data")) for word in arguments):
+    if split_arguments(arguments)[1].keys() & {"data.chunks_dir", "data.data_prefix"}:
         looked_up = {key: value for key, value in looked_up.items() if not key.startswith("data.")}
-    job = job_from_arguments([*(f"--{key}={value}" for key, value in looked_up.items()), *arguments])
+    job = job_from_arguments([*as_flags(looked_up), *arguments])
     # These are set only for a job that uses them, and never over the user's own flag.
     for key, is_used, path in (
         ("validation.data_prefix", job["validation.enable"] and job["validation.data_source"] == "offline", validation),

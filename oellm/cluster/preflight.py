@@ -10,6 +10,7 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from oellm.cluster.fit import check_gpus
 from oellm.cluster.launch_setup import Setup
 from oellm.cluster.resources import DEFAULT_CHAIN, Resources
 from oellm.cluster.script import quote
@@ -18,10 +19,10 @@ from oellm.cluster.submission import DEFAULT_TRIES
 from oellm.config.job import Job
 from oellm.data.tokenizer import find_tokenizer
 from oellm.errors import UserError
+from oellm.run.device import settle_device
+from oellm.run.folder import RunFolder
 from oellm.training import estimate
-from oellm.training.device import settle_device
 from oellm.training.plan import Plan, make_plan
-from oellm.training.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def _estimate(plan: Plan, resources: Resources) -> float | None:
         return None
     on_gpus = replace(plan, job=_draft_of(plan.job))  # The frozen job leaves the device to the node.
     settle_device(on_gpus.job, on_gpus=True)
-    estimate.check_gpus(on_gpus, partition)
+    check_gpus(on_gpus, partition)
     return estimate.estimate_gpu_hours(on_gpus, partition.gpu_tflops) if partition.gpu_tflops else None
 
 

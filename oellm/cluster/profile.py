@@ -13,11 +13,11 @@ from typing import Any
 
 from oellm.cluster.durations import FORMS, parse_duration
 from oellm.cluster.stacks import STACKS
-from oellm.cluster.workspace import workspace
 from oellm.config.key import Key, show
 from oellm.config.placeholders import require_filled_in
 from oellm.config.toml_file import read_settings, read_toml
 from oellm.errors import UserError, suggestion
+from oellm.places import workspace
 
 SHIPPED = Path(__file__).with_name("profiles")
 LOCAL = "local"

@@ -15,7 +15,7 @@ from oellm.cluster.sbatch_options import Options
 from oellm.cluster.submission import Submission
 from oellm.errors import RunError, UserError
 from oellm.files import write_text
-from oellm.training.run_folder import now
+from oellm.run.folder import now
 
 # sbatch lets a variable beat a line of the script.
 _VARIABLES = {"--time": "SBATCH_TIMELIMIT", "--array": "SBATCH_ARRAY_INX", "--mem": "SBATCH_MEM_PER_NODE"}

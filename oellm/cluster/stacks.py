@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from oellm.cluster.assets import ASSETS
+from oellm.places import ASSETS
 
 PYTHON = "3.11"
 CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"

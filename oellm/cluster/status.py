@@ -13,8 +13,8 @@ from oellm.cluster.durations import in_words
 from oellm.cluster.slurm import QueuedJob
 from oellm.cluster.submission import job_of
 from oellm.cluster.targets import Target, is_training_here
-from oellm.training.monitor import read_gpu_use
-from oellm.training.run_folder import RunFolder
+from oellm.run.folder import RunFolder
+from oellm.run.gpu_use import read_gpu_use
 
 _TAIL_BYTES = 1 << 16
 _RATES_FOR_MEDIAN = 9

@@ -16,7 +16,7 @@ from oellm.cluster.submission import Submission
 from oellm.cluster.targets import Target, is_training_here
 from oellm.config.job import Job
 from oellm.errors import UserError
-from oellm.training.run_folder import RunFolder
+from oellm.run.folder import RunFolder
 
 
 def submit_training(

@@ -21,8 +21,8 @@ from oellm.config.cluster_paths import ClusterPaths
 from oellm.config.job import Job
 from oellm.config.key import show
 from oellm.errors import RunError, UserError
-from oellm.training.provenance import read_allocations
-from oellm.training.run_folder import RunFolder
+from oellm.run.allocations import read_allocations
+from oellm.run.folder import RunFolder
 
 FOLDER = "sweep"  # In the job's own run folder, which may hold a run as well.
 _LEFT_ALONE = ("finished", "running", "waiting")

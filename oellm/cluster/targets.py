@@ -13,7 +13,7 @@ from typing import Any
 from oellm.cluster.submission import Submission, job_of, registered_submissions, submissions_of
 from oellm.errors import UserError
 from oellm.files import locked
-from oellm.training.run_folder import RunFolder
+from oellm.run.folder import RunFolder
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from oellm import console
-from oellm.cluster.workspace import workspace
 from oellm.config.key import Key
 from oellm.config.known_keys import ALL_KEYS
 from oellm.config.placeholders import expand, require_filled_in
 from oellm.config.toml_file import read_settings
 from oellm.config.toml_lines import Lines
 from oellm.errors import UserError, suggestion
+from oellm.places import workspace
 
 FILE = "user/cluster_paths.toml"
 # A variable, and its folder under `cache_base`.

@@ -22,8 +22,11 @@ def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
 
 def job_from_arguments(arguments: Sequence[str]) -> Job:
     """`arguments` are one job file and any overrides, in any order."""
-    path, flags = split_arguments(arguments)
-    job = Job(Path(path))
+    paths, flags = split_arguments(arguments)
+    if len(paths) != 1:
+        found = f"got {', '.join(paths)}" if paths else "got none"
+        raise UserError(f"Give one job file, and overrides as --section.key=value; {found}.")
+    job = Job(Path(paths[0]))
     document, job.lines = read_settings(job.path)
     written = _checked_values(job, document)
     job.origins = {**dict.fromkeys(written, str(job.path)), **dict.fromkeys(flags, COMMAND_LINE)}

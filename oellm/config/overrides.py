@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from oellm.config.job import COMMAND_LINE
-from oellm.config.key import NONE, Key
+from oellm.config.key import NONE, Key, show
 from oellm.config.known_keys import ALL_KEYS, find_key
 from oellm.errors import UserError
 
 _COUNTS = re.compile(r"[0-9][0-9,._eE+]*")
 
 
-def split_arguments(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
-    """The job file, and the flags' values by key. Of two flags for one key, the later counts."""
+def split_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """The job files, and the flags' values by key. Of two flags for one key, the later counts."""
     paths: list[str] = []
     flags: dict[str, Any] = {}
     waiting = deque(arguments)
@@ -28,10 +29,18 @@ def split_arguments(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
             flags.update([_read_flag(argument[2:], waiting)])
     if named := flags.pop("job.config_file", None):
         paths.append(named)
-    if len(paths) != 1:
-        found = f"got {', '.join(paths)}" if paths else "got none"
-        raise UserError(f"Give one job file, and overrides as --section.key=value; {found}.")
-    return paths[0], flags
+    return paths, flags
+
+
+def as_flags(settings: Mapping[str, Any]) -> list[str]:
+    return [f"--{name}={as_words(value)}" for name, value in settings.items()]
+
+
+def as_words(value: Any) -> str:
+    """A value as a flag takes it."""
+    if isinstance(value, list):
+        return ",".join(map(as_words, value))
+    return str(value) if isinstance(value, (str, Path)) else show(value)
 
 
 def _read_flag(flag: str, waiting: deque[str]) -> tuple[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from oellm.errors import UserError
 from oellm.files import read_record, write_record
-from oellm.training.run_folder import RunFolder
+from oellm.run.folder import RunFolder
 from oellm.weights.stored import StoredModel
 
 FOLDER = "evaluations"

@@ -12,7 +12,7 @@ from oellm.errors import UserError
 from oellm.evaluation.scorer import Scorer
 from oellm.models.decoder import Decoder
 from oellm.models.scores import SCORES
-from oellm.training.device import granted_gpus
+from oellm.run.device import granted_gpus
 from oellm.weights.read import Weights, load_model
 from oellm.weights.stored import StoredModel
 

@@ -16,7 +16,7 @@ from oellm.data.dataset import SOLE_SOURCE, Dataset, Source, open_dataset
 from oellm.data.tokenizer import Tokenizer
 from oellm.errors import UserError, suggestion
 from oellm.evaluation.validation_rows import Rows, ValidationSet
-from oellm.training.checkpoint_folder import Saved
+from oellm.run.checkpoint_folder import Saved
 
 SOLE_SET = "validation"
 # An entry of `validation.datasets` takes each of these from `[validation]` unless it has its own.

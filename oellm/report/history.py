@@ -9,8 +9,8 @@ from typing import Any
 
 from oellm.errors import UserError
 from oellm.evaluation.records import read_records
-from oellm.training.allocations import read_allocations
-from oellm.training.run_folder import RunFolder
+from oellm.run.allocations import read_allocations
+from oellm.run.folder import RunFolder
 
 Points = list[tuple[float, float]]
 

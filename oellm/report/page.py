@@ -15,7 +15,7 @@ from oellm.config.key import show
 from oellm.evaluation.figures import UNITS, with_error
 from oellm.report.chart import Line, chart, run_class, short
 from oellm.report.history import History, is_number
-from oellm.training.run_folder import RunFolder, now
+from oellm.run.folder import RunFolder, now
 
 MARK = '<!doctype html>\n<html lang="en" data-oellm-report'
 _VALIDATION_UNITS = {

@@ -14,9 +14,9 @@ from typing import Any
 
 from oellm.config.schema import FLOAT8
 from oellm.processes import usable_cores
+from oellm.run.folder import RunFolder
 from oellm.speed import kernels, synthetic
 from oellm.speed.trial import Trial, train_trial
-from oellm.training.run_folder import RunFolder
 
 STEPS = 6
 _MASKED = {"model.attn_mask_type": "block_causal"}

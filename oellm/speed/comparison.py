@@ -15,15 +15,16 @@ import numpy as np
 
 from oellm import console
 from oellm.config.load import load_job
+from oellm.config.overrides import as_flags
 from oellm.config.schema import TITAN_KEYS
 from oellm.data.loader import Loader
 from oellm.errors import RunError
+from oellm.run.device import settle_device
+from oellm.run.folder import RunFolder
 from oellm.speed import synthetic
 from oellm.speed.kernels import in_own_process, matmul_flops
-from oellm.speed.trial import OutOfMemory, Trial, as_flags, own_caches, run_trial, train_trial
-from oellm.training.device import settle_device
+from oellm.speed.trial import OutOfMemory, Trial, own_caches, run_trial, train_trial
 from oellm.training.plan import make_plan
-from oellm.training.run_folder import RunFolder
 from oellm.training.torchrun import allocator_settings
 
 # What stock TorchTitan takes from the job. Its own schedule is made constant, as ours is by default.

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oellm.config.key import show
+from oellm.config.overrides import as_flags
 from oellm.errors import RunError, UserError
 from oellm.processes import shut_out_working_folder
-from oellm.training.run_folder import RunFolder
+from oellm.run.folder import RunFolder
 
 # The first logged step compiles, and the window after it fills the allocator and makes the optimiser's state.
 WARM_LINES = 2
@@ -58,10 +58,6 @@ class Trial:
 
     def by_step(self, figure: str) -> dict[int, float]:
         return {line["step"]: line[figure] for line in self.lines if figure in line}
-
-
-def as_flags(settings: Mapping[str, Any]) -> list[str]:
-    return [f"--{name}={value if isinstance(value, str) else show(value)}" for name, value in settings.items()]
 
 
 def run_trial(command: Sequence[str], run: RunFolder, variables: Mapping[str, str] | None = None) -> Trial:

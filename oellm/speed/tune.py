@@ -17,16 +17,16 @@ from oellm.config.job import Job
 from oellm.config.load import job_from_arguments
 from oellm.errors import RunError, UserError
 from oellm.files import read_record, write_record
+from oellm.run.device import infiniband_ports, ranks_on_node
+from oellm.run.folder import RunFolder
 from oellm.speed import kernels
 from oellm.speed.search import ROWS, Search, Settings
 from oellm.speed.trial import OutOfMemory, Trial, train_trial
 from oellm.training.choices import Machine, choose
-from oellm.training.device import infiniband_ports, ranks_on_node
 from oellm.training.estimate import MODE, REDUCE_ONCE, RESHARD
 from oellm.training.layout import Layout, read_layout
 from oellm.training.parallelism import REPLICATE
 from oellm.training.plan import Plan, make_plan
-from oellm.training.run_folder import RunFolder
 
 _QUIET = ["checkpoint.enable", "validation.enable", "benchmarks.enable", "parameter_logging.enabled"]
 _QUIET += ["metrics.enable_tensorboard", "metrics.enable_wandb"]

@@ -18,10 +18,10 @@ from oellm.config.job import Job
 from oellm.models.decoder import Decoder
 from oellm.models.sharding import apply_compile, apply_fsdp, mixtures
 from oellm.models.tensor_parallel import apply_tensor_parallel
+from oellm.run.device import uses_grouped_product
 from oellm.titan import many_ranks, recomputation
 from oellm.titan.job_config import build_job_config
 from oellm.titan.meshes import Meshes
-from oellm.training.device import uses_grouped_product
 
 
 @dataclass

@@ -25,8 +25,8 @@ from torchtitan.train import Trainer
 from oellm.models.decoder import Decoder
 from oellm.models.initial_weights import fill, plain_name
 from oellm.models.shape import Shape
+from oellm.run.folder import RunFolder
 from oellm.titan import cpu, loop
-from oellm.training.run_folder import RunFolder
 
 _SHAPE = ("vocab_size", "dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "hidden_dim", "norm_eps", "rope_theta")
 

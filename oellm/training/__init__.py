@@ -1,1 +1,1 @@
-"""Planning, launching and running a job, and the run folder that it leaves."""
+"""Planning, launching and running a job."""

@@ -25,9 +25,9 @@ from oellm.errors import RunError, UserError
 from oellm.files import sync
 from oellm.models.initial_weights import plain_name
 from oellm.models.shards import local
-from oellm.training import checkpoint_folder as folder
-from oellm.training.checkpoint_folder import Progress, Saved
-from oellm.training.monitor import beat
+from oellm.run import checkpoint_folder as folder
+from oellm.run.checkpoint_folder import Progress, Saved
+from oellm.run.heartbeat import beat
 from oellm.training.optimizers import Optimizers
 from oellm.training.plan import Plan
 from oellm.weights.dcp_files import DcpFiles

@@ -18,9 +18,10 @@ from oellm.config.job import Job
 from oellm.errors import RunError, UserError
 from oellm.files import locked, read_record
 from oellm.processes import children
-from oellm.training.device import ranks_on_node
+from oellm.run.device import ranks_on_node
+from oellm.run.gpu_use import watch_gpus
+from oellm.run.heartbeat import watch_heartbeat
 from oellm.training.layout import Layout, read_layout
-from oellm.training.monitor import watch_gpus, watch_heartbeat
 from oellm.training.plan import Plan, make_plan
 from oellm.training.stopping import on_stop_signal
 from oellm.training.torchrun import torchrun

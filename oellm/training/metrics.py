@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from oellm.data.loader import Batch
+from oellm.run.device import peak_tflops
 from oellm.titan.api import NoColor, build_device_memory_monitor
 from oellm.training.boards import Boards, batch_tags
-from oellm.training.device import peak_tflops
 from oellm.training.guard import Guard
 from oellm.training.plan import Plan
 

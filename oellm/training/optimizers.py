@@ -16,9 +16,9 @@ from oellm.config.job import Job
 from oellm.errors import UserError
 from oellm.models.initial_weights import plain_name
 from oellm.models.shards import local
+from oellm.run.plugin_file import Plugin
 from oellm.training.groups import settings_of, suits_muon
 from oellm.training.muon import Muon
-from oellm.training.plugin_file import Plugin
 
 
 class Optimizers:

@@ -18,13 +18,13 @@ from oellm.evaluation.validation_rows import ValidationSet
 from oellm.evaluation.validation_sets import check_same_hold_out, open_validation
 from oellm.models.flavors import resolve_shape
 from oellm.models.shape import Shape, Sizes, count
-from oellm.training import start as starts
-from oellm.training.checkpoint_folder import Progress, Saved
+from oellm.run import start as starts
+from oellm.run.checkpoint_folder import Progress, Saved
+from oellm.run.folder import RunFolder
+from oellm.run.plugin_file import Plugin, check_plugin, read_plugin
 from oellm.training.groups import check_groups
 from oellm.training.options import check_options
 from oellm.training.parallelism import Degrees, check_split, resolve_degrees
-from oellm.training.plugin_file import Plugin, check_plugin, read_plugin
-from oellm.training.run_folder import RunFolder
 from oellm.training.schedule import Schedule, build_schedule, settle_steps
 from oellm.training.titan_oellm import warn_of_other_shape
 from oellm.training.watching import check_watching

@@ -7,15 +7,15 @@ import platform
 from dataclasses import asdict
 from typing import Any
 
-from oellm.cluster.assets import IS_CHECKOUT, PACKAGE
-from oellm.cluster.image.package import revision
 from oellm.data.mixing import Cursor, Timeline
 from oellm.files import sha256_file, sha256_json, write_record
-from oellm.training.allocations import allocation_of_step, differences, read_allocations
-from oellm.training.checkpoint_folder import Progress
+from oellm.places import IS_CHECKOUT, PACKAGE
+from oellm.revision import revision
+from oellm.run.allocations import allocation_of_step, differences, read_allocations
+from oellm.run.checkpoint_folder import Progress
+from oellm.run.folder import now
 from oellm.training.layout import Layout
 from oellm.training.plan import Plan
-from oellm.training.run_folder import now
 from oellm.versions import image_record, installed_packages, versions
 
 

@@ -16,11 +16,11 @@ from oellm.config.job import Job
 from oellm.config.schema import KEYS
 from oellm.errors import RunError, UserError
 from oellm.processes import shut_out_working_folder
-from oellm.training.checkpoint_folder import step_folders, step_of
+from oellm.run.allocations import allocation_of_step, differences, read_allocations
+from oellm.run.checkpoint_folder import step_folders, step_of
+from oellm.run.folder import RunFolder
+from oellm.run.start import INITIAL_STEP, LOAD_PATH, MODEL_ONLY
 from oellm.training.layout import read_layout
-from oellm.training.provenance import allocation_of_step, differences, read_allocations
-from oellm.training.run_folder import RunFolder
-from oellm.training.start import INITIAL_STEP, LOAD_PATH, MODEL_ONLY
 
 # They have no bearing on the losses, and a replay takes their defaults.
 _BOOKKEEPING = ("job.print_config", "training.tokens", "checkpoint.", "metrics.", "benchmarks.", "parameter_logging.")

@@ -7,8 +7,8 @@ import signal
 import time
 from collections.abc import Callable
 
-from oellm.training.monitor import beat
-from oellm.training.run_folder import RunFolder
+from oellm.run.folder import RunFolder
+from oellm.run.heartbeat import beat
 
 REASONS = ("user", "time_limit", "preempted")
 LOOK_SECONDS = 0.2  # A shared file system is not asked at every step of a fast run.

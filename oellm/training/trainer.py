@@ -24,6 +24,9 @@ from oellm.files import write_text
 from oellm.models.decoder import Decoder
 from oellm.models.scores import SCORES
 from oellm.models.sharding import mixtures, postpone_reduction
+from oellm.run.device import infiniband_ports
+from oellm.run.heartbeat import beat
+from oellm.run.plugin_file import build_model
 from oellm.titan import api as titan
 from oellm.titan import spec
 from oellm.titan.job_config import build_job_config
@@ -31,16 +34,13 @@ from oellm.titan.meshes import Meshes
 from oellm.training import choices, statistics
 from oellm.training.checkpoints import Checkpoints, from_every_rank
 from oellm.training.compile_cache import CompileCache
-from oellm.training.device import infiniband_ports
 from oellm.training.estimate import GIB
 from oellm.training.evaluations import Evaluations
 from oellm.training.guard import Guard
 from oellm.training.layout import Layout
 from oellm.training.metrics import Metrics, StepFigures
-from oellm.training.monitor import beat
 from oellm.training.optimizers import Optimizers
 from oellm.training.plan import Plan
-from oellm.training.plugin_file import build_model
 from oellm.training.provenance import record_allocation
 from oellm.training.stopping import REASONS, StopWatch
 

@@ -17,10 +17,10 @@ from oellm.errors import UserError
 from oellm.hub_cache import cached_folder, is_hub_name
 from oellm.models.flavors import FLAVORS, idle_keys
 from oellm.models.shape import Shape, Sizes
-from oellm.training import checkpoint_folder as folder
-from oellm.training.checkpoint_folder import Progress, Saved
-from oellm.training.run_folder import RunFolder
-from oellm.training.start import BRANCH_SHAPE_KEYS, INITIAL_STEP, LOAD_PATH, MODEL_ONLY
+from oellm.run import checkpoint_folder as folder
+from oellm.run.checkpoint_folder import Progress, Saved
+from oellm.run.folder import RunFolder
+from oellm.run.start import BRANCH_SHAPE_KEYS, INITIAL_STEP, LOAD_PATH, MODEL_ONLY
 from oellm.weights.stored import StoredModel, describe, model_folders
 
 _TRAINING_ONLY = ("depth_init", "attn_mask_type", "moe_aux_loss_coeff")

@@ -18,8 +18,8 @@ from oellm.models.decoder import Decoder
 from oellm.models.hugging_face import is_reordered, their_names
 from oellm.models.shape import Shape, Sizes, is_expert
 from oellm.models.shards import local, own_region
-from oellm.training.monitor import beat
-from oellm.training.plugin_file import build_model
+from oellm.run.heartbeat import beat
+from oellm.run.plugin_file import build_model
 from oellm.weights.dcp_files import DcpFiles
 from oellm.weights.hub import list_tensors
 from oellm.weights.stored import HUGGING_FACE, TITAN_OELLM, StoredModel, job_of

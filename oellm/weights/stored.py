@@ -14,12 +14,12 @@ from oellm.errors import UserError
 from oellm.files import read_json
 from oellm.models.flavors import FLAVORS, flavor_shape, resolve_shape
 from oellm.models.shape import Shape
-from oellm.training import checkpoint_folder as folder
-from oellm.training.allocations import allocation_of_step, read_allocations
-from oellm.training.checkpoint_folder import Saved
-from oellm.training.plugin_file import Plugin
-from oellm.training.run_folder import RunFolder
-from oellm.training.trust import require_trust
+from oellm.run import checkpoint_folder as folder
+from oellm.run.allocations import allocation_of_step, read_allocations
+from oellm.run.checkpoint_folder import Saved
+from oellm.run.folder import RunFolder
+from oellm.run.plugin_file import Plugin
+from oellm.run.trust import require_trust
 from oellm.weights.hub import check_tensors, hub_folder, shape_in
 
 OURS, TITAN_OELLM, HUGGING_FACE = "oellm", "Titan-OELLM", "Hugging Face"

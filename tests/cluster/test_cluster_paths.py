@@ -1,8 +1,12 @@
+import shlex
+
 import pytest
 
 from oellm.cluster.launched_job import load_launched_job
 from oellm.config.cluster_paths import read_cluster_paths
+from oellm.config.load import job_from_arguments
 from oellm.errors import UserError
+from tests.cluster.in_process import in_process
 from tests.support.commands import ROOT, oellm, refusal, run
 
 TITAN_OELLMS = """
@@ -43,6 +47,26 @@ def test_tables_beat_the_job_file_and_flags_beat_both(paths_file, tiny_job, toke
     assert job["job.dump_folder"] == str(tmp_path / "scratch/out/a")
     plain = load_launched_job([file, "--job.dump_folder=./a"], paths)
     assert (plain["data.chunks_dir"], plain["job.dump_folder"]) == (["stale"], "./a")
+
+
+def test_only_a_flag_that_names_data_sets_the_dataset_aside(paths_file, tiny_job, tokens, monkeypatch):
+    file, paths = str(tiny_job({"data.chunks_dir": "stale"})), read_cluster_paths("juwels")
+    monkeypatch.setenv("CONFIG", "another.toml")
+    job = load_launched_job([f"--job.config-file={file}", "--data.dataloader=ChunkedMMapDataset"], paths, "slim")
+    assert (job["data.chunks_dir"], job["data.packing"]) == ([str(tokens)], "concat")
+    monkeypatch.setenv("CONFIG", file)
+    job = load_launched_job(["--data.chunks-dir", "mine", "--job.description", file], paths, "slim")
+    assert (job["data.chunks_dir"], job["data.min_doc_len"]) == (["mine"], 1)
+
+
+@pytest.mark.parametrize("command", ["tune", "doctor", "data pack"])
+def test_a_queued_command_gets_the_job_that_training_would(paths_file, tiny_job, tokens, command):
+    file = str(tiny_job({"data.chunks_dir": None, "model.tokenizer_path": None, "job.dump_folder": "a"}))
+    words = ["--cluster=juwels", "--dry-run", "--dataset=slim", *command.split(), file, "--data.min_doc_len=5"]
+    *opening, last = in_process("submit", *words).stdout.splitlines()
+    queued = job_from_arguments(shlex.split(last.partition(f'"$image" {command} ')[2]))
+    assert queued.values == load_launched_job(words[-2:], read_cluster_paths("juwels"), "slim").values
+    assert queued["data.packing"] == "best_fit" and str(tokens) in "".join(opening)
 
 
 def test_validation_and_benchmarks_are_looked_up_for_a_job_that_uses_them(paths_file, tiny_job, tmp_path):
@@ -89,6 +113,7 @@ def test_submit_job_works_as_in_titan_oellm(paths_file, tiny_job, tmp_path):
 def test_init_adds_a_cluster_and_overwrites_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("SCRATCH", "/scratch/me")
     oellm("init", "--cluster=lonestar6")
+    (file := tmp_path / "user/cluster_paths.toml").write_text(file.read_text(), "utf-16")  # As PowerShell saves it.
     assert "jutil" not in oellm("init", "--cluster=juwels", "--account=p1", "--output-dir=~/o").stderr
     before = (tmp_path / "user/cluster_paths.toml").read_text()
     assert "already" in refusal("init", "--cluster=juwels")

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import snapshot_download
 
-from oellm.cluster.assets import RECIPES
 from oellm.config.load import load_job
-from oellm.training import checkpoint_folder
+from oellm.places import RECIPES
+from oellm.run import checkpoint_folder
 from oellm.training.plan import make_plan
 from tests.cluster.in_process import in_process
 from tests.support.commands import ROOT, oellm, refusal

@@ -10,8 +10,8 @@ from oellm.cluster.continuation import ThisJob
 from oellm.cluster.durations import for_slurm, parse_duration
 from oellm.cluster.profile import load_profile
 from oellm.cluster.slurm import parse_queue
+from oellm.run.gpu_use import parse_gpus
 from oellm.training.layout import first_host
-from oellm.training.monitor import parse_gpus
 
 
 @pytest.mark.parametrize(

@@ -162,8 +162,25 @@ def test_commands_get_the_gpus_and_nodes_that_they_use(tiny_job, tokens):
     tuning = script("--nodes=2", "tune", tiny_job(), "--steps=6").stdout
     assert {"--nodes": "2", "--gres": "gpu:4"}.items() <= header(tuning).items()
     assert str(tokens) in tuning and tuning.endswith("run.toml --steps=6\n")
-    assert [header(script(name).stdout)["--gres"] for name in ("gpu-check", "export")] == ["gpu:4", "gpu:1"]
+    others = (["gpu-check"], ["export", "run", "--output=model"])
+    assert [header(script(*words).stdout)["--gres"] for words in others] == ["gpu:4", "gpu:1"]
     assert "runs on one node" in script("--nodes=2", "gpu-check", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("export run --outptu model", "--output"),
+        ("benchmarks run run --limit=none", "--limit"),
+        ("benchmarks score run", "No such command"),
+        ("data", "No such command"),
+        ("tune", "Give one job file"),
+        ("--nproc=2 generate run", "--nproc"),
+        ("--dataset=slim generate run", "--dataset has no meaning"),
+    ],
+)
+def test_a_slip_in_a_command_is_named_before_it_queues(words, complaint):
+    assert complaint in in_process("submit", "--cluster=capella", "--dry-run", *words.split(), code=2).stderr
 
 
 def test_a_run_in_the_output_dir_keeps_its_short_name(tiny_job, tmp_path):

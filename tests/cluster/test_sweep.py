@@ -6,7 +6,7 @@ import pytest
 
 from oellm.cluster.grid import name_of, read_grid
 from oellm.cluster.submission import Submission
-from oellm.training.run_folder import RunFolder
+from oellm.run.folder import RunFolder
 from tests.cluster.in_process import in_process
 from tests.support.ranks import train
 

@@ -5,8 +5,8 @@ import signal
 import subprocess
 
 from oellm.cluster.submission import Submission
-from oellm.training import monitor
-from oellm.training.run_folder import RunFolder
+from oellm.run import gpu_use
+from oellm.run.folder import RunFolder
 from tests.support.commands import OELLM, environment, oellm, oellm_json, refusal
 from tests.support.jobs import losses, status
 from tests.system.slurm_cluster import descendants, wait_for
@@ -53,6 +53,6 @@ def test_status_shows_what_nvidia_smi_told_the_launcher(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     run = RunFolder(tmp_path / "run")
     run.logs.mkdir(parents=True)
-    monitor.record_gpu_use(run, 0)
+    gpu_use.record_gpu_use(run, 0)
     run.write_status("running", 0, steps=9, allocation="7.0")
     assert "2 GPU(s): 80% busy (the least 70%), up to 20.0 of 80 GiB" in oellm("status", "run").stdout

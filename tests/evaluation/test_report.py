@@ -8,7 +8,7 @@ import pytest
 
 from oellm.report.chart import Line, chart
 from oellm.report.history import History
-from oellm.training.run_folder import RunFolder
+from oellm.run.folder import RunFolder
 from tests.evaluation.support import here, refused, write_lines
 from tests.support.ranks import train
 from tests.test_sides import on_login_node

@@ -20,8 +20,8 @@ from oellm.data.byte_tokenizer import write_byte_tokenizer
 from oellm.data.corpus import verify_files
 from oellm.data.indexed import read_index
 from oellm.data.manifest import write_manifest
+from oellm.run.gpu_use import parse_gpus
 from oellm.training.layout import first_host
-from oellm.training.monitor import parse_gpus
 from tests.fuzz.harness import mutated
 from tests.support.commands import ROOT
 from tests.support.jobs import TINY, write_job

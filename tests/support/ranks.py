@@ -11,8 +11,8 @@ from pathlib import Path
 
 from oellm.config.load import load_job
 from oellm.files import read_record
+from oellm.run.device import settle_device
 from oellm.training import worker
-from oellm.training.device import settle_device
 from oellm.training.layout import Layout
 from oellm.training.plan import make_plan
 from tests.support.commands import ROOT

@@ -111,6 +111,14 @@ def test_the_doctor_checks_two_nodes(slurm, login, tiny_job):
     assert log.count("compile    ok") == log.count("over 2 rank(s) on 2 node(s) with gloo") == 2
 
 
+def test_tune_measures_on_two_nodes_and_leaves_nothing(slurm, login, tiny_job, tmp_path):
+    login("submit", "--nodes=2", "tune", tiny_job({"training.global_batch_size": 2, "training.local_batch_size": 1}))
+    wait_for(lambda: not slurm.queued(), "the trials", seconds=600)
+    log = login("logs", "--lines=1000").stdout
+    assert "1 copies" in log and "2 copies" in log and log.count("global_batch_size = 2") == 1
+    assert "error" not in log and not [*tmp_path.glob(".tune-*"), *tmp_path.glob("run")]
+
+
 @pytest.mark.parametrize("way", ["srun", "salloc"])
 def test_a_shell_opens_in_the_image_on_a_node(login, tmp_path, way):
     (tmp_path / "site.toml").write_text(f'based_on = "local"\ninteractive = "{way}"')

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from oellm.training.checkpoint_folder import step_folders, step_of
+from oellm.run.checkpoint_folder import step_folders, step_of
 from tests.support.jobs import MEASURED, metrics
 
 # Best fit pads its rows, so ranks and micro-batches hold unequal numbers of valid tokens.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from oellm.config.load import load_job
 from oellm.models.flavors import resolve_shape
-from oellm.training.device import settle_device
+from oellm.run.device import settle_device
 from oellm.training.parallelism import check_split, resolve_degrees
 from tests.support.jobs import write_job
 from tests.support.ranks import on_ranks

@@ -181,7 +181,7 @@ def with_a_disk_that_waits_for_training():
     """The save of step 2 ends only after step 3 is logged, which it can be only if training goes on meanwhile."""
     from torch.distributed.checkpoint import FileSystemWriter
 
-    from oellm.training.run_folder import RunFolder
+    from oellm.run.folder import RunFolder
 
     went_on, write, append = threading.Event(), FileSystemWriter.write_data, RunFolder.append_metrics
 

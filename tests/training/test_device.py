@@ -3,7 +3,7 @@ import torch
 
 from oellm.config.load import load_job
 from oellm.errors import UserError
-from oellm.training.device import granted_gpus, likely_cause, settle_device, usable_gpus
+from oellm.run.device import granted_gpus, likely_cause, settle_device, usable_gpus
 from tests.support.commands import refusal
 from tests.test_sides import on_login_node
 

@@ -8,8 +8,8 @@ from inspect import signature
 import pytest
 
 from oellm.config.load import load_job
+from oellm.run.device import settle_device
 from oellm.training.choices import CHOSEN, Machine, choose
-from oellm.training.device import settle_device
 from oellm.training.estimate import MODE, OPTION, REDUCE_ONCE, RESHARD, estimate_memory
 from oellm.training.parallelism import REPLICATE
 from oellm.training.plan import make_plan

@@ -5,7 +5,7 @@ import platform
 import pytest
 import torch
 
-from oellm.training.checkpoint_folder import newest_saved
+from oellm.run.checkpoint_folder import newest_saved
 from tests.support.commands import oellm
 from tests.support.jobs import losses, metrics, status
 from tests.support.ranks import RankError, train

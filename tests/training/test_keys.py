@@ -9,7 +9,7 @@ import torch
 
 from oellm.config.schema import FLOAT8, KEYS
 from oellm.data.loader import Loader
-from oellm.training.plugin_file import build_model
+from oellm.run.plugin_file import build_model
 from tests.support.commands import ROOT
 from tests.support.jobs import losses
 from tests.support.ranks import on_ranks, plan_for, train

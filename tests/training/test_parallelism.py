@@ -10,8 +10,8 @@ from torch.distributed.checkpoint import FileSystemReader
 from oellm.config.load import load_job
 from oellm.config.schema import FLOAT8
 from oellm.errors import UserError
+from oellm.run.plugin_file import build_model
 from oellm.training.plan import make_plan
-from oellm.training.plugin_file import build_model
 from tests.support.commands import REFERENCES
 from tests.support.jobs import losses, metrics
 from tests.support.ranks import on_ranks, plan_for, train

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from oellm.errors import UserError
+from oellm.run.folder import RunFolder
 from oellm.training.reproduce import reproduce
-from oellm.training.run_folder import RunFolder
 from tests.support.commands import oellm, oellm_json
 from tests.support.ranks import train
 from tests.training.cases import allocations, fingerprint

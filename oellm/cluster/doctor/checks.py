@@ -12,12 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from oellm.files import read_record
-from oellm.training import device
+from oellm.run import device
 from oellm.training.layout import Layout
 from oellm.training.torchrun import torchrun
 
 OK, NOTE, FAILED = "ok", "note", "FAILED"
-INFINIBAND = Path("/sys/class/infiniband")
 _WAIT_SECONDS = 300
 
 
@@ -59,9 +58,9 @@ def binds(readable: Sequence[Path], writable: Sequence[Path]) -> Finding:
     return Finding("binds", OK, f"{len(readable)} path(s) can be read, and {len(writable)} written")
 
 
-def infiniband(is_needed: bool, devices: Path = INFINIBAND) -> Finding:
+def infiniband(is_needed: bool, devices: Path = device.INFINIBAND) -> Finding:
     """`is_needed`: the profile expects it, and the job has several nodes."""
-    ports = [port for port in sorted(devices.glob("*/ports/*")) if "ACTIVE" in (port / "state").read_text()]
+    ports = device.infiniband_ports(devices)
     bad = FAILED if is_needed else NOTE
     if not ports:
         return Finding("infiniband", bad, "no port is active, so nodes talk over TCP")

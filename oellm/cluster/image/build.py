@@ -13,16 +13,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from oellm import console
-from oellm.cluster.assets import ASSETS
 from oellm.cluster.credentials import has_login
 from oellm.cluster.image import definition
 from oellm.cluster.image.apptainer import Builder, require_program
-from oellm.cluster.image.package import build_wheel, revision
+from oellm.cluster.image.package import build_wheel
 from oellm.cluster.image.wheels import fetch_wheels
 from oellm.cluster.profile import Profile
 from oellm.cluster.stacks import STACKS, Stack, read_lock
 from oellm.errors import RunError, UserError
-from oellm.files import aside, locked, sha256_file, sha256_json, sync, user_cache
+from oellm.files import aside, drafted, locked, sha256_file, sha256_json, user_cache
+from oellm.places import ASSETS
+from oellm.revision import revision
 
 DEFAULT_LINK = "titan.sif"
 IMAGES = "images"
@@ -178,10 +179,5 @@ def _bootstrap_header(registry_error: RunError) -> str:
 
 
 def _publish(built: Path, path: Path) -> None:
-    draft = aside(path)
-    try:
+    with drafted(path) as draft:
         shutil.move(built, draft)
-        sync(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

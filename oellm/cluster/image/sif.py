@@ -8,11 +8,10 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
-from oellm.cluster.assets import IS_CHECKOUT
 from oellm.cluster.image.definition import LABEL_PREFIX, image_name
 from oellm.cluster.profile import LOCAL, Profile
-from oellm.cluster.workspace import workspace
 from oellm.errors import UserError
+from oellm.places import IS_CHECKOUT, workspace
 
 _HEADER = struct.Struct("<32x10s46xqq")  # magic, and the count and offset of the descriptors
 _DESCRIPTOR = struct.Struct("<i?12xqq")  # type, is used, offset, size

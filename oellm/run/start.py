@@ -14,9 +14,9 @@ from oellm.errors import UserError
 from oellm.files import sha256_json
 from oellm.models.flavors import SHAPE_KEYS
 from oellm.models.shape import Sizes
-from oellm.training import checkpoint_folder as folder
-from oellm.training.checkpoint_folder import Progress, Saved
-from oellm.training.run_folder import RunFolder
+from oellm.run import checkpoint_folder as folder
+from oellm.run.checkpoint_folder import Progress, Saved
+from oellm.run.folder import RunFolder
 
 LOAD_PATH, MODEL_ONLY, INITIAL_STEP = (
     f"checkpoint.initial_{name}" for name in ("load_path", "load_model_only", "step")

@@ -14,8 +14,8 @@ from oellm.data.tokenizer import FILES as TOKENIZER_FILES
 from oellm.data.tokenizer import Tokenizer
 from oellm.errors import UserError
 from oellm.files import FORMAT_VERSION, aside, read_record, write_bytes, write_record, write_text
-from oellm.training import trust
-from oellm.training.plugin_file import Plugin
+from oellm.run import trust
+from oellm.run.plugin_file import Plugin
 
 
 def now() -> str:

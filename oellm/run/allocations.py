@@ -6,7 +6,7 @@ from typing import Any
 
 from oellm.errors import UserError
 from oellm.files import read_record
-from oellm.training.run_folder import RunFolder
+from oellm.run.folder import RunFolder
 
 
 def read_allocations(run: RunFolder) -> list[dict[str, Any]]:

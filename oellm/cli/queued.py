@@ -1,0 +1,107 @@
+"""A command that `submit` queues in place of a job: checked by its own parser, and given the cluster's paths."""
+
+from __future__ import annotations
+
+import glob
+import importlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from oellm import console
+from oellm.cluster.launch_setup import Setup
+from oellm.cluster.launched_job import here_or_in_output_dir, load_launched_job, with_job_file
+from oellm.cluster.storage import storage_warnings
+from oellm.config.cluster_paths import ClusterPaths
+from oellm.config.load import job_from_arguments, load_job
+from oellm.config.overrides import as_flags
+from oellm.data.tokenizer import find_tokenizer
+from oellm.errors import UserError
+from oellm.run.folder import RunFolder
+
+QUEUEABLE = ("tokenize", "benchmarks", "data", "doctor", "export", "generate", "reproduce", "tune", "gpu-check")
+USE_ALL_GPUS = ("doctor", "tune", "gpu-check")
+_TAKE_A_RUN = ("run", "export", "generate", "reproduce")
+_NAME_NO_RUN = ("--output", "--items", "--prompt", "--tasks")
+
+
+def prepare(arguments: Sequence[str], setup: Setup, submitted: dict[str, Any]) -> tuple[list[str], list[Path]]:
+    """The arguments to run, and what the container must see. `submitted` has the flags of `submit`."""
+    arguments = _with_cluster_paths(arguments, setup.paths)
+    name, flags, needed = arguments[0], _parse(arguments), _paths_in(arguments[1:])
+    own = flags.get("arguments", ())
+    if name == "tokenize" and not submitted["local"]:
+        needed += _prepare_tokenize(flags, setup, submitted["dry_run"])
+    if name == "reproduce" and own and (config := RunFolder(own[0]).config).is_file():
+        needed += load_job(config).paths()
+    if name == "tune" or (name in ("doctor", "data") and any(word.lower().endswith(".toml") for word in own)):
+        # The command does not read cluster_paths.toml, so what that changes travels as flags.
+        words = with_job_file(own)
+        plain, launched = job_from_arguments(words), load_launched_job(words, setup.paths, submitted["dataset"])
+        arguments += words[: len(words) - len(own)]
+        arguments += as_flags({key: value for key, value in launched.values.items() if value != plain[key]})
+        needed += [launched.path.absolute(), *launched.paths()]
+    elif submitted["dataset"]:
+        raise UserError(f"--dataset has no meaning for {name} without a job file. Leave it out.")
+    return arguments, needed
+
+
+def _parse(arguments: list[str]) -> dict[str, Any]:
+    """A slip then costs no wait in the queue."""
+    name, *words = arguments
+    command = importlib.import_module(f"oellm.cli.{name.replace('-', '_')}").command
+    if isinstance(command, click.Group):
+        _, command, rest = command.resolve_command(click.Context(command, info_name=f"oellm {name}"), words or [""])
+        name, words = f"{name} {words[0]}", rest
+    return command.make_context(f"oellm {name}", words).params
+
+
+def _paths_in(arguments: Sequence[str]) -> list[Path]:
+    """What the words name on this machine, and the output that they ask for."""
+    paths = []
+    for before, word in zip(["", *arguments], arguments):
+        flag, _, value = word.partition("=") if word.startswith("--") else (before, "", word)
+        name = os.path.expanduser(value)
+        if name and (flag == "--output" or os.path.lexists(name) or os.path.exists(f"{name}.idx")):
+            paths.append(Path(name))
+        elif name:
+            paths += map(Path, glob.glob(name, recursive=True))
+    return [path.absolute() for path in paths]
+
+
+def _with_cluster_paths(arguments: Sequence[str], paths: ClusterPaths) -> list[str]:
+    """Finds a run in the `output_dir`. The cluster's folder of benchmarks comes first, so that the user's beats it."""
+    place = 2 if arguments[0] in ("benchmarks", "data") else 1  # After a subcommand.
+    command, own = list(arguments[:place]), list(arguments[place:])
+    for number, word in enumerate(own if command[-1] in _TAKE_A_RUN else []):
+        is_value = number > 0 and own[number - 1] in _NAME_NO_RUN
+        if not is_value and not word.startswith("-"):
+            own[number] = here_or_in_output_dir(word, paths)
+    if command[0] == "benchmarks" and command[1:] and (folder := paths.benchmarks(os.environ.get("TOKENIZER"))):
+        command.append(f"{'--output' if command[1] == 'prepare' else '--folder'}={folder}")
+    return command + own
+
+
+def _prepare_tokenize(flags: dict[str, Any], setup: Setup, dry_run: bool) -> list[Path]:
+    """Checks the inputs, and downloads a hub tokenizer: the compute nodes may have no network."""
+    if flags["shard"] != "0/1":
+        raise UserError("Give --shards N, and each job of the array gets its own --shard.")
+    output = flags["output"].expanduser().absolute()
+    for warning in storage_warnings(setup.profile, output, []):
+        console.warn(warning)
+    missing = [name for name in flags["names"] if not _paths_in([name])]
+    if dry_run:
+        for name in missing:
+            console.warn(f"{name} is not on this machine.")
+        return []
+    if missing:
+        raise UserError(
+            f"{missing[0]} does not exist, and matches no file. "
+            "Fetch a Hugging Face dataset first, with `hf download --repo-type dataset NAME --local-dir DIR`."
+        )
+    tokenizer = find_tokenizer(flags["tokenizer_name"], download=True)
+    folders = [Path(parent) for path in _paths_in(flags["names"]) for parent, _, _ in os.walk(path, followlinks=True)]
+    return [tokenizer.file, *folders]

@@ -1,0 +1,23 @@
+"""Where the files beside the package are, in a checkout or installed, and where the user's own are."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+_BUNDLED = PACKAGE / "assets"  # The wheel puts them here.
+IS_CHECKOUT = not _BUNDLED.is_dir()
+ASSETS = PACKAGE.parent if IS_CHECKOUT else _BUNDLED
+RECIPES = ASSETS / "recipes"
+# What the wheel holds beside the package, as pyproject.toml lists it.
+BESIDE = ("containers", "entrypoints", "recipes", "slurm", "user/example", "pyproject.toml", "README.md", "LICENSE")
+
+
+def workspace() -> Path:
+    """Holds `user/` and the images: `OELLM_HOME`, else the current folder if it has either, else the checkout."""
+    if chosen := os.environ.get("OELLM_HOME"):
+        return Path(chosen).expanduser().absolute()
+    here = Path.cwd()
+    is_furnished = any((here / name).exists() for name in ("user/cluster_paths.toml", "user/clusters", "titan.sif"))
+    return ASSETS if IS_CHECKOUT and not is_furnished else here
