@@ -32,9 +32,9 @@ class Page(HTMLParser):
 
 def test_runs_are_shown_together_escaped_and_without_torch(trained, tiny_job, tmp_path):
     settings = {"validation.enable": True, "validation.data_source": "split", "validation.split_samples": 5}
-    job = tiny_job({**settings, "job.description": f"note {HOSTILE}"}, HOSTILE)
+    job = tiny_job({**settings, "job.description": f"note {HOSTILE}"})
     train(job, "--training.steps=2")
-    run = train(job, "--training.steps=3")
+    run = train(job, "--training.steps=3").rename(tmp_path / HOSTILE)  # A job would take the name for a placeholder.
     exam = write_lines(tmp_path / "<b>exam.jsonl", [{"context": "the", "choices": ["model", "q"], "answer": 0}])
     here("benchmarks", "run", run, "--multiple-choice", exam, "--all-checkpoints", "--record")
     here("generate", run, "--prompt", f"</pre>{HOSTILE}", "--max-tokens=3", "--record")

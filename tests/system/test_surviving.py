@@ -20,7 +20,8 @@ TWO_NODES = ["--nodes=2", "--time=20", "--json"]
 def unbroken(tmp_path_factory, byte_tokenizer, tokens):
     folder = tmp_path_factory.mktemp("unbroken")
     paths = {"job.dump_folder": folder, "model.tokenizer_path": byte_tokenizer, "data.chunks_dir": tokens}
-    oellm("train", write_job(folder / "job.toml", {**TINY, **LONG, **paths}), "--nproc=2")
+    as_on_two_nodes = {"parallelism.data_parallel_replicate_degree": 2}  # The split decides the order of sums.
+    oellm("train", write_job(folder / "job.toml", {**TINY, **LONG, **paths, **as_on_two_nodes}), "--nproc=2")
     return losses(folder)
 
 
