@@ -58,7 +58,7 @@ def _race(size: agreement.Size, scratch: Path, record: dict[str, Any]) -> agreem
     case = comparison.ON_GPU
     if size.device == "cpu":
         job = {**size.job(), "compile.enable": False, "metrics.log_freq": 1}
-        case = replace(case, job=job, stock=case.stock[:1], rows=case.rows[:1], repeats=1)
+        case = replace(case, job=job, stock=case.stock[:1], ours=case.ours[:1], repeats=1)
     finding = agreement.Finding("losses against stock TorchTitan's", size.tolerance)
     try:
         record["benchmark"] = result = comparison.Comparison(case, scratch).run()

@@ -15,6 +15,7 @@ from oellm.models.scores import token_scores
 from oellm.models.shards import gather_sequence, local, own_region
 
 LOG2_E = math.log2(math.e)  # Powers of two take half the time.
+CACHED_VALUES = 1 << 17  # In float32, half of the cache that a server's core has to itself.
 
 
 def _over_vocabulary(own: Tensor, operation: str, mesh: DeviceMesh | None) -> Tensor:
@@ -26,13 +27,19 @@ def exponentiate(logits: Tensor, mesh: DeviceMesh | None) -> tuple[Tensor, Tenso
 
     This is all the work on the wide side of the loss. Compiled, it reads the logits twice and writes them once.
     """
+    if logits.is_cpu and mesh is None and not torch.compiler.is_compiling():
+        rows = max(1, torch.get_num_threads() * CACHED_VALUES // logits.shape[1])
+        if len(logits) > rows:  # Of the four passes over a few rows, only the first waits for the memory.
+            parts = [exponentiate(part, None) for part in logits.split(rows)]
+            return logits, torch.cat([part[1] for part in parts]), torch.cat([part[2] for part in parts])
     peak = _over_vocabulary(logits.amax(dim=1, keepdim=True).float(), "max", mesh)
     powers = logits.float()
     if torch.compiler.is_compiling():  # In place, the compiler would write a temporary and copy it.
         powers = (powers * LOG2_E - peak * LOG2_E).exp2()
+        logits = powers.to(logits.dtype)
     else:
-        torch.add(-peak * LOG2_E, powers, alpha=LOG2_E, out=powers).exp2_()
-    return powers.to(logits.dtype), peak, _over_vocabulary(powers.sum(dim=1, keepdim=True), "sum", mesh)
+        logits.copy_(torch.add(-peak * LOG2_E, powers, alpha=LOG2_E, out=powers).exp2_())
+    return logits, peak, _over_vocabulary(powers.sum(dim=1, keepdim=True), "sum", mesh)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -91,12 +98,8 @@ class _FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *(_scaled(gradient, factor) for gradient in ctx.saved_tensors), None, None, None
-
-
-def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
-    """A factor with a dimension is not rounded to the gradient's type first, as a scalar would be."""
-    return torch.mul(gradient, factor.reshape(1), out=torch.empty_like(gradient))
+        # A factor with a dimension is not rounded to the gradient's type first, as a scalar would be.
+        return *(gradient.mul_(factor.reshape(1)) for gradient in ctx.saved_tensors), None, None, None
 
 
 class Head(nn.Module):

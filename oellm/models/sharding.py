@@ -81,6 +81,8 @@ def apply_fsdp(model: Decoder, mesh: DeviceMesh, expert_mesh: DeviceMesh | None,
             shard(moe.experts, expert_mesh, reshards)  # type: ignore[arg-type]
         shard(block, mesh, reshards)
     shard(model, mesh, False)
+    if mesh.size() == 1 and expert_mesh is None:  # FSDP would make a copy of the gradients to divide them by 1.
+        return
     for module in model.modules():
         if isinstance(module, FSDPModule):
             # Ranks sum their gradients. The step divides them by the global batch's targets.

@@ -31,6 +31,7 @@ from oellm.training.torchrun import allocator_settings
 _SHARED = ["training.steps", "training.seq_len", "training.global_batch_size", "training.mixed_precision_param"]
 _SHARED += ["optimizer.lr", "metrics.log_freq", "compile.backend"]
 _CONSTANT_RATE = {"lr_scheduler.warmup_steps": 0, "lr_scheduler.min_lr_factor": 1.0}
+ROLES = ("oellm", "oellm_shipped", "oellm_as_the_best_baseline", "baseline_best", "baseline_shipped")
 
 
 class Contender(NamedTuple):
@@ -51,7 +52,7 @@ class Case:
     job: Mapping[str, Any]
     shipped_rows: int  # TorchTitan's default of 8, or the most that fit.
     stock: tuple[Contender, ...]  # The fastest is the baseline at its best.
-    rows: tuple[int, ...]  # Ours tries these, and keeps its other defaults.
+    ours: tuple[Contender, ...]  # The first has our defaults.
     repeats: int
 
 
@@ -64,7 +65,7 @@ ON_GPU = Case(
     ),
     shipped_rows=4,
     stock=(Contender(False, 8), Contender(False, 4)),
-    rows=(8, 16),
+    ours=(Contender(True, 8), Contender(True, 16)),
     repeats=2,
 )
 ON_CPU = Case(
@@ -72,11 +73,12 @@ ON_CPU = Case(
         model={"dim": 160, "n_layers": 6, "n_heads": 5, "n_kv_heads": 5, "head_dim": 32, "hidden_dim": 480},
         training={"device": "cpu", "seq_len": 256, "global_batch_size": 8, "steps": 6},
         metrics={"log_freq": 1},
+        compile={"components": ["model"]},  # On a CPU our loss gains nothing by it. The baseline compiles both.
     )
     | {"model.vocab_size": 50304},
     shipped_rows=8,
     stock=tuple(Contender(False, rows, compiled=compiled) for compiled in (False, True) for rows in (2, 4, 8)),
-    rows=(4, 8),
+    ours=(Contender(True, 8, compiled=False), Contender(True, 8), Contender(True, 4)),
     repeats=3,
 )
 
@@ -101,13 +103,14 @@ class Comparison:
         mode = TITAN_KEYS["activation_checkpoint.mode"].default
         shipped = self._fastest([Contender(False, case.shipped_rows, mode, compiled=False, tuned_allocator=False)])
         best = self._fastest(case.stock)
-        ours = self._fastest(Contender(True, rows, compiled=job["compile.enable"]) for rows in case.rows)
+        ours, our_defaults = self._fastest(case.ours), self._fastest(case.ours[:1])
         alike = self._fastest([ours._replace(rows=best.rows, recomputation=best.recomputation)])
         for _ in range(case.repeats - 1):
-            for contender in (best, ours, *([] if self._on_gpus else [shipped])):  # A GPU's pace is steady.
+            # A GPU's pace is steady.
+            for contender in dict.fromkeys((best, ours, *([] if self._on_gpus else [shipped, our_defaults]))):
                 self._try(contender)
-        roles = {"oellm": ours, "oellm_as_the_best_baseline": alike, "baseline_best": best, "baseline_shipped": shipped}
-        figures = {role: self._figures(contender, peak) for role, contender in roles.items()}
+        contenders = (ours, our_defaults, alike, best, shipped)
+        figures = {role: self._figures(contender, peak) for role, contender in zip(ROLES, contenders)}
         rate = {role: each["tokens_per_second"] for role, each in figures.items()}
         theirs, our_losses = (self._trials[contender][0].by_step("loss") for contender in (best, ours))
         return {
@@ -116,7 +119,7 @@ class Comparison:
             "matmul_tflops": peak / 1e12,
             **figures,
             "speed_over_best": rate["oellm"] / rate["baseline_best"],
-            "speed_over_shipped": rate["oellm"] / rate["baseline_shipped"],
+            "speed_over_shipped": rate["oellm_shipped"] / rate["baseline_shipped"],
             "memory_over_best": self._trials[alike][-1].memory_gib / self._trials[best][-1].memory_gib,
             "largest_loss_difference": max(abs(loss - our_losses[step]) for step, loss in theirs.items()),
             "tried": [self._figures(contender, peak) for contender, trials in self._trials.items() if trials],
@@ -164,7 +167,7 @@ class Comparison:
 
 def describe(result: dict[str, Any]) -> list[str]:
     lines = [f"{result['parameters']:,} parameters: large products reach {result['matmul_tflops']:.3g} TFLOP/s"]
-    for role in ("oellm", "oellm_as_the_best_baseline", "baseline_best", "baseline_shipped"):
+    for role in ROLES:
         each = result[role]
         line = (
             f"{each['settings']}: {each['tokens_per_second']:,.0f} tokens/s ({min(each['repeats']):,.0f} to "
@@ -174,6 +177,6 @@ def describe(result: dict[str, Any]) -> list[str]:
         lines += [line] * (line not in lines)
     return [
         *lines,
-        f"oellm has {result['speed_over_best']:.2f} times the speed of TorchTitan at its best, in "
-        f"{result['memory_over_best']:.0%} of its memory, and {result['speed_over_shipped']:.2f} times its defaults'.",
+        f"At their best, oellm has {result['speed_over_best']:.2f} times the speed of TorchTitan, in "
+        f"{result['memory_over_best']:.0%} of its memory; at their defaults, {result['speed_over_shipped']:.2f} times.",
     ]

@@ -17,7 +17,9 @@ from oellm.training.layout import Layout
 def allocator_settings(on_gpus: bool) -> dict[str, str]:
     """Variables for the ranks, unless the user has set them."""
     if not on_gpus:  # glibc would hand every large tensor back to the kernel, and fault its pages in again.
-        return {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+        # Its caches of small pieces would keep the freed tensors around them from merging.
+        no_caches = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+        return {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "GLIBC_TUNABLES": no_caches}
     # Segments that grow leave no gaps. torch knows the variable by two names.
     return {} if "PYTORCH_CUDA_ALLOC_CONF" in os.environ else {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
 

@@ -22,6 +22,7 @@ def test_the_fused_loss_and_its_gradients_are_the_plain_ones(
     monkeypatch, compiled, chunk_tokens, dtype, tolerance, z_loss
 ):
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiled)
+    monkeypatch.setattr("oellm.models.head.CACHED_VALUES", 3 * 101)  # So that a chunk is worked on in parts.
     head, hidden, labels = case(dtype)
     head.chunk_tokens, head.z_loss = chunk_tokens, z_loss
     logits, by_token = head(hidden).float(), torch.empty(3, 17, 2)

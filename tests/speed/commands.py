@@ -19,8 +19,10 @@ def run(scratch):
         "oellm status": [*commands.OELLM, "status", scratch / "run"],
         "oellm submit --dry-run": [*commands.OELLM, "submit", job, "--cluster=juwels", "--dry-run", *further],
     }
-    trials = [[sys.executable, "-c", ""], *lines.values()]
-    python, *ours = medians(*(lambda c=c: seconds_of(lambda: commands.run(c, cwd=scratch)) for c in trials), repeats=9)
+    trials = [[sys.executable, "-c", ""], [sys.executable, "-c", "import click, numpy"], *lines.values()]
+    timers = (lambda trial=trial: seconds_of(lambda: commands.run(trial, cwd=scratch)) for trial in trials)
+    python, libraries, *ours = medians(*timers, repeats=9)
+    yield Result("Python with click and NumPy, which checks the data", f"{libraries:.2f} s")
     for name, seconds in zip(lines, ours):
         target = f"under {LIMIT_SECONDS} s"
         yield Result(name, f"{seconds:.2f} s", f"Python alone {python:.2f} s", target, seconds < LIMIT_SECONDS)

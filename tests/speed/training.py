@@ -17,8 +17,10 @@ def run(scratch):
         yield Result(*line.split(": ", 1))
     faster, smaller, same = (1.25, 0.6, 2e-2) if on_gpu else (1.15, 0.5, 1e-4)
     shipped, best, memory = (result[key] for key in ("speed_over_shipped", "speed_over_best", "memory_over_best"))
-    yield Result("speed over its defaults", f"{shipped:.2f}x", "", "" if on_gpu else "1.8x", on_gpu or shipped >= 1.8)
-    yield Result("speed over its best", f"{best:.2f}x", "", f"{faster}x", best >= faster)
+    yield Result(
+        "speed, both at their defaults", f"{shipped:.2f}x", "", "" if on_gpu else "1.8x", on_gpu or shipped >= 1.8
+    )
+    yield Result("speed, both at their best", f"{best:.2f}x", "", f"{faster}x", best >= faster)
     yield Result("memory over its best", f"{memory:.0%}", "", f"{smaller:.0%}", memory <= smaller)
     gap = result["largest_loss_difference"]
     yield Result("largest difference of a loss", f"{gap:.1g}", "", f"{same:g}", gap <= same)
