@@ -9,7 +9,7 @@ from oellm.cluster.profile import LOCAL, load_profile
 from oellm.run.folder import RunFolder
 from oellm.speed import comparison, synthetic
 from oellm.speed.trial import run_trial
-from tests.speed.measure import Result, medians
+from tests.speed.measure import Result
 
 
 def run(scratch):
@@ -20,13 +20,14 @@ def run(scratch):
     settings = {**comparison.ON_CPU.job, "model.enable_weight_tying": True, "training.local_batch_size": 8}
     job = synthetic.write_job(scratch / "job", {**settings, "training.steps": 10, "checkpoint.enable": False})
 
-    def rate(*oellm):
+    def rates(*oellm):
         folder = RunFolder(scratch / "run")
         shutil.rmtree(folder.path, ignore_errors=True)
         command = [*oellm, "train", str(job), f"--job.dump_folder={folder.path}"]
-        return run_trial(command, folder, {"OMP_NUM_THREADS": "1"}).tokens_per_second
+        return run_trial(command, folder, {"OMP_NUM_THREADS": "1"}).rates
 
     container = [program, "run", *working_options(program, image), f"--bind={scratch}", str(image)]
-    inside, outside = medians(lambda: rate(*container), lambda: rate(sys.executable, "-m", "oellm"))
+    turns = [(max(rates(*container)), max(rates(sys.executable, "-m", "oellm"))) for _ in range(3)]
+    inside, outside = map(max, zip(*turns))  # On a shared machine, only the fastest step is steady within 2%.
     ours = f"{inside:,.0f} tokens/s ({inside / outside - 1:+.1%})"
     yield Result("inside the image", ours, f"{outside:,.0f} outside", "within 2%", inside >= 0.98 * outside)
