@@ -120,6 +120,16 @@ def kept_and_gradients(plan):
     return outcomes
 
 
+def test_the_compiler_knows_the_settings_that_gpus_get():
+    import torch
+
+    from oellm.models import sharding
+
+    assert torch.compile(torch.sin, options=sharding._INLINE_MORE)
+    with pytest.raises(RuntimeError, match="Unexpected optimization option"):
+        torch.compile(torch.sin, options={f"{name}_": value for name, value in sharding._INLINE_MORE.items()})
+
+
 def test_a_compiled_block_keeps_only_the_results_of_its_products(tiny_job):
     plan = plan_for(
         tiny_job({"compile.enable": True, "model.n_layers": 8, MODE: "none"}), "--training.local_batch_size=4"
