@@ -51,33 +51,56 @@ def figures(run):
     return [{k: v for k, v in line.items() if k not in MEASURED} for line in metrics(run)]
 
 
-def wait_for_moment(run, generator, last_step, is_alive):
-    """Returns at a random time of one of the next steps, or as soon as that step's save has begun."""
+def signal_all(pids, number):
+    for pid in pids:
+        os.kill(pid, number)
+
+
+def wait_for_moment(run, generator, last_step, is_alive, ranks):
+    """Returns at a random time of one of the next steps, or with the `ranks()` frozen inside a save."""
     step = min(max(saved_steps(run), default=0) + generator.randint(1, 2), last_step - 1)
     inside_save = generator.random() < 0.5
+    delay = generator.uniform(0, 0.005 if inside_save else 0.15)
     while max(saved_steps(run), default=0) < step:
         assert is_alive()
         time.sleep(0.002)
-    while inside_save and is_alive() and not list(run.glob("checkpoint/.step-*[0-9].partial/*.distcp")):
+
+    def is_saving():
+        return any(run.glob("checkpoint/.step-*[0-9].partial/*.distcp"))
+
+    if not inside_save:
+        time.sleep(delay)
+    while inside_save and is_alive():
+        if is_saving():
+            time.sleep(delay)
+            signal_all(ranks(), signal.SIGSTOP)
+            time.sleep(0.05)
+            if is_saving():
+                return
+            signal_all(ranks(), signal.SIGCONT)  # On a busy machine the save ended first. Take the next.
+            delay = 0
         time.sleep(0.0005)
-    time.sleep(generator.uniform(0, 0.005 if inside_save else 0.15))
 
 
 def kill_forked(job, run, generator, last_step):
     _, ranks = start_training(job, ranks=2)
     with ranks:
-        wait_for_moment(run, generator, last_step, ranks.processes[0].is_alive)
+        pids = [process.pid for process in ranks.processes]
+        wait_for_moment(run, generator, last_step, ranks.processes[0].is_alive, lambda: pids)
 
 
 def kill_command(job, run, generator, last_step):
     command = [*OELLM, "train", str(job), "--nproc=2"]
     with subprocess.Popen(command, env=environment(), stdout=subprocess.DEVNULL) as process:
-        try:
-            wait_for_moment(run, generator, last_step, lambda: process.poll() is None)
-        finally:
+
+        def ranks():
             with open(f"/proc/{process.pid}/task/{process.pid}/children") as file:
-                for pid in [*map(int, file.read().split()), process.pid]:
-                    os.kill(pid, signal.SIGKILL)
+                return list(map(int, file.read().split()))
+
+        try:
+            wait_for_moment(run, generator, last_step, lambda: process.poll() is None, ranks)
+        finally:
+            signal_all([*ranks(), process.pid], signal.SIGKILL)
 
 
 @pytest.mark.parametrize(
