@@ -53,14 +53,14 @@ _FOR_SCRIPTS = ("allocation", "submit_job")
 _TRAINING_SIDE = ("torch", "torchtitan", "tokenizers", "orjson", "backports", "pyarrow", "datasets", "safetensors")
 
 
-def _load(module: str) -> click.Command:
+def load_command(name: str) -> click.Command:
     """Imports are most of a short command's time, and leave nothing for the garbage collector to find."""
     # numpy would start a thread for each core of a login node, for linear algebra that no command does.
     is_ours = _BLAS_THREADS not in os.environ
     os.environ.setdefault(_BLAS_THREADS, "1")
     gc.disable()
     try:
-        return importlib.import_module(module).command
+        return importlib.import_module(f"oellm.cli.{name.replace('-', '_')}").command
     finally:
         gc.freeze()
         gc.enable()
@@ -74,7 +74,7 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in (*COMMANDS, *_FOR_SCRIPTS):
-            return _load(f"oellm.cli.{cmd_name.replace('-', '_')}")
+            return load_command(cmd_name)
         if not ctx.resilient_parsing:  # A line that the shell is completing may be wrong.
             ctx.fail(f"No such command '{cmd_name}'.{suggestion(cmd_name, COMMANDS)}")
         return None

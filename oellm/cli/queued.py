@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import importlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 import click
 
 from oellm import console
+from oellm.cli import load_command
 from oellm.cluster.launch_setup import Setup
 from oellm.cluster.launched_job import here_or_in_output_dir, load_launched_job, with_job_file
 from oellm.cluster.storage import storage_warnings
@@ -52,10 +52,11 @@ def prepare(arguments: Sequence[str], setup: Setup, submitted: dict[str, Any]) -
 def _parse(arguments: list[str]) -> dict[str, Any]:
     """A slip then costs no wait in the queue."""
     name, *words = arguments
-    command = importlib.import_module(f"oellm.cli.{name.replace('-', '_')}").command
+    command = load_command(name)
     if isinstance(command, click.Group):
-        _, command, rest = command.resolve_command(click.Context(command, info_name=f"oellm {name}"), words or [""])
-        name, words = f"{name} {words[0]}", rest
+        _, inner, rest = command.resolve_command(click.Context(command, info_name=f"oellm {name}"), words or [""])
+        assert inner  # Otherwise click has refused the name.
+        command, name, words = inner, f"{name} {words[0]}", rest
     return command.make_context(f"oellm {name}", words).params
 
 

@@ -73,7 +73,7 @@ ON_CPU = Case(
         model={"dim": 160, "n_layers": 6, "n_heads": 5, "n_kv_heads": 5, "head_dim": 32, "hidden_dim": 480},
         training={"device": "cpu", "seq_len": 256, "global_batch_size": 8, "steps": 6},
         metrics={"log_freq": 1},
-        compile={"components": ["model"]},  # On a CPU our loss gains nothing by it. The baseline compiles both.
+        compile={"components": ["model"]},  # Compiled, our loss needs a second buffer. The baseline compiles both.
     )
     | {"model.vocab_size": 50304},
     shipped_rows=8,
