@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from pathlib import Path
 
+from oellm.config.flavors import FLAVORS, flavor_shape
 from oellm.config.key import Key, show
 from oellm.config.schema import KEYS
-from oellm.models.flavors import FLAVORS, flavor_shape
 
 DOCS = Path(__file__).parents[1] / "docs"
 BEGIN, END = "<!-- Written by scripts/job_file_doc.py -->\n", "<!-- End of what the script writes -->\n"

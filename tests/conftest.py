@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from oellm.data.byte_tokenizer import write_byte_tokenizer
+from oellm.data.tokenizer.byte_tokenizer import write_byte_tokenizer
 from tests.support.commands import oellm
 from tests.support.jobs import TINY, write_job
 

@@ -7,6 +7,28 @@ import re
 from oellm import plugin
 from tests.support.commands import ROOT
 
+# A module imports only from its own row and from the rows above it, also inside functions.
+LAYERS = [
+    "models",
+    "errors files owners console processes plot versions revision deadline places transformers_process hub",
+    "config",
+    "data",
+    "parallel",
+    "loss",
+    "plugin plugin_loading",
+    "run",
+    "weights",
+    "optim",
+    "evaluation",
+    "planning",
+    "dashboards",
+    "training",
+    "launch",
+    "cluster report",
+    "studies",
+    "diagnostics",
+    "cli __main__",
+]
 PACKAGE = ROOT / "oellm"
 TREES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
@@ -40,11 +62,10 @@ def section(page, heading):
 
 
 def test_imports_follow_the_order_of_the_layers():
-    rows = re.findall(r"^\| (`.*?) \|", section("architecture.md", "Layers"), re.MULTILINE)
-    layers = {name: number for number, row in enumerate(rows) for name in re.findall("`(.*?)`", row)}
+    layers = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
     assert layers.keys() <= TREES.keys()
     layer = {module: layers.get(longest_fitting(module, layers)) for module in IMPORTS}
-    assert [module for module in layer if layer[module] is None] == [], "give each a row in docs/architecture.md"
+    assert [module for module in layer if layer[module] is None] == [], "give each a row in LAYERS"
     upwards = {(module, other) for module in IMPORTS for other in IMPORTS[module] if layer[other] > layer[module]}
     assert not upwards
 
@@ -58,7 +79,7 @@ def test_only_titan_reaches_torchtitan():
     reaching = set()
     for module, tree in TREES.items():
         names, nodes = list(imported_names(tree)), list(ast.walk(tree))
-        handed_out = {name.rpartition(".")[2] for name in names if name.startswith("oellm.titan.api")}
+        handed_out = {name.rpartition(".")[2] for name in names if name.startswith("oellm.parallel.titan.api")}
         texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
         changed = [node.value for node in nodes if isinstance(node, ast.Attribute) and type(node.ctx) is not ast.Load]
         calls = [node for node in nodes if isinstance(node, ast.Call) and node.args]
@@ -68,8 +89,8 @@ def test_only_titan_reaches_torchtitan():
             or any(re.fullmatch(r"torchtitan\.[\w.]*", text) for text in texts)
             or any(ast.unparse(target).partition(".")[0] in handed_out for target in changed)
         ):
-            reaching.add(module.partition(".")[0])
-    assert reaching == {"titan"}
+            reaching.add(module)
+    assert {name for name in reaching if not name.startswith("parallel.titan")} == {"diagnostics.stock_torchtitan"}
 
 
 def test_only_three_places_unpickle():
@@ -81,7 +102,7 @@ def test_only_three_places_unpickle():
         for name in (*imported_names(tree), *(ast.unparse(n) for n in ast.walk(tree) if isinstance(n, ast.Attribute)))
         if loading.search(name)
     }
-    assert found == {"weights.dcp_files", "weights.hub_tensors", "training.worker"}
+    assert found == {"weights.dcp_files", "weights.hub_tensors", "launch.worker"}
 
 
 def test_the_public_names_are_those_of_the_manual():

@@ -24,12 +24,12 @@ from oellm.cluster.profile import LOCAL, Partition, cluster_name, load_profile
 from oellm.config.key import show
 from oellm.errors import UserError
 from oellm.evaluation.validation_rows import Rows
+from oellm.planning import choices, estimate
+from oellm.planning.epochs import check_epochs, rows_read
+from oellm.planning.plan import Plan, make_plan
+from oellm.planning.titan_oellm import differences
 from oellm.run.device import settle_device
 from oellm.run.folder import RunFolder
-from oellm.training import choices, estimate
-from oellm.training.epochs import check_epochs, rows_read
-from oellm.training.plan import Plan, make_plan
-from oellm.training.titan_oellm import differences
 
 
 @click.command("check", context_settings=TAKES_OVERRIDES)

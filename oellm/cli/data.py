@@ -10,12 +10,12 @@ import numpy as np
 from oellm import console
 from oellm.cli.data_inspect import inspect, plan_of
 from oellm.cli.options import COUNT, TAKES_OVERRIDES, job_arguments, json_option, print_json
-from oellm.data.corpus import open_corpus, verify_files
-from oellm.data.indexed import bin_path
-from oellm.data.manifest import VALIDATION, read_manifest
-from oellm.data.output import explaining_full_disk
-from oellm.data.shuffle import shuffle
-from oellm.data.tokenizer import find_tokenizer
+from oellm.data.store.corpus import open_corpus, verify_files
+from oellm.data.store.indexed import bin_path
+from oellm.data.store.manifest import VALIDATION, read_manifest
+from oellm.data.store.output import explaining_full_disk
+from oellm.data.store.shuffle import shuffle
+from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.errors import RunError, UserError
 
 DEFAULT_CHUNK_MB = 1024

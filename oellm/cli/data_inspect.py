@@ -13,13 +13,13 @@ import click
 from oellm import console
 from oellm.cli.options import COUNT, TAKES_OVERRIDES, json_option, print_json
 from oellm.cluster.launched_job import read_job
-from oellm.data.dataset import Dataset
-from oellm.data.inspection import describe_files, describe_step
-from oellm.data.mixing import Cursor, Timeline
-from oellm.data.tokenizer import Tokenizer, find_tokenizer
+from oellm.data.loading.dataset import Dataset
+from oellm.data.loading.inspection import describe_files, describe_step
+from oellm.data.loading.mixing import Cursor, Timeline
+from oellm.data.tokenizer.tokenizer import Tokenizer, find_tokenizer
 from oellm.errors import UserError
-from oellm.training.past_data import trained_step
-from oellm.training.plan import Plan, make_plan
+from oellm.planning.past_data import trained_step
+from oellm.planning.plan import Plan, make_plan
 
 DEFAULT_SAMPLES = 3
 SHOWN_CHARACTERS = 200

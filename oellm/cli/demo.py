@@ -17,8 +17,8 @@ from oellm.cluster.binds import folders_to_bind
 from oellm.cluster.image.apptainer import HOW_TO_INSTALL, find_program, working_options
 from oellm.cluster.image.build import build_image
 from oellm.cluster.profile import LOCAL, load_profile
-from oellm.data.byte_tokenizer import write_byte_tokenizer
-from oellm.data.sample import paragraphs
+from oellm.data.store.sample import paragraphs
+from oellm.data.tokenizer.byte_tokenizer import write_byte_tokenizer
 from oellm.errors import RunError, UserError
 from oellm.run.folder import RunFolder
 from oellm.versions import image_record

@@ -12,13 +12,13 @@ from pathlib import Path
 import click
 
 from oellm.cli.options import COUNT, TAKES_OVERRIDES, cluster_option, json_option, print_json
-from oellm.cluster.doctor import login
-from oellm.cluster.doctor.finding import FAILED, Finding
 from oellm.cluster.launched_job import read_job
 from oellm.cluster.profile import LOCAL, load_profile
 from oellm.config.cluster_paths import read_cluster_paths
+from oellm.diagnostics.doctor import login
+from oellm.diagnostics.finding import FAILED, Finding
 from oellm.places import profile_files
-from oellm.training.layout import Layout, read_layout
+from oellm.run.layout import Layout, read_layout
 from oellm.versions import image_record
 
 
@@ -69,7 +69,7 @@ def _examine(
 
 
 def _examine_node(arguments: tuple[str, ...], layout: Layout, processes: int | None, cpu: bool) -> Iterator[Finding]:
-    from oellm.cluster.doctor import checks  # It needs torch, which a login node lacks.
+    from oellm.diagnostics.doctor import checks  # It needs torch, which a login node lacks.
 
     readable, writable = [Path.cwd()], [Path(os.environ.get("TRITON_CACHE_DIR") or tempfile.gettempdir())]
     if arguments:

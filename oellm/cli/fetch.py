@@ -6,8 +6,8 @@ import click
 
 from oellm import console
 from oellm.cluster.launched_job import own_paths
-from oellm.data.tokenizer_files import locate
-from oellm.hub_cache import keeping_login
+from oellm.data.tokenizer.files import locate
+from oellm.hub.cache import keeping_login
 from oellm.weights.hub import hub_folder
 
 

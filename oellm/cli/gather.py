@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from oellm import console, gathered
+from oellm import console
 from oellm.cli.benchmarks import published_names
 from oellm.cli.options import TAKES_OVERRIDES, dataset_option, json_option, print_json
 from oellm.cluster import gather_parts as parts
@@ -21,9 +21,10 @@ from oellm.cluster.profile import load_profile
 from oellm.config.job import Job
 from oellm.errors import UserError
 from oellm.evaluation.tasks import PUBLISHED
-from oellm.hub_cache import HUB_NAME, is_hub_name, keeping_login
-from oellm.hub_download import HubError
-from oellm.run.start import LOAD_PATH
+from oellm.hub import gathered
+from oellm.hub.cache import HUB_NAME, is_hub_name, keeping_login
+from oellm.hub.download import HubError
+from oellm.planning.start import LOAD_PATH
 
 _WHAT_TO_GATHER = ("cluster", "dataset", "image", "tokenizers", "models", "benchmarks")
 

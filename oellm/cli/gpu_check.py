@@ -11,11 +11,11 @@ import click
 
 from oellm import console
 from oellm.config.job import Job
+from oellm.diagnostics import agreement, comparison, kernels
 from oellm.errors import RunError, UserError
 from oellm.files import write_record
 from oellm.run.device import usable_gpus
 from oellm.run.folder import now
-from oellm.speed import agreement, comparison, kernels
 from oellm.versions import versions
 
 

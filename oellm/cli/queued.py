@@ -24,10 +24,10 @@ from oellm.config.cluster_paths import ClusterPaths
 from oellm.config.job import Job
 from oellm.config.load import job_from_arguments, load_job
 from oellm.config.overrides import as_flags
-from oellm.data.tokenizer import find_tokenizer
-from oellm.data.walk import matches, walk
+from oellm.data.store.walk import matches, walk
+from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.errors import UserError
-from oellm.hub_cache import is_hub_name
+from oellm.hub.cache import is_hub_name
 from oellm.run.folder import RunFolder
 from oellm.weights.stored import find_model
 

@@ -9,9 +9,9 @@ import click
 from oellm.cli.options import COUNT, TAKES_OVERRIDES, json_option, print_json
 from oellm.cluster.targets import locate
 from oellm.config.key import show
+from oellm.diagnostics.reproduce import reproduce
 from oellm.errors import UserError
 from oellm.run.folder import RunFolder
-from oellm.training.reproduce import reproduce
 
 
 @click.command("reproduce", context_settings=TAKES_OVERRIDES)

@@ -7,12 +7,12 @@ import click
 from oellm import console, plot
 from oellm.cli.options import TAKES_OVERRIDES, job_arguments, json_option, print_json
 from oellm.cluster.launched_job import read_job
-from oellm.data.mixing import Cursor
+from oellm.data.loading.mixing import Cursor
+from oellm.planning.length import build_rates, settle_steps
+from oellm.planning.outline import make_outline
+from oellm.planning.start import INITIAL_STEP, LOAD_PATH, MODEL_ONLY, checkpoint_in
 from oellm.run.checkpoint_folder import Progress, newest_saved
 from oellm.run.folder import RunFolder
-from oellm.run.start import INITIAL_STEP, LOAD_PATH, MODEL_ONLY, checkpoint_in
-from oellm.training.length import build_rates, settle_steps
-from oellm.training.outline import make_outline
 
 MAX_STEPS = 20_000_000
 

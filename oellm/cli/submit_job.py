@@ -15,7 +15,7 @@ from oellm.cluster.profile import load_profile
 from oellm.config.cluster_paths import ClusterPaths, read_cluster_paths
 from oellm.config.load import job_from_arguments
 from oellm.config.overrides import split_arguments
-from oellm.data.sample import write_sample
+from oellm.data.store.sample import write_sample
 from oellm.places import ASSETS, RECIPES, user_folder, workspace
 from oellm.versions import image_record
 

@@ -10,10 +10,10 @@ import click
 
 from oellm import console
 from oellm.cli.options import COUNT, json_option, print_json
-from oellm.data.manifest import VALIDATION, WORK_FOLDER
-from oellm.data.output import explaining_full_disk
+from oellm.data.store.manifest import VALIDATION, WORK_FOLDER
+from oellm.data.store.output import explaining_full_disk
 from oellm.data.text.options import FORMATS, SKIPPED, TEXT_UNITS, ReadOptions
-from oellm.data.tokenizer import Tokenizer, find_tokenizer
+from oellm.data.tokenizer.tokenizer import Tokenizer, find_tokenizer
 from oellm.errors import UserError
 from oellm.processes import usable_cores
 

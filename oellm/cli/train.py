@@ -11,7 +11,7 @@ from oellm.cli.options import (
     require_training_side,
 )
 from oellm.cluster.launched_job import read_job
-from oellm.training.launch import train
+from oellm.launch.node import train
 
 
 @click.command("train", context_settings=TAKES_OVERRIDES)

@@ -14,9 +14,9 @@ from oellm.cluster.submission import DEFAULT_TRIES, Submission, registered_submi
 from oellm.config.cluster_paths import read_cluster_paths
 from oellm.config.job import Job
 from oellm.errors import UserError
-from oellm.run import trust
+from oellm.plugin_loading import trust
+from oellm.plugin_loading.plugin_file import read_plugin
 from oellm.run.folder import RunFolder, now
-from oellm.run.plugin_file import read_plugin
 from oellm.versions import image_record
 
 

@@ -18,8 +18,8 @@ from oellm.cluster.submission import Submission, job_of
 from oellm.errors import UserError
 from oellm.run.checkpoint_folder import newest_saved
 from oellm.run.folder import RunFolder
+from oellm.run.layout import restart_count
 from oellm.run.node_faults import Fault, read_faults, this_node, write_fault
-from oellm.training.layout import restart_count
 
 _NOT_BY_A_PERSON = ("TimeLimit", "NodeDown", "Preempt", "OutOfMemory")
 _UNFIT = "It cannot start the container, or does not see the run's files."

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from oellm.cluster.profile import Profile
 from oellm.config.job import Job
-from oellm.data.tokenizer import find_tokenizer
+from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.errors import UserError
-from oellm.hub_cache import HUB_NAME, is_hub_name
+from oellm.hub.cache import HUB_NAME, is_hub_name
+from oellm.planning.start import LOAD_PATH
 from oellm.run.checkpoint_folder import newest_saved
 from oellm.run.folder import RunFolder
-from oellm.run.start import LOAD_PATH
 from oellm.weights.hub import hub_folder
 
 TOKENIZER = "model.tokenizer_path"

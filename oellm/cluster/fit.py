@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from oellm.cluster.profile import Partition
 from oellm.config.schema import FLOAT8
-from oellm.training.estimate import GPU_RUNTIME_GIB, GPU_SLACK, MODE, estimate_memory
-from oellm.training.plan import Plan
+from oellm.planning.estimate import GPU_RUNTIME_GIB, GPU_SLACK, MODE, estimate_memory
+from oellm.planning.plan import Plan
 
 
 def check_gpus(plan: Plan, partition: Partition) -> None:

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from oellm import console, gathered
+from oellm import console
 from oellm.errors import UserError
 from oellm.files import drafted, sha256_file, write_record, write_text
+from oellm.hub import gathered
 
 CHECKSUMS = "SHA256SUMS"  # For `sha256sum -c`, before oellm is installed.
 UNFINISHED = "UNFINISHED"

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from oellm import console, gathered
+from oellm import console
 from oellm.cluster.gather import Gathering
 from oellm.cluster.image.definition import image_name
 from oellm.cluster.image.package import build_wheel
@@ -22,13 +22,14 @@ from oellm.cluster.login_wheels import download_needs, needs_of
 from oellm.cluster.profile import LOCAL, Profile, load_profile
 from oellm.cluster.run_here import run_locally
 from oellm.cluster.script import render_wrapper
-from oellm.data.tokenizer import find_tokenizer
-from oellm.data.tokenizer_files import HUB_PATTERNS
+from oellm.data.tokenizer.files import HUB_PATTERNS
+from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.errors import RunError, UserError
 from oellm.evaluation.prepare import prepare
 from oellm.evaluation.tasks import benchmarks_folder, prepared_in, prepared_task
 from oellm.files import sha256_json, write_record
-from oellm.hub_cache import (
+from oellm.hub import gathered
+from oellm.hub.cache import (
     INDEX,
     MAIN,
     PICKLE_INDEX,

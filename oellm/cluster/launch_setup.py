@@ -19,9 +19,9 @@ from oellm.config.cluster_paths import ClusterPaths
 from oellm.config.job import Job
 from oellm.errors import UserError
 from oellm.files import sha256_file, user_cache
-from oellm.hub_cache import variables_for_jobs
+from oellm.hub.cache import variables_for_jobs
+from oellm.plugin_loading import trust
 from oellm.revision import revision
-from oellm.run import trust
 from oellm.versions import DEV_VARIABLE
 
 PACKAGE_IN_IMAGE = f"/opt/oellm/venv/lib/python{PYTHON}/site-packages/oellm"

@@ -15,7 +15,7 @@ from oellm.config.job import Job
 from oellm.config.load import job_from_arguments
 from oellm.config.overrides import as_flags, split_arguments
 from oellm.errors import UserError
-from oellm.hub_cache import entry_name, keeping_login, shell_home
+from oellm.hub.cache import entry_name, keeping_login, shell_home
 from oellm.run.folder import RunFolder
 
 _FOLDER = "job.dump_folder"

@@ -18,13 +18,13 @@ from oellm.cluster.storage import require_reachable, require_shared, storage_war
 from oellm.cluster.submission import DEFAULT_TRIES
 from oellm.config.job import Job
 from oellm.errors import UserError
-from oellm.hub_cache import HUB_NAME
+from oellm.hub.cache import HUB_NAME
+from oellm.planning import estimate
+from oellm.planning.epochs import check_epochs
+from oellm.planning.plan import Plan, check_settings, make_plan
+from oellm.planning.watching import keep_wandb_offline
 from oellm.run.device import settle_device
 from oellm.run.folder import RunFolder
-from oellm.training import estimate
-from oellm.training.epochs import check_epochs
-from oellm.training.plan import Plan, check_settings, make_plan
-from oellm.training.watching import keep_wandb_offline
 
 _PARENT = "checkpoint.initial_load_path"
 

@@ -20,8 +20,8 @@ from oellm.cluster.sbatch_options import as_arguments
 from oellm.cluster.script import Container, container_lines, words
 from oellm.config.job import Job
 from oellm.errors import UserError
+from oellm.plugin_loading.plugin_file import read_plugin
 from oellm.run.folder import RunFolder
-from oellm.run.plugin_file import read_plugin
 
 
 def container_command(container: Container, arguments: Sequence[str] | None) -> list[str]:

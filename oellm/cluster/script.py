@@ -18,7 +18,7 @@ from oellm.cluster.resources import Request, resolve_resources
 from oellm.cluster.sbatch_options import Options, as_header
 from oellm.cluster.submission import DEFAULT_TRIES, Submission
 from oellm.run.device import GPUS_VARIABLE
-from oellm.training.layout import LAST_NODE_VARIABLE
+from oellm.run.layout import LAST_NODE_VARIABLE
 
 _TRAINING_TEMPLATE = Path(__file__).with_name("train.sh.in")
 _FAULTS_TEMPLATE = Path(__file__).with_name("faults.sh.in")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from oellm.cluster.durations import in_words, next_limit
 from oellm.cluster.resources import Resources, in_hours
 from oellm.evaluation.validation_rows import Rows
-from oellm.training import estimate
-from oellm.training.plan import Plan
+from oellm.planning import estimate
+from oellm.planning.plan import Plan
 
 START_UP_SECONDS = 600  # The container, NCCL, reading a checkpoint, and compiling.
 MARGIN = 2

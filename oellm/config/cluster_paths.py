@@ -15,7 +15,7 @@ from oellm.config.placeholders import UnsetVariableError, expand, require_filled
 from oellm.config.toml_file import read_settings
 from oellm.config.toml_lines import Lines
 from oellm.errors import UserError, suggestion
-from oellm.hub_cache import keeping_login
+from oellm.hub.cache import keeping_login
 from oellm.places import profile_files, user_folder
 
 # A variable, and its folder under `cache_base`.

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import tomli_w
 
@@ -18,8 +19,9 @@ from oellm.config.schema import KEYS
 from oellm.config.toml_lines import Lines
 from oellm.errors import UserError
 from oellm.files import FORMAT_VERSION
-from oellm.hub_cache import folder_to_bind
+from oellm.hub.cache import folder_to_bind
 
+Settings = TypeVar("Settings")
 COMMAND_LINE = "command line"
 MARKS = ("is_titan_oellms", "is_stock", "lies_in_a_run")  # What a frozen copy must say of its original.
 
@@ -49,6 +51,17 @@ class Job:
     def __setitem__(self, name: str, value: Any) -> None:
         assert name in self.values, name
         self.values[name] = value
+
+    def with_values(self, values: Mapping[str, Any]) -> Job:
+        """This job with values that oellm has settled. They do not count as written by the user."""
+        changed = copy.deepcopy(self)
+        for name, value in values.items():
+            changed[name] = value
+        return changed
+
+    def settings(self, kind: type[Settings], section: str) -> Settings:
+        """The dataclass `kind`, with each field filled from the key of that name in `section`."""
+        return kind(**{field.name: self[f"{section}.{field.name}"] for field in dataclasses.fields(kind)})  # type: ignore[arg-type]
 
     def wrote(self, name: str) -> bool:
         return name in self.origins
@@ -120,17 +133,17 @@ class Job:
 
     def error(self, name: str, problem: str) -> UserError:
         is_in_file = name in self.lines.numbers and not self.is_flag(name)
-        return UserError(self._about(name, problem) + (self.lines.of(name) if is_in_file else ""))
+        return UserError(self.about(name, problem) + (self.lines.of(name) if is_in_file else ""))
 
     def warn(self, name: str, problem: str) -> None:
-        self.warnings.append(self._about(name, problem))
+        self.warnings.append(self.about(name, problem))
 
     def warn_if_changed(self, name: str, reason: str) -> None:
         """For a key that other settings leave without effect."""
         if self[name] != self.keys[name].default and name not in self.kept:
             self.warn(name, f"has no effect {reason}.")
 
-    def _about(self, name: str, problem: str) -> str:
+    def about(self, name: str, problem: str) -> str:
         if name in self.kept and self.kept_from and not self.wrote(name):
             return f"{self.path}: {name}, which is kept from {self.kept_from}, {problem}"
         return f"{self.origins.get(name, self.path)}: {name} {problem}"

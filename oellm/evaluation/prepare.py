@@ -12,7 +12,7 @@ from oellm.data.text.hub import download
 from oellm.errors import RunError
 from oellm.evaluation.tasks import PUBLISHED, Task
 from oellm.files import FORMAT_VERSION, drafted
-from oellm.hub_download import HubError
+from oellm.hub.download import HubError
 
 
 def prepare(name: str, folder: Path) -> Task:

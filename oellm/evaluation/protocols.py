@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from oellm.data.text.codec import Encoder, encode_with_special_tokens
-from oellm.data.tokenizer import Tokenizer
+from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.errors import UserError
 from oellm.evaluation.figures import exp, finite
 from oellm.evaluation.scorer import Request

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oellm.data.loader import IGNORED
+from oellm.data.loading.loader import IGNORED
 
 # A batch ends early at a row that would be more than this share of padding, once it has this share of its tokens.
 MOST_PADDING, LEAST_FILLING = 0.1, 0.125
@@ -25,7 +25,7 @@ class Request(NamedTuple):
 class Scorer:
     """All ranks make the same calls, and the same number of passes, because each pass has collectives."""
 
-    # Inputs, labels and positions (None: plainly causal) to `oellm.models.scores`, of shape (rows, length, 3).
+    # Inputs, labels and positions (None: plainly causal) to `oellm.loss.scores`, of shape (rows, length, 3).
     forward: Callable[[np.ndarray, np.ndarray, np.ndarray | None], np.ndarray]
     rank: int = 0  # Among the ranks that read different rows.
     ranks: int = 1

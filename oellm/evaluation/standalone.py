@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from oellm.errors import UserError
 from oellm.evaluation.scorer import Scorer
+from oellm.loss.scores import SCORES
 from oellm.models.decoder import Decoder
-from oellm.models.scores import SCORES
 from oellm.run.device import granted_gpus
 from oellm.weights.read import Weights, load_model
 from oellm.weights.stored import StoredModel

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from oellm import gathered
 from oellm.config.key import show
 from oellm.errors import UserError, suggestion
 from oellm.files import require_known_format, user_cache
-from oellm.hub_cache import GATHER_INSTEAD
+from oellm.hub import gathered
+from oellm.hub.cache import GATHER_INSTEAD
 
 LAMBADA, WIKITEXT, MULTIPLE_CHOICE = "lambada", "wikitext", "multiple_choice"
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from oellm.data.loader import Batch
-from oellm.data.vocabulary import NOTHING, TextBytes
+from oellm.data.loading.loader import Batch
+from oellm.data.tokenizer.vocabulary import NOTHING, TextBytes
 from oellm.evaluation.figures import exp, finite
 from oellm.evaluation.scorer import Scorer
 from oellm.evaluation.validation_rows import Rows

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oellm.data.copies import group_numbers
-from oellm.data.dataset import Source
-from oellm.data.documents import Documents, Pieces
-from oellm.data.loader import IGNORED, Batch
+from oellm.data.loading.copies import group_numbers
+from oellm.data.loading.dataset import Source
+from oellm.data.loading.documents import Documents, Pieces
+from oellm.data.loading.loader import IGNORED, Batch
 from oellm.evaluation.validation_limits import Part, limit_documents, limit_rows, spread_order
 
 MAX_MAPS = 64

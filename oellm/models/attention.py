@@ -1,4 +1,4 @@
-"""Attention for both models. `tensor_parallel` tables are explained in `oellm.models.tensor_parallel`."""
+"""Attention for both models. `tensor_parallel` tables are explained in `oellm.parallel.tensor`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from oellm.models.initial_weights import Normal
 from oellm.models.positions import Context, rotate
 from oellm.models.shape import Shape
-from oellm.models.shards import local
+from oellm.parallel.shards import local
 
 # Uncompiled, it would store every score. The option lets selective activation checkpointing see it.
 _flex_attention = torch.compile(flex_attention, options={"wrap_inductor_compiled_regions": True})

@@ -11,10 +11,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.attention.flex_attention import BlockMask
 
 from oellm.errors import UserError
+from oellm.loss.fused_head import Head
 from oellm.models.attention import Attention
 from oellm.models.cache import KeyValueCache
 from oellm.models.feed_forward import FeedForward
-from oellm.models.head import Head
 from oellm.models.initial_weights import Normal, Rule, fill, plain_name
 from oellm.models.moe import MoE, Routing
 from oellm.models.positions import Context, block_document_mask, dense_document_mask, dynamic_rope, rope_table

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oellm.models.shards import local, own_region
+from oellm.parallel.shards import local, own_region
 
 # Each block of rows has a stream of its own, so a rank draws only the blocks that its shard touches.
 BLOCK_VALUES = 1 << 16

@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from oellm.models.feed_forward import FeedForward
 from oellm.models.shape import Shape
-from oellm.models.shards import gather_sequence, scatter_sequence
-from oellm.titan.api import GroupedExperts
+from oellm.parallel.shards import gather_sequence, scatter_sequence
+from oellm.parallel.titan.api import GroupedExperts
 
 
 class Routing(NamedTuple):

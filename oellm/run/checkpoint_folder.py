@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from oellm.data.mixing import Cursor
+from oellm.data.loading.mixing import Cursor
 from oellm.errors import UserError
 from oellm.files import NewerFormatError, read_record, sha256_file, sha256_json, sync, write_record
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from oellm.errors import UserError
 from oellm.files import FORMAT_VERSION, drafted, read_record, write_bytes, write_record
-from oellm.run import trust
-from oellm.run.plugin_file import Plugin
+from oellm.plugin_loading import trust
+from oellm.plugin_loading.plugin_file import Plugin
 
 _BLOCK_BYTES = 1 << 16
 

@@ -1,1 +1,1 @@
-"""Planning, launching and running a job."""
+"""The training loop and its step, with the checkpoints, metrics and evaluations between steps."""

@@ -24,15 +24,15 @@ from torch.distributed.checkpoint.api import CheckpointException
 from oellm.errors import RunError, UserError
 from oellm.files import sync, write_record
 from oellm.models.initial_weights import plain_name
-from oellm.models.shards import local
+from oellm.optim.optimizers import Optimizers
+from oellm.parallel.collectives import from_every_rank, on_first_rank
+from oellm.parallel.shards import local
+from oellm.planning.plan import Plan, make_plan
 from oellm.run import checkpoint_folder as folder
 from oellm.run.branching import release_parent
 from oellm.run.checkpoint_folder import Progress, Saved
 from oellm.run.heartbeat import beat
 from oellm.run.retention import prune
-from oellm.training.collectives import from_every_rank, on_first_rank
-from oellm.training.optimizers import Optimizers
-from oellm.training.plan import Plan, make_plan
 from oellm.weights.dcp_files import DcpFiles
 from oellm.weights.read import fill_initial
 

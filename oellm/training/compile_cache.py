@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from oellm.files import sha256_json, user_cache, write_bytes
-from oellm.training.plan import Plan
+from oellm.planning.plan import Plan
 
 KEPT_FILES = 20
 _SHAPES_THE_CODE = (

@@ -12,17 +12,17 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from oellm.data.markers import markers_of
-from oellm.data.vocabulary import TextBytes
+from oellm.data.store.markers import markers_of
+from oellm.data.tokenizer.vocabulary import TextBytes
 from oellm.evaluation.figures import UNITS, with_error
 from oellm.evaluation.scorer import Scorer
 from oellm.evaluation.validation import validate
 from oellm.evaluation.validation_rows import Rows
-from oellm.evaluation.validation_sets import SOLE_SET
 from oellm.models.decoder import Decoder
 from oellm.models.positions import rope_table
+from oellm.planning.plan import Plan
+from oellm.planning.validation_sets import SOLE_SET
 from oellm.training.metrics import Metrics
-from oellm.training.plan import Plan
 from oellm.weights.usage import Usage
 
 VALIDATION, BENCHMARKS = "validation", "benchmarks"

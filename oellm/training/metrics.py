@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from oellm.data.loader import Batch
+from oellm.dashboards.boards import Boards, batch_tags
+from oellm.data.loading.loader import Batch
+from oellm.parallel.titan.api import NoColor, build_device_memory_monitor
+from oellm.planning.plan import Plan
+from oellm.run import rounds
 from oellm.run.device import peak_tflops
-from oellm.titan.api import NoColor, build_device_memory_monitor
-from oellm.training import rounds
-from oellm.training.boards import Boards, batch_tags
 from oellm.training.guard import Guard
-from oellm.training.plan import Plan
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from oellm.config.job import Job
+from oellm.optim.optimizers import Optimizers
+from oellm.parallel.collectives import from_every_rank
+from oellm.planning.watching import is_watched
 from oellm.run.heartbeat import beat
-from oellm.training.collectives import from_every_rank
-from oellm.training.optimizers import Optimizers
-from oellm.training.watching import is_watched
 
 
 def is_due(job: Job, step: int) -> bool:

@@ -17,33 +17,34 @@ import torch.distributed as dist
 from torch import Tensor
 
 from oellm.config.key import show
-from oellm.data.loader import Batch, Loader
+from oellm.data.loading.loader import Batch, Loader
 from oellm.errors import RunError
 from oellm.evaluation.scorer import Scorer
 from oellm.files import write_text
+from oellm.loss.scores import SCORES
 from oellm.models.decoder import Decoder
-from oellm.models.scores import SCORES
-from oellm.models.sharding import mixtures, postpone_reduction
+from oellm.optim.optimizers import Optimizers
+from oellm.parallel.collectives import from_every_rank, on_first_rank
+from oellm.parallel.sharding import mixtures, postpone_reduction
+from oellm.parallel.titan import api as titan
+from oellm.parallel.titan import spec
+from oellm.parallel.titan.job_config import build_job_config
+from oellm.parallel.titan.meshes import Meshes
+from oellm.planning import choices
+from oellm.planning.estimate import GIB
+from oellm.planning.plan import Plan
+from oellm.plugin_loading.plugin_file import build_model
 from oellm.run.device import infiniband_ports
 from oellm.run.heartbeat import beat
-from oellm.run.plugin_file import build_model
-from oellm.titan import api as titan
-from oellm.titan import spec
-from oellm.titan.job_config import build_job_config
-from oellm.titan.meshes import Meshes
-from oellm.training import choices, statistics
+from oellm.run.layout import Layout
+from oellm.run.rounds import missing_rounds
+from oellm.training import statistics
 from oellm.training.checkpoints import Checkpoints, verified
-from oellm.training.collectives import from_every_rank, on_first_rank
 from oellm.training.compile_cache import CompileCache
-from oellm.training.estimate import GIB
 from oellm.training.evaluations import Evaluations
 from oellm.training.guard import Guard
-from oellm.training.layout import Layout
 from oellm.training.metrics import Metrics, StepFigures
-from oellm.training.optimizers import Optimizers
-from oellm.training.plan import Plan
 from oellm.training.provenance import record_allocation
-from oellm.training.rounds import missing_rounds
 from oellm.training.stopping import REASONS, StopWatch
 from oellm.weights.kept_files import keep_model_files
 

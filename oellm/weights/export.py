@@ -14,13 +14,12 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from oellm.console import Progress
-from oellm.data.tokenizer import Tokenizer
+from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.errors import RunError, UserError
 from oellm.files import aside, read_json, remove_stale_drafts, sync
-from oellm.hub_cache import INDEX, SINGLE_FILE
-from oellm.models import hugging_face
+from oellm.hub.cache import INDEX, SINGLE_FILE
 from oellm.models.shape import Shape, Sizes, is_expert
-from oellm.weights import first_release
+from oellm.weights import first_release, hugging_face
 from oellm.weights.card import model_card
 from oellm.weights.kept_files import write_json, write_tokenizer
 from oellm.weights.read import Weights, empty_model

@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from oellm import console
-from oellm.data.corpus import Corpus, open_corpus
-from oellm.data.markers import markers_of
-from oellm.data.tokenizer import Tokenizer, find_tokenizer
-from oellm.data.tokenizer_classes import with_added_tokens
-from oellm.data.tokenizer_files import Spec, optional_json, read_settings, vocabulary
+from oellm.data.store.corpus import Corpus, open_corpus
+from oellm.data.store.markers import markers_of
+from oellm.data.tokenizer.classes import with_added_tokens
+from oellm.data.tokenizer.files import Spec, optional_json, read_settings, vocabulary
+from oellm.data.tokenizer.tokenizer import Tokenizer, find_tokenizer
 from oellm.errors import UserError
-from oellm.models import hugging_face
 from oellm.run.checkpoint_folder import Saved
+from oellm.weights import hugging_face
 from oellm.weights.usage import Usage, declared_usage, filled_from, generation_in, trained_usage
 
 

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from oellm.data.tokenizer_files import HUB_PATTERNS, is_known_whole
+from oellm.data.tokenizer.files import HUB_PATTERNS, is_known_whole
 from oellm.errors import UserError
 from oellm.files import read_json
-from oellm.hub_cache import (
+from oellm.hub.cache import (
     GATHER_INSTEAD,
     INDEX,
     PICKLE_FILE,
@@ -23,9 +23,9 @@ from oellm.hub_cache import (
     weight_files,
     weight_map,
 )
-from oellm.hub_download import HubError, find_revision
-from oellm.models import hugging_face
+from oellm.hub.download import HubError, find_revision
 from oellm.models.shape import Shape
+from oellm.weights import hugging_face
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 FLOATS = ("F16", "BF16", "F32", "F64")

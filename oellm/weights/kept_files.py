@@ -7,9 +7,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from oellm.data.tokenizer import Tokenizer, find_tokenizer
-from oellm.data.tokenizer_files import Spec, vocabulary
-from oellm.data.tokenizer_rules import leading_ids, post_processor
+from oellm.data.tokenizer.files import Spec, vocabulary
+from oellm.data.tokenizer.rules import leading_ids, post_processor
+from oellm.data.tokenizer.tokenizer import Tokenizer, find_tokenizer
 from oellm.errors import UserError
 from oellm.files import aside, remove_stale_drafts, sync
 from oellm.run.checkpoint_folder import step_folders

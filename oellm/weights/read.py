@@ -14,13 +14,13 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from oellm import console
 from oellm.errors import UserError
 from oellm.models.decoder import Decoder
-from oellm.models.hugging_face import is_reordered, their_names
 from oellm.models.shape import Shape, Sizes, is_expert
-from oellm.models.shards import local, own_region
+from oellm.parallel.shards import local, own_region
+from oellm.plugin_loading.plugin_file import build_model
 from oellm.run.heartbeat import beat
-from oellm.run.plugin_file import build_model
 from oellm.weights.dcp_files import DcpFiles
 from oellm.weights.hub_tensors import HubTensors
+from oellm.weights.hugging_face import is_reordered, their_names
 from oellm.weights.stored import HUGGING_FACE, TITAN_OELLM, StoredModel, job_of
 
 EMBEDDING, HEAD = "tok_embeddings.weight", "output.weight"

@@ -9,24 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from oellm import console
+from oellm.config.flavors import FLAVORS, flavor_shape, resolve_shape
 from oellm.config.job import Job
 from oellm.config.schema import KEYS
 from oellm.config.toml_file import read_toml
-from oellm.data.corpus import Corpus
-from oellm.data.tokenizer import Tokenizer, find_tokenizer
-from oellm.data.tokenizer_files import VOCABULARY_FILES
+from oellm.data.store.corpus import Corpus
+from oellm.data.tokenizer.files import VOCABULARY_FILES
+from oellm.data.tokenizer.tokenizer import Tokenizer, find_tokenizer
 from oellm.errors import UserError
 from oellm.files import read_json, sha256_json
-from oellm.models import hugging_face
-from oellm.models.flavors import FLAVORS, flavor_shape, resolve_shape
 from oellm.models.shape import Shape
+from oellm.plugin_loading.plugin_file import Plugin
+from oellm.plugin_loading.trust import require_trust
 from oellm.run import checkpoint_folder as folder
 from oellm.run.allocations import allocation_of_step, read_allocations
 from oellm.run.checkpoint_folder import Saved
 from oellm.run.folder import RunFolder
-from oellm.run.plugin_file import Plugin
-from oellm.run.trust import require_trust
-from oellm.weights import first_release, hub
+from oellm.weights import first_release, hub, hugging_face
 from oellm.weights.usage import Usage, declared_usage, generation_in
 
 OURS, TITAN_OELLM, HUGGING_FACE = "oellm", "Titan-OELLM", "Hugging Face"

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from oellm.data.tokenizer import Tokenizer
-from oellm.data.tokenizer_files import optional_json
+from oellm.data.tokenizer.files import optional_json
+from oellm.data.tokenizer.tokenizer import Tokenizer
 
 _WRITERS_NOTES = ("transformers_version", "_from_model_config", "_commit_hash")
 

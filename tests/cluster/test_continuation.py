@@ -16,8 +16,8 @@ from oellm.cluster.script import Container, container_lines, render_wrapper
 from oellm.cluster.submission import Submission
 from oellm.files import is_locked, owner_file
 from oellm.run.folder import RunFolder
+from oellm.run.layout import read_layout
 from oellm.run.node_faults import FOLDER_VARIABLE, is_gpu_fault, read_faults
-from oellm.training.layout import read_layout
 from tests.support.commands import oellm
 
 FIRST, SECOND = ThisJob("1", 0, ""), ThisJob("2", 0, "")

@@ -8,9 +8,9 @@ from unittest import mock
 
 import pytest
 
-from oellm.cluster.doctor import checks
 from oellm.cluster.profile import SHIPPED, read_profile
 from oellm.config.cluster_paths import read_cluster_paths
+from oellm.diagnostics.doctor import checks
 from tests.cluster.in_process import in_process
 from tests.system.slurm_cluster import stand_in_image
 

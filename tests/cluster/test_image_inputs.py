@@ -8,10 +8,10 @@ import zipfile
 import pytest
 
 from oellm import transformers_process
-from oellm.cluster.doctor.checks import infiniband
 from oellm.cluster.image.package import build_wheel
 from oellm.cluster.image.seal import content_digest
 from oellm.cluster.stacks import STACKS, read_lock, transformers_lock
+from oellm.diagnostics.doctor.checks import infiniband
 from oellm.errors import UserError
 from tests.support.commands import refusal
 

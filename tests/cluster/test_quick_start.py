@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from oellm.cli import submit
-from oellm.data.byte_tokenizer import EOS_ID
-from oellm.data.sample import paragraphs
+from oellm.data.store.sample import paragraphs
+from oellm.data.tokenizer.byte_tokenizer import EOS_ID
 from tests.cluster.in_process import in_process
 from tests.support.commands import ROOT, run
 

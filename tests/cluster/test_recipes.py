@@ -13,8 +13,8 @@ from huggingface_hub import snapshot_download
 
 from oellm.config.load import load_job
 from oellm.places import RECIPES
+from oellm.planning.plan import make_plan
 from oellm.run import checkpoint_folder
-from oellm.training.plan import make_plan
 from tests.cluster.in_process import in_process
 from tests.support.commands import ROOT, oellm, refusal
 

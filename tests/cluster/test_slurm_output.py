@@ -11,7 +11,7 @@ from oellm.cluster.durations import for_slurm, parse_duration
 from oellm.cluster.profile import load_profile
 from oellm.cluster.slurm import parse_queue
 from oellm.run.gpu_use import parse_gpus
-from oellm.training.layout import first_host, last_host
+from oellm.run.layout import first_host, last_host
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from oellm.cluster.grid import name_of, read_grid
 from oellm.cluster.submission import Submission
 from oellm.run.folder import RunFolder
+from oellm.studies.grid import name_of, read_grid
 from tests.cluster.in_process import in_process
 from tests.support.ranks import train
 

@@ -8,13 +8,13 @@ from click.testing import CliRunner
 
 from oellm.cli import check
 from oellm.config import stock
+from oellm.config.flavors import resolve_shape
 from oellm.config.load import load_job
 from oellm.config.schema import FLOAT8
 from oellm.errors import UserError
 from oellm.models.decoder import Decoder
-from oellm.models.flavors import resolve_shape
-from oellm.training.plan import make_plan
-from oellm.training.schedule import build_schedule
+from oellm.optim.schedule import build_schedule
+from oellm.planning.plan import make_plan
 from tests.support.jobs import write_job
 from tests.support.token_files import write_pair
 

@@ -8,13 +8,13 @@ import pytest
 from click.testing import CliRunner
 
 from oellm.cli import check
+from oellm.config.flavors import resolve_shape
 from oellm.config.foreign_keys import FOREIGN_KEYS
 from oellm.config.load import job_from_arguments, load_job
 from oellm.config.schema import TITAN_KEYS
 from oellm.errors import UserError
-from oellm.models.flavors import resolve_shape
-from oellm.training.schedule import build_schedule
-from oellm.training.titan_oellm import warn_of_other_shape
+from oellm.optim.schedule import build_schedule
+from oellm.planning.titan_oellm import warn_of_other_shape
 from tests.support.jobs import losses, metrics, write_job
 from tests.support.ranks import plan_for, train
 from tests.support.token_files import write_pair

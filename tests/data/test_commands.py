@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from oellm.config.load import load_job
-from oellm.data.byte_tokenizer import write_byte_tokenizer
-from oellm.data.loader import Loader
-from oellm.training.plan import make_plan
+from oellm.data.loading.loader import Loader
+from oellm.data.tokenizer.byte_tokenizer import write_byte_tokenizer
+from oellm.planning.plan import make_plan
 from tests.support.commands import oellm, oellm_json, refusal
 from tests.support.corpora import EOS, jsonl, kill_when, numbered_documents, shell_words, some_texts, with_mounts
 from tests.support.token_files import contents, read_documents, read_pair, read_texts, write_index, write_pair

@@ -11,8 +11,8 @@ import sys
 import numpy as np
 import pytest
 
-from oellm.data import loader
-from oellm.data.byte_tokenizer import write_byte_tokenizer
+from oellm.data.loading import loader
+from oellm.data.tokenizer.byte_tokenizer import write_byte_tokenizer
 from oellm.errors import UserError
 from tests.support.commands import environment, oellm_json
 from tests.support.corpora import EOS, loader_of, shell_words, tokens_of, with_mounts
@@ -127,7 +127,7 @@ RANK = """
 import sys, time
 from pathlib import Path
 import numpy
-from oellm.data.cache import cached_arrays, open_array
+from oellm.data.store.cache import cached_arrays, open_array
 
 def build():
     print("built", flush=True)

@@ -6,10 +6,10 @@ import shutil
 import huggingface_hub
 import pytest
 
-from oellm import hub_download
-from oellm.data.tokenizer import find_tokenizer
+from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.errors import UserError
 from oellm.evaluation.prepare import prepare
+from oellm.hub import download as hub_download
 from oellm.weights.stored import find_model
 from tests.cluster.in_process import in_process
 from tests.support.commands import oellm, refusal

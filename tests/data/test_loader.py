@@ -10,8 +10,8 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from oellm.data.loader import IGNORED
-from oellm.data.mixing import Cursor, Timeline
+from oellm.data.loading.loader import IGNORED
+from oellm.data.loading.mixing import Cursor, Timeline
 from tests.support.corpora import EOS, loader_of, numbered_documents, tokens_of
 from tests.support.token_files import write_index, write_pair
 

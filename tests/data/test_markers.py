@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 from oellm.config.load import load_job
-from oellm.data.agreement import Earlier, settle_sources, settle_validation
-from oellm.data.corpus import open_corpus
-from oellm.data.manifest import write_manifest
-from oellm.data.markers import markers_of
-from oellm.data.tokenizer import find_tokenizer
+from oellm.data.loading.agreement import Earlier, settle_sources, settle_validation
+from oellm.data.store.corpus import open_corpus
+from oellm.data.store.manifest import write_manifest
+from oellm.data.store.markers import markers_of
+from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.errors import UserError
 from oellm.files import sha256_file, sha256_json
 from tests.support.jobs import write_job

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from oellm.config.load import load_job
-from oellm.data.loader import Loader
-from oellm.data.mixing import Cursor, Timeline, whole_weights
-from oellm.data.permutation import permute
+from oellm.data.loading.loader import Loader
+from oellm.data.loading.mixing import Cursor, Timeline, whole_weights
+from oellm.data.store.permutation import permute
 from oellm.errors import UserError
-from oellm.training.plan import make_plan
+from oellm.planning.plan import make_plan
 from tests.support.commands import oellm, oellm_json
 from tests.support.corpora import tokens_of
 from tests.support.token_files import write_pair

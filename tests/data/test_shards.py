@@ -8,10 +8,10 @@ from pathlib import Path, PurePath
 import numpy as np
 import pytest
 
-from oellm.data.cache import cached_arrays, open_array
-from oellm.data.corpus import open_corpus, verify_files
-from oellm.data.prefixes import find_files
-from oellm.data.splits import splits_of
+from oellm.data.store.cache import cached_arrays, open_array
+from oellm.data.store.corpus import open_corpus, verify_files
+from oellm.data.store.prefixes import find_files
+from oellm.data.store.splits import splits_of
 from oellm.errors import UserError
 from tests.support.commands import run
 from tests.support.token_files import write_pair
@@ -100,9 +100,9 @@ def test_only_whole_split_names_count(expected):
 
 AS_USER = """
 import os, sys
-from oellm.data.corpus import open_corpus
-from oellm.data.documents import index_documents
-from oellm.data.cache import open_array
+from oellm.data.store.corpus import open_corpus
+from oellm.data.loading.documents import index_documents
+from oellm.data.store.cache import open_array
 
 os.chdir(sys.argv[1])
 # This imports all that is needed, from a Python that other users may be unable to read.
@@ -133,7 +133,7 @@ def test_a_colleagues_strict_umask_closes_no_index_to_others():
 KILLED_BUILDER = """
 import os, sys
 from pathlib import Path
-from oellm.data.cache import cached_arrays
+from oellm.data.store.cache import cached_arrays
 cached_arrays([Path(sys.argv[1])], "test", "never asked for again", lambda: os.kill(os.getpid(), 9))
 """
 

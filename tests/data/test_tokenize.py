@@ -9,8 +9,8 @@ import subprocess
 
 import pytest
 
-from oellm.data.byte_tokenizer import write_byte_tokenizer
-from oellm.data.tokenizer import find_tokenizer
+from oellm.data.tokenizer.byte_tokenizer import write_byte_tokenizer
+from oellm.data.tokenizer.tokenizer import find_tokenizer
 from tests.support.commands import OELLM, environment, oellm, refusal
 from tests.support.corpora import EOS, jsonl, kill_when, shell_words, some_texts, with_mounts
 from tests.support.reading import write_files, zip_bytes

@@ -2,9 +2,9 @@
 
 import pytest
 
-from oellm.data import tokenizer_reading
 from oellm.data.text.codec import Encoder
-from oellm.data.tokenizer import find_tokenizer
+from oellm.data.tokenizer import reading as tokenizer_reading
+from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.errors import UserError
 from oellm.transformers_process import run_with_transformers
 from tests.support.corpora import MULTILINGUAL

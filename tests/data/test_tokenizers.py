@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from oellm.data.byte_tokenizer import write_byte_tokenizer
-from oellm.data.tokenizer import find_tokenizer
+from oellm.data.tokenizer.byte_tokenizer import write_byte_tokenizer
+from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.errors import UserError
 from tests.support.commands import REFERENCES, ROOT, reference
 from tests.support.corpora import MULTILINGUAL, jsonl, some_texts

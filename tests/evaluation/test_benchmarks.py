@@ -11,14 +11,14 @@ import torch
 from pyarrow import Table, parquet
 from safetensors.torch import save_file
 
-from oellm.data.tokenizer import find_tokenizer
+from oellm.config.flavors import flavor_shape
+from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.errors import UserError
 from oellm.evaluation import prepare
 from oellm.evaluation.scorer import Request
 from oellm.evaluation.standalone import scorer_of
 from oellm.evaluation.tasks import PUBLISHED, Question, Task
-from oellm.models.flavors import flavor_shape
-from oellm.models.hugging_face import config_of, their_sizes
+from oellm.weights.hugging_face import config_of, their_sizes
 from tests.evaluation.support import SMOL, here, here_json, model_of, refused, write_lines
 from tests.support.commands import reference, refusal
 

@@ -14,9 +14,9 @@ import torch
 from packaging.requirements import Requirement
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from oellm.dashboards import weights_and_biases
+from oellm.dashboards.boards import Boards
 from oellm.errors import UserError
-from oellm.training import weights_and_biases
-from oellm.training.boards import Boards
 from tests.evaluation.support import model_of, results
 from tests.support.commands import ROOT
 from tests.support.commands import run as run_command
@@ -206,7 +206,7 @@ def test_wandb_neither_ends_nor_holds_a_run(tiny_job, wandb, monkeypatch, caplog
     call = getattr(wandb if place == "init" else wandb.init.return_value, place)
     call.side_effect = (lambda *_, **__: released.wait()) if hangs else RuntimeError("The service is gone.")
     if hangs:
-        monkeypatch.setattr("oellm.training.boards.WANDB_CLOSE_SECONDS", 0.05)
+        monkeypatch.setattr("oellm.dashboards.boards.WANDB_CLOSE_SECONDS", 0.05)
     run = draw_two_steps(tiny_job(ONLINE))
     released.set()
     reason = "it did not finish" if hangs else "The service is gone."

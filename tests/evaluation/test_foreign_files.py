@@ -13,11 +13,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata
 
-from oellm.data.cache import open_array
+from oellm.data.store.cache import open_array
 from oellm.data.text.inputs import find_inputs
 from oellm.errors import UserError
 from oellm.files import sha256_file, sha256_json, write_record
-from oellm.run import trust
+from oellm.plugin_loading import trust
 from oellm.run.checkpoint_folder import DESCRIPTION, describe_file
 from oellm.weights.dcp_files import DcpFiles
 from tests.evaluation.support import here, here_json, refused, tokenize, write_lines

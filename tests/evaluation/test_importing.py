@@ -8,9 +8,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.nn import functional
 
-import oellm.titan  # noqa: F401  It comes before torchtitan.
+import oellm.parallel.titan  # noqa: F401  It comes before torchtitan.
 from oellm.config.load import load_job
-from oellm.data.loader import Loader
+from oellm.data.loading.loader import Loader
 from oellm.errors import UserError
 from oellm.weights.hub import hub_folder
 from oellm.weights.stored import find_model

@@ -5,11 +5,11 @@ import math
 import numpy as np
 import pytest
 
-from oellm.data.corpus import open_corpus
-from oellm.data.dataset import open_source
+from oellm.data.loading.dataset import open_source
+from oellm.data.store.corpus import open_corpus
 from oellm.data.text.codec import Encoder
-from oellm.data.tokenizer import find_tokenizer
-from oellm.data.vocabulary import TextBytes
+from oellm.data.tokenizer.tokenizer import find_tokenizer
+from oellm.data.tokenizer.vocabulary import TextBytes
 from oellm.evaluation.scorer import Scorer
 from oellm.evaluation.validation import validate
 from oellm.evaluation.validation_rows import Rows, ValidationSet

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from oellm.data.loader import Loader
+from oellm.data.loading.loader import Loader
 from oellm.errors import UserError
 from oellm.evaluation.validation_rows import Rows
 from tests.evaluation.support import flat, here, here_json, model_of, results, write_lines

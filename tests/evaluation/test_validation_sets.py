@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from oellm.data import copies
-from oellm.data.mixing import Cursor, Phase
+from oellm.data.loading import copies
+from oellm.data.loading.mixing import Cursor, Phase
 from oellm.errors import UserError
 from oellm.evaluation.validation_rows import Rows
 from tests.support.lineage import (

@@ -16,12 +16,12 @@ from oellm.config.cluster_paths import read_cluster_paths
 from oellm.config.known_keys import ALL_KEYS
 from oellm.config.load import load_job
 from oellm.config.schema import KEYS
-from oellm.data.byte_tokenizer import write_byte_tokenizer
-from oellm.data.corpus import verify_files
-from oellm.data.indexed import read_index
-from oellm.data.manifest import write_manifest
+from oellm.data.store.corpus import verify_files
+from oellm.data.store.indexed import read_index
+from oellm.data.store.manifest import write_manifest
+from oellm.data.tokenizer.byte_tokenizer import write_byte_tokenizer
 from oellm.run.gpu_use import parse_gpus
-from oellm.training.layout import first_host
+from oellm.run.layout import first_host
 from tests.fuzz.harness import mutated
 from tests.support.commands import ROOT
 from tests.support.jobs import TINY, write_job

@@ -3,9 +3,10 @@ import json
 import pytest
 import torch
 
-from oellm.models import head, positions
-from oellm.speed import agreement, kernels
-from oellm.speed.trial import Trial
+from oellm.diagnostics import agreement, kernels
+from oellm.diagnostics.trial import Trial
+from oellm.loss import fused_head as head
+from oellm.models import positions
 from tests.support.commands import oellm, refusal
 
 

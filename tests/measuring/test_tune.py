@@ -1,10 +1,10 @@
 import pytest
 import tomli
 
-from oellm.speed.search import ROWS, Search
-from oellm.training.choices import Machine, choose
-from oellm.training.estimate import MODE, REDUCE_ONCE, RESHARD
-from oellm.training.parallelism import REPLICATE
+from oellm.diagnostics.search import ROWS, Search
+from oellm.planning.choices import Machine, choose
+from oellm.planning.degrees import REPLICATE
+from oellm.planning.estimate import MODE, REDUCE_ONCE, RESHARD
 from tests.support.commands import oellm, oellm_json, refusal
 from tests.support.jobs import metrics
 from tests.support.ranks import plan_for, train

@@ -2,8 +2,8 @@
 
 import torch
 
+from oellm.config.flavors import flavor_shape
 from oellm.models.decoder import Decoder
-from oellm.models.flavors import flavor_shape
 
 SIZES = {"dim": 32, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "head_dim": 16, "hidden_dim": 48, "vocab_size": 99}
 EXPERTS = {"moe_num_experts": 8, "moe_top_k": 2, "moe_inter_dim": 16}

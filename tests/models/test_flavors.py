@@ -1,11 +1,11 @@
 import pytest
 import torch
 
+from oellm.config.flavors import FLAVORS, flavor_shape, resolve_shape
 from oellm.config.load import load_job
 from oellm.config.schema import GPT_PLUS_KEYS, KEYS
 from oellm.errors import UserError
 from oellm.models.decoder import Decoder
-from oellm.models.flavors import FLAVORS, flavor_shape, resolve_shape
 from tests.support.jobs import write_job
 
 # Millions of parameters, as Titan-OELLM declares its flavors and as Qwen's checkpoints have them.

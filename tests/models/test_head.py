@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from oellm.models.head import Head
+from oellm.loss.fused_head import Head
 
 
 def case(dtype=torch.float32):
@@ -22,7 +22,7 @@ def test_the_fused_loss_and_its_gradients_are_the_plain_ones(
     monkeypatch, compiled, chunk_tokens, dtype, tolerance, z_loss
 ):
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiled)
-    monkeypatch.setattr("oellm.models.head.CACHED_VALUES", 3 * 101)  # So that a chunk is worked on in parts.
+    monkeypatch.setattr("oellm.loss.fused_head.CACHED_VALUES", 3 * 101)  # So that a chunk is worked on in parts.
     head, hidden, labels = case(dtype)
     head.chunk_tokens, head.z_loss = chunk_tokens, z_loss
     logits, by_token = head(hidden).float(), torch.empty(3, 17, 2)

@@ -9,7 +9,7 @@ from torch.nn.functional import silu
 
 from oellm.models import attention
 from oellm.models.positions import Context, block_document_mask, dense_document_mask
-from oellm.titan import cpu
+from oellm.parallel.titan import cpu
 from tests.models.small import EXPERTS, small
 from tests.support.ranks import on_ranks
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from oellm.data.best_fit import plan
+from oellm.data.loading.best_fit import plan
 from tests.speed.corpora import SEQ_LEN, web_lengths
 from tests.speed.measure import Result, medians, seconds_of
 

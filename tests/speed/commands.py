@@ -2,7 +2,7 @@
 
 import sys
 
-from oellm.speed import synthetic
+from oellm.diagnostics import synthetic
 from tests.speed.measure import Result, medians, seconds_of
 from tests.support import commands
 from tests.support.jobs import TINY

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from oellm.data.byte_tokenizer import EOS_ID, write_byte_tokenizer
-from oellm.data.indexed import IndexedWriter
-from oellm.data.manifest import chunk_name
+from oellm.data.store.indexed import IndexedWriter
+from oellm.data.store.manifest import chunk_name
+from oellm.data.tokenizer.byte_tokenizer import EOS_ID, write_byte_tokenizer
 from tests.support.jobs import write_job
 
 SEQ_LEN = 2048

@@ -16,9 +16,9 @@ RESUMED_STEP = 1_234_567
 FIRST_BATCH = """
 import sys
 from oellm.config.load import load_job
-from oellm.data.loader import Loader
-from oellm.data.mixing import Cursor
-from oellm.training.plan import make_plan
+from oellm.data.loading.loader import Loader
+from oellm.data.loading.mixing import Cursor
+from oellm.planning.plan import make_plan
 plan = make_plan(load_job(sys.argv[1]))
 saved = plan.timeline().cursor_after(int(sys.argv[2]))
 next(iter(Loader(plan.dataset, plan.timeline(saved))))

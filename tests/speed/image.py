@@ -6,9 +6,9 @@ import sys
 from oellm.cluster.image.apptainer import working_options
 from oellm.cluster.image.build import build_image
 from oellm.cluster.profile import LOCAL, load_profile
+from oellm.diagnostics import comparison, synthetic
+from oellm.diagnostics.trial import run_trial
 from oellm.run.folder import RunFolder
-from oellm.speed import comparison, synthetic
-from oellm.speed.trial import run_trial
 from tests.speed.measure import Result
 
 

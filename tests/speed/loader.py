@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 from oellm.config.load import load_job
-from oellm.data.loader import Loader
-from oellm.data.mixing import Cursor
-from oellm.training.plan import make_plan
+from oellm.data.loading.loader import Loader
+from oellm.data.loading.mixing import Cursor
+from oellm.planning.plan import make_plan
 from tests.speed.corpora import SEQ_LEN, job_for, web_lengths, write_tokens
 from tests.speed.measure import Result, medians, seconds_of
 

@@ -4,7 +4,7 @@ import statistics
 import time
 from collections import defaultdict
 
-from oellm.speed import comparison, synthetic
+from oellm.diagnostics import comparison, synthetic
 from tests.speed.measure import Result
 from tests.support.ranks import on_ranks, plan_for, work
 
@@ -16,8 +16,8 @@ LARGE |= {"model.vocab_size": 16384, "training.seq_len": 32, "training.local_bat
 
 def seconds_in_methods(plan):
     """By method, the time of each call."""
+    from oellm.optim.optimizers import Optimizers
     from oellm.training.checkpoints import Checkpoints
-    from oellm.training.optimizers import Optimizers
     from oellm.training.trainer import Trainer
 
     seconds = defaultdict(list)

@@ -17,7 +17,7 @@ from oellm.data.text.inputs import Span, find_inputs
 from oellm.data.text.options import ReadOptions
 from oellm.data.text.readers import SpanReader
 from oellm.data.text.streams import zstd
-from oellm.data.tokenizer import find_tokenizer
+from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.processes import usable_cores
 from tests.speed.corpora import web_lengths
 from tests.speed.measure import SCALE, Result, cost_of, medians, scaling, seconds_of

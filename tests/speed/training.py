@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from oellm.speed import comparison
+from oellm.diagnostics import comparison
 from tests.speed.measure import Result
 
 

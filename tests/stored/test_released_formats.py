@@ -5,11 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+from oellm.cluster.sweep_settings import require_like_runs
+from oellm.data.corpus import open_corpus
 from safetensors.torch import load_file
 
-from oellm.cluster.sweep_settings import require_like_runs
 from oellm.config.load import load_job
-from oellm.data.corpus import open_corpus
 from oellm.errors import UserError
 from tests.cluster.in_process import in_process
 from tests.support.jobs import metrics

@@ -10,10 +10,10 @@ import time
 import pytest
 
 from oellm.config.load import load_job
-from oellm.data.dataset import open_dataset
-from oellm.data.loader import Loader
-from oellm.data.mixing import Cursor, Timeline
-from oellm.data.tokenizer import find_tokenizer
+from oellm.data.loading.dataset import open_dataset
+from oellm.data.loading.loader import Loader
+from oellm.data.loading.mixing import Cursor, Timeline
+from oellm.data.tokenizer.tokenizer import find_tokenizer
 from tests.support.commands import OELLM, environment, run
 from tests.support.jobs import write_job
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from oellm.config.load import load_job
-from oellm.data.byte_tokenizer import write_byte_tokenizer
-from oellm.data.loader import Loader
+from oellm.data.loading.loader import Loader
+from oellm.data.tokenizer.byte_tokenizer import write_byte_tokenizer
 from oellm.evaluation.validation_rows import Rows
+from oellm.planning.plan import make_plan
 from oellm.run import checkpoint_folder
-from oellm.training.plan import make_plan
 from tests.support.corpora import EOS, tokens_of
 from tests.support.jobs import TINY, write_job
 from tests.support.token_files import write_pair

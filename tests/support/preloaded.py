@@ -6,7 +6,7 @@ import importlib
 for name in (
     "pytest",
     "oellm.training.trainer",
-    "oellm.training.worker",
+    "oellm.launch.worker",
     "torch._dynamo",
     "torch.distributed.pipelining",
     "torch.testing._internal.distributed.fake_pg",

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from oellm.config.load import load_job
 from oellm.files import read_record
+from oellm.launch import worker
+from oellm.planning.plan import make_plan
 from oellm.run.device import settle_device
-from oellm.training import worker
-from oellm.training.layout import Layout
-from oellm.training.plan import make_plan
+from oellm.run.layout import Layout
 from tests.support.commands import ROOT
 
 _CONTEXT = multiprocessing.get_context("forkserver")

@@ -2,7 +2,7 @@
 
 import json
 
-from oellm.data.byte_tokenizer import write_byte_tokenizer
+from oellm.data.tokenizer.byte_tokenizer import write_byte_tokenizer
 
 END = "<|endoftext|>"
 MARK = "▁"

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from oellm.cluster.image.sif import open_image
 from oellm.cluster.profile import load_profile
 from oellm.cluster.stacks import STACKS, read_lock
-from oellm.data.tokenizer import find_tokenizer
+from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.files import sha256_file
 from tests.support.commands import ROOT, oellm, run
 from tests.support.jobs import losses, write_job
@@ -115,7 +115,7 @@ def test_dev_runs_the_working_copy_and_marks_the_run(image, apptainer_env, tiny_
     shutil.copytree(ROOT / "oellm", copy / "oellm", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
-    launch = copy / "oellm/training/launch.py"
+    launch = copy / "oellm/launch/node.py"
     launch.write_text(launch.read_text() + "\nconsole.note('the working copy speaks')\n")
     env = {**apptainer_env, "PYTHONPATH": copy}
     result = oellm("submit", "--local", "--dev", "--image", image, tiny_job(), env=env, cwd=tmp_path)

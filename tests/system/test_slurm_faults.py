@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from oellm.run.device import granted_gpus
-from oellm.training.layout import Layout, read_layout
+from oellm.run.layout import Layout, read_layout
 from tests.cluster.in_process import in_process
 from tests.support.commands import OELLM, ROOT, oellm
 from tests.support.jobs import status

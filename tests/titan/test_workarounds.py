@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch.distributed.fsdp._fully_shard._fsdp_common import _chunk_with_empty
 
-from oellm.titan import cpu, key_table, loop, many_ranks, meshes, recomputation
+from oellm.parallel.titan import activation_checkpointing as recomputation
+from oellm.parallel.titan import cpu, key_table, loop, many_ranks, meshes
 from tests.support.commands import run
 from tests.support.ranks import RankError, on_ranks, plan_for, train, work
 from tests.training.cases import MOE, degrees
@@ -17,7 +18,7 @@ from tests.training.cases import MOE, degrees
 
 def test_the_committed_key_table_is_torchtitans():
     assert json.loads(key_table.TABLE.read_text()) == dict(key_table.describe_keys()), (
-        "run `python -m oellm.titan.key_table`"
+        "run `python -m oellm.parallel.titan.key_table`"
     )
 
 
@@ -102,6 +103,6 @@ def test_torchtitan_sleeps_at_the_end_and_warns_of_what_we_do_not_use(tiny_job, 
 
 @pytest.mark.parametrize("cured", [False, True])
 def test_torchtitan_imports_datasets_for_a_loader_that_we_replace(cured):
-    cure = "from oellm.titan.unused_datasets import leave_loader_out; leave_loader_out(); " * cured
+    cure = "from oellm.parallel.titan.unused_datasets import leave_loader_out; leave_loader_out(); " * cured
     script = f"import sys; {cure}import oellm.training.trainer; print('datasets' in sys.modules)"
     assert run([sys.executable, "-c", script]).stdout.split() == [str(not cured)]

@@ -7,9 +7,9 @@ import ctypes
 import tempfile
 from pathlib import Path
 
-from oellm.data.byte_tokenizer import write_byte_tokenizer
-from oellm.training.choices import Machine, choose
-from oellm.training.estimate import estimate_memory
+from oellm.data.tokenizer.byte_tokenizer import write_byte_tokenizer
+from oellm.planning.choices import Machine, choose
+from oellm.planning.estimate import estimate_memory
 from tests.support.commands import oellm
 from tests.support.jobs import metrics, write_job
 from tests.support.ranks import plan_for, train

@@ -8,10 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from oellm.config.flavors import resolve_shape
 from oellm.config.load import load_job
-from oellm.models.flavors import resolve_shape
+from oellm.planning.degrees import check_split, resolve_degrees
 from oellm.run.device import settle_device
-from oellm.training.parallelism import check_split, resolve_degrees
 from tests.support.jobs import write_job
 from tests.support.ranks import on_ranks
 from tests.training.cases import degrees
@@ -25,10 +25,10 @@ def build(flavor, ranks):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from oellm.models.decoder import Decoder
-    from oellm.models.shards import local
-    from oellm.titan import cpu, spec
-    from oellm.titan.meshes import Meshes
-    from oellm.training.optimizers import Optimizers
+    from oellm.optim.optimizers import Optimizers
+    from oellm.parallel.shards import local
+    from oellm.parallel.titan import cpu, spec
+    from oellm.parallel.titan.meshes import Meshes
 
     with tempfile.TemporaryDirectory() as folder:
         job = load_job(write_job(Path(folder) / "job.toml", {"model.flavor": flavor, **CASES[flavor]}))

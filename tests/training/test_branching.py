@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from oellm.data.loader import Loader
+from oellm.data.loading.loader import Loader
 from oellm.errors import UserError
 from tests.support.commands import oellm_json
 from tests.support.jobs import losses, metrics

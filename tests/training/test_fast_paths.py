@@ -8,12 +8,12 @@ from inspect import signature
 import pytest
 
 from oellm.config.load import load_job
+from oellm.launch.torchrun import allocator_settings
+from oellm.planning.choices import CHOSEN, Machine, choose
+from oellm.planning.degrees import REPLICATE
+from oellm.planning.estimate import MODE, OPTION, REDUCE_ONCE, RESHARD, estimate_memory
+from oellm.planning.plan import make_plan
 from oellm.run.device import settle_device
-from oellm.training.choices import CHOSEN, Machine, choose
-from oellm.training.estimate import MODE, OPTION, REDUCE_ONCE, RESHARD, estimate_memory
-from oellm.training.parallelism import REPLICATE
-from oellm.training.plan import make_plan
-from oellm.training.torchrun import allocator_settings
 from tests.support.commands import oellm, oellm_json
 from tests.support.jobs import losses
 from tests.support.ranks import on_ranks, plan_for, work
@@ -99,7 +99,7 @@ def kept_and_gradients(plan):
     import torch
 
     from oellm.models.decoder import Decoder
-    from oellm.models.sharding import apply_compile
+    from oellm.parallel.sharding import apply_compile
 
     outcomes, tokens = [], torch.arange(256).view(8, 32)
     plan.job["compile.backend"] = "aot_eager_decomp_partition"  # Inductor's graphs, without its C++ compiler.
@@ -123,7 +123,7 @@ def kept_and_gradients(plan):
 def test_the_compiler_knows_the_settings_that_gpus_get():
     import torch
 
-    from oellm.models import sharding
+    from oellm.parallel import sharding
 
     assert torch.compile(torch.sin, options=sharding._INLINE_MORE)
     with pytest.raises(RuntimeError, match="Unexpected optimization option"):

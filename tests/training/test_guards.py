@@ -14,7 +14,7 @@ from tests.training.cases import MOE, degrees, saved_steps
 
 def spoil_gradients(factors):
     """Multiplies one gradient of the last rank at these steps, and checks that skipped steps change nothing."""
-    from oellm.models.shards import local
+    from oellm.parallel.shards import local
     from oellm.training.trainer import Trainer
 
     update = Trainer._update
@@ -58,7 +58,7 @@ def test_a_non_finite_gradient_on_one_rank_reaches_no_weight_and_no_checkpoint(t
 
 
 def overflow_at_step_3():
-    from oellm.training.optimizers import Optimizers
+    from oellm.optim.optimizers import Optimizers
 
     step, calls = Optimizers.step, []
     Optimizers.step = lambda self, rate, *rest: step(self, 1e39 if len(calls.append(1) or calls) == 3 else rate, *rest)

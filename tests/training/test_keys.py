@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from oellm.config.schema import FLOAT8, KEYS
-from oellm.data.loader import Loader
+from oellm.data.loading.loader import Loader
 from oellm.errors import UserError
 from oellm.evaluation.validation_rows import Rows
-from oellm.run.plugin_file import build_model
-from oellm.training.groups import settings_of
+from oellm.optim.groups import settings_of
+from oellm.plugin_loading.plugin_file import build_model
 from tests.support.commands import ROOT
 from tests.support.jobs import losses
 from tests.support.ranks import on_ranks, plan_for, train
@@ -248,8 +248,8 @@ def test_keys_of_the_optimiser_change_later_losses(tiny_job):
 
 
 def machinery(plan):
-    from oellm.titan import cpu
-    from oellm.training.layout import Layout
+    from oellm.parallel.titan import cpu
+    from oellm.run.layout import Layout
     from oellm.training.trainer import Trainer
 
     cpu.use_cpu()

@@ -2,11 +2,11 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from oellm.data.loader import Loader
+from oellm.data.loading.loader import Loader
 from oellm.errors import UserError
 from oellm.models.decoder import Decoder
-from oellm.training.groups import settings_of, suits_muon
-from oellm.training.muon import Muon
+from oellm.optim.groups import settings_of, suits_muon
+from oellm.optim.muon import Muon
 from tests.support.jobs import metrics
 from tests.support.ranks import plan_for, train
 from tests.training.cases import GPT_PLUS, MOE, UNEVEN

@@ -10,8 +10,8 @@ from torch.distributed.checkpoint import FileSystemReader
 from oellm.config.load import load_job
 from oellm.config.schema import FLOAT8
 from oellm.errors import UserError
-from oellm.run.plugin_file import build_model
-from oellm.training.plan import make_plan
+from oellm.planning.plan import make_plan
+from oellm.plugin_loading.plugin_file import build_model
 from tests.support.commands import REFERENCES
 from tests.support.jobs import losses, metrics
 from tests.support.ranks import on_ranks, plan_for, train
@@ -115,8 +115,8 @@ def test_recomputation_counts_no_token_twice(tiny_job, one_process, options, ran
 def logits_of(plan):
     import torch
 
-    from oellm.titan import cpu
-    from oellm.training.layout import Layout
+    from oellm.parallel.titan import cpu
+    from oellm.run.layout import Layout
     from oellm.training.trainer import Trainer
 
     cpu.use_cpu()
@@ -216,7 +216,7 @@ def converted(plan):
     with_torchao()
     from torchtitan.components.quantization import float8
 
-    from oellm.titan.job_config import build_job_config
+    from oellm.parallel.titan.job_config import build_job_config
 
     float8.has_cuda_capability = lambda *_: True
     model, dims = build_model(plan.job, plan.shape, None), SimpleNamespace(dp_shard_enabled=True)

@@ -7,7 +7,7 @@ import torch
 
 from oellm.config.load import load_job
 from oellm.errors import UserError
-from oellm.run.plugin_file import build_model
+from oellm.plugin_loading.plugin_file import build_model
 from tests.support.commands import ROOT
 from tests.support.jobs import losses
 from tests.support.ranks import RankError, plan_for, train

@@ -4,9 +4,9 @@ import shutil
 import pytest
 import torch
 
+from oellm.diagnostics.reproduce import reproduce
 from oellm.errors import UserError
 from oellm.run.folder import RunFolder
-from oellm.training.reproduce import reproduce
 from tests.support.commands import oellm, oellm_json
 from tests.support.ranks import train
 from tests.training.cases import allocations, fingerprint

@@ -9,9 +9,9 @@ import pytest
 
 from oellm.config.load import load_job
 from oellm.errors import UserError
+from oellm.planning.plan import check_settings, make_plan
 from oellm.run.branching import secure_parent
 from oellm.run.folder import RunFolder
-from oellm.training.plan import check_settings, make_plan
 from tests.support.jobs import TINY, losses, metrics, write_job
 from tests.support.ranks import plan_for, train
 from tests.training.cases import allocations, saved_steps

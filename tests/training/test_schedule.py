@@ -4,7 +4,7 @@ import pytest
 
 from oellm.config.load import load_job
 from oellm.errors import UserError
-from oellm.training.schedule import build_schedule
+from oellm.optim.schedule import build_schedule
 from tests.support.commands import oellm, oellm_json
 from tests.support.jobs import metrics, write_job
 from tests.support.ranks import train

@@ -3,7 +3,7 @@
 import pytest
 
 from oellm.errors import UserError
-from oellm.models.hugging_face import inexpressible
+from oellm.weights.hugging_face import inexpressible
 from tests.models.small import EXPERTS, small
 from tests.models.test_flavors import resolved
 from tests.support.ranks import train

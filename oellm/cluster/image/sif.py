@@ -9,10 +9,10 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
-from oellm import gathered
 from oellm.cluster.image.definition import LABEL_PREFIX, image_name
 from oellm.cluster.profile import LOCAL, Profile
 from oellm.errors import UserError
+from oellm.hub import gathered
 from oellm.places import IS_CHECKOUT, workspace
 
 _HEADER = struct.Struct("<32x10s46xqq")  # magic, and the count and offset of the descriptors

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from oellm import console
-from oellm.data.splits import TRAIN, choose_splits
+from oellm.data.store.splits import TRAIN, choose_splits
+from oellm.data.store.walk import is_pattern, matches
 from oellm.data.text.file_names import data_files
-from oellm.data.walk import is_pattern, matches
 from oellm.errors import UserError, first_line, suggestion
 
 CARD = "README.md"

@@ -16,15 +16,15 @@ from typing import Any, TextIO
 import numpy as np
 
 from oellm.data.ahead import ahead
-from oellm.data.indexed import IndexedWriter, bin_path, idx_path, token_type
-from oellm.data.manifest import VALIDATION, WORK_FOLDER
+from oellm.data.store.indexed import IndexedWriter, bin_path, idx_path, token_type
+from oellm.data.store.manifest import VALIDATION, WORK_FOLDER
 from oellm.data.text import plain
 from oellm.data.text.codec import Encoder
 from oellm.data.text.inputs import Input, Span
 from oellm.data.text.options import ReadOptions
 from oellm.data.text.readers import Skip, SpanReader, record_word
 from oellm.data.text.records import Reading
-from oellm.data.tokenizer import Tokenizer
+from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.errors import UserError
 from oellm.files import READ_BYTES, read_record, sha256_file, write_record
 

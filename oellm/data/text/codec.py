@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 import tokenizers
 
-from oellm.data.tokenizer import Tokenizer
+from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.errors import UserError
 
 _library: Any = tokenizers

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from oellm.data.splits import choose_splits
+from oellm.data.store.splits import choose_splits
 from oellm.errors import UserError
-from oellm.hub_download import HubError, ask_about, explained
+from oellm.hub.download import HubError, ask_about, explained
 
 
 def download(name: str, subset: str | None, split: str | None) -> list[Path]:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from oellm import console
-from oellm.data.splits import ALL_SPLITS, TRAIN, splits_of
+from oellm.data.store.splits import ALL_SPLITS, TRAIN, splits_of
+from oellm.data.store.walk import identity, matches
 from oellm.data.text import hub
 from oellm.data.text.archives import ARCHIVES
 from oellm.data.text.file_names import data_files, format_by_name
@@ -18,9 +19,8 @@ from oellm.data.text.folders import Choice, Found, folder_files, is_output
 from oellm.data.text.formats import Look, look_at, settle_formats
 from oellm.data.text.options import ReadOptions
 from oellm.data.text.streams import Source
-from oellm.data.walk import identity, matches
 from oellm.errors import UserError
-from oellm.hub_cache import is_hub_name
+from oellm.hub.cache import is_hub_name
 
 HOLD_SPLITS = (*ARCHIVES, "json")  # The formats of which one file may hold several splits.
 

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import ijson
 
-from oellm.data.splits import in_split, splits_of_names
+from oellm.data.store.splits import in_split, splits_of_names
 from oellm.data.text.records import MISSING, Fault, Reading, is_spelling_of, value_at
 from oellm.data.text.streams import BUFFER_BYTES
 from oellm.errors import UserError

@@ -10,7 +10,8 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from oellm import console
-from oellm.data.splits import ALL_SPLITS, TRAIN, has_split, in_split, splits_of
+from oellm.data.store.splits import ALL_SPLITS, TRAIN, has_split, in_split, splits_of
+from oellm.data.store.walk import natural_order
 from oellm.data.text import copies, delimited, json_lines, json_values, plain
 from oellm.data.text.archives import ARCHIVES, Members, open_members
 from oellm.data.text.file_names import data_files
@@ -20,7 +21,6 @@ from oellm.data.text.inputs import HOLD_SPLITS, Input, Span
 from oellm.data.text.options import ReadOptions
 from oellm.data.text.records import Fault, Reading
 from oellm.data.text.streams import Source
-from oellm.data.walk import natural_order
 from oellm.errors import UserError
 
 DEEPEST_ARCHIVE = 4

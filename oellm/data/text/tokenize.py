@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from oellm import console
-from oellm.data.corpus import verify_files
-from oellm.data.indexed import bin_path, idx_path
-from oellm.data.manifest import MANIFEST, VALIDATION, WORK_FOLDER, chunk_name, read_manifest, write_manifest
-from oellm.data.output import claim, refusal, require_same
+from oellm.data.store.corpus import verify_files
+from oellm.data.store.indexed import bin_path, idx_path
+from oellm.data.store.manifest import MANIFEST, VALIDATION, WORK_FOLDER, chunk_name, read_manifest, write_manifest
+from oellm.data.store.output import claim, refusal, require_same
 from oellm.data.text.chunk import READING_RULES, Settings, has_end_marks, read_receipt
 from oellm.data.text.inputs import HOLD_SPLITS, Input, Span, share_out
 from oellm.data.text.options import SKIPPED

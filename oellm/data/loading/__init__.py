@@ -1,0 +1,1 @@
+"""From token files to batches: packing, mixing and the loader."""

@@ -1,0 +1,150 @@
+"""Best-fit packing: no document is cut unless it is longer than a row.
+
+Pieces of equal length are interchangeable, so the plan is made on the histogram of lengths: a few
+thousand patterns, each repeated for many rows. An epoch permutes the rows, and deals the pieces
+of each length to their slots anew, which gives every document new neighbours.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from oellm.data.loading.documents import Pieces, spread
+from oellm.data.store.cache import Arrays, cached_arrays, open_array
+from oellm.data.store.permutation import hashed, permute
+
+MAX_STRIDE = 1 << 20  # Its product with the number of a piece fits in int64.
+
+
+def cached_plan(cache: list[Path], index: Path, row_tokens: int) -> Path:
+    """The folder of the plan for the documents of `index`."""
+    key = [index.name, row_tokens]
+    return cached_arrays(cache, "best-fit", key, lambda: plan(open_array(index, "length"), row_tokens))
+
+
+def plan(lengths: np.ndarray, row_tokens: int) -> Arrays:
+    """A long document gives whole rows and then a rest, which ends in its EOS and is packed with others."""
+    whole_rows, rests = np.divmod(lengths, row_tokens)
+    small = np.uint16 if row_tokens < 1 << 16 else np.int32  # NumPy sorts 16-bit keys by radix.
+    counts = np.bincount(rests, minlength=row_tokens + 1)
+    by_rest = np.argsort(rests.astype(small), kind="stable")[counts[0] :]
+    long = np.flatnonzero(whole_rows)
+    owner, nth = spread(whole_rows[long])
+    counts[0], counts[row_tokens] = 0, len(owner)
+
+    patterns = _patterns(counts, row_tokens)
+    used = np.zeros_like(counts)
+    slots = []  # length, place in the row, and the first of that length's pieces that the slot takes
+    for pattern, repeats in patterns:
+        place = 0
+        for length in pattern:
+            slots.append((length, place, used[length]))
+            used[length] += repeats
+            place += length
+    assert np.array_equal(used, counts)
+    return {
+        # The pieces, sorted by length.
+        "document": np.concatenate([by_rest, long[owner]], dtype=np.uint32, casting="unsafe")
+        if len(lengths) < 1 << 32
+        else np.concatenate([by_rest, long[owner]]),
+        "rows_before": np.concatenate([whole_rows[by_rest], nth], dtype=np.int32, casting="unsafe"),
+        "count_of_length": counts,
+        "slots": np.array(slots, np.int64),
+        "pattern_slots": np.cumsum([0] + [len(pattern) for pattern, _ in patterns]),
+        "pattern_rows": np.cumsum([0] + [repeats for _, repeats in patterns]),
+    }
+
+
+def _patterns(counts: np.ndarray, row_tokens: int) -> list[tuple[list[int], int]]:
+    """Start a row with the longest piece left, fill it, and repeat that row while its lengths last."""
+    left, patterns = counts.copy(), []
+    for longest in np.flatnonzero(counts)[::-1].tolist():
+        while left[longest]:
+            pattern, length = [], longest
+            gap = row_tokens
+            while length:
+                pattern.append(length)
+                left[length] -= 1
+                gap -= length
+                length = _next_length(left, gap, longest)
+            uses = Counter(pattern)
+            further = min(int(left[length]) // times for length, times in uses.items())
+            for length, times in uses.items():
+                left[length] -= further * times
+            patterns.append((pattern, further + 1))
+    return patterns
+
+
+def _next_length(left: np.ndarray, gap: int, longest: int) -> int:
+    """One piece that closes the gap, else half of a pair that does, else the longest that leaves such a gap.
+
+    Taking the longest that fits, as plain best fit does, uses the short pieces up too early.
+    """
+    if gap == 0 or left[gap]:
+        return gap
+    if gap <= 2 * longest:
+        pairs = np.minimum(left[1:gap], left[gap - 1 : 0 : -1])  # pairs[i] joins i + 1 and gap - i - 1
+        if gap % 2 == 0:
+            pairs[gap // 2 - 1] //= 2
+        if pairs.any():
+            return gap - 1 - int(pairs.argmax())
+    fitting = np.flatnonzero(left[: min(gap, longest) + 1])
+    if not len(fitting):
+        return 0
+    leaving_room = fitting[fitting <= gap - 2 * fitting[0]]
+    return int(leaving_room[-1] if len(leaving_room) else fitting[-1])
+
+
+class BestFit:
+    def __init__(self, folder: Path, row_tokens: int, seed: int) -> None:
+        self._row_tokens, self._seed = row_tokens, seed
+        self._document, self._rows_before, self._counts, self._slots, self._pattern_slots, self._pattern_rows = (
+            open_array(folder, name)
+            for name in ("document", "rows_before", "count_of_length", "slots", "pattern_slots", "pattern_rows")
+        )
+        self._first_of_length = np.cumsum(self._counts) - self._counts
+        self.rows_per_epoch = int(self._pattern_rows[-1])
+        self._deal = lru_cache(2)(self._deal_epoch)
+
+    def epoch_of(self, row: int) -> int:
+        return row // self.rows_per_epoch
+
+    def start_of_epoch(self, epoch: int) -> tuple[int, int]:
+        """Its first row, and how many tokens of that row belong to the epoch before: none."""
+        return epoch * self.rows_per_epoch, 0
+
+    def pieces(self, rows: np.ndarray, places: np.ndarray) -> Pieces:
+        """`rows` ascend. Each begins at its entry of `places`."""
+        epochs, rows = np.divmod(rows, self.rows_per_epoch)
+        found = [
+            self._epoch_pieces(epoch, rows[epochs == epoch], places[epochs == epoch])
+            for epoch in np.unique(epochs).tolist()
+        ]
+        return Pieces(*map(np.concatenate, zip(*found)))
+
+    def _deal_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each length, a permutation `stride * slot + shift` of its pieces, which are in random order already.
+
+        A shift alone would keep two pieces of one length together in every epoch.
+        """
+        lengths, counts = np.arange(len(self._counts)), np.maximum(self._counts, 1)
+        strides = hashed(lengths, "stride", self._seed, epoch) % MAX_STRIDE
+        while (shares_factor := np.gcd(strides, counts) != 1).any():
+            strides += shares_factor
+        return strides, hashed(lengths, "shift", self._seed, epoch) % counts
+
+    def _epoch_pieces(self, epoch: int, rows: np.ndarray, places: np.ndarray) -> Pieces:
+        planned = permute(rows, self.rows_per_epoch, "rows", self._seed, epoch)
+        pattern = np.searchsorted(self._pattern_rows, planned, side="right") - 1
+        row, nth = spread(self._pattern_slots[pattern + 1] - self._pattern_slots[pattern])
+        length, place, first = self._slots[self._pattern_slots[pattern][row] + nth].T
+        repeat = (planned - self._pattern_rows[pattern])[row]
+        strides, shifts = self._deal(epoch)
+        dealt = ((first + repeat) * strides[length] + shifts[length]) % self._counts[length]
+        piece = self._first_of_length[length] + dealt
+        offset = self._rows_before[piece].astype(np.int64) * self._row_tokens
+        return Pieces(places[row] + place, self._document[piece].astype(np.int64), offset, length)

@@ -1,0 +1,107 @@
+"""The documents of a corpus that training uses, in one fixed random order.
+
+Neighbours in this order come from all over the corpus. An epoch can therefore shuffle by blocks,
+which costs next to nothing, and still mix as well as a shuffle of every document.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from oellm.data.store.cache import Arrays, cached_arrays, open_array
+from oellm.data.store.corpus import Corpus
+from oellm.data.store.indexed import bin_path, read_index
+from oellm.data.store.mapping import MAX_MAPS, Maps, map_file
+from oellm.data.store.permutation import shuffled
+
+BLOCK_DOCUMENTS = 256
+
+
+class Pieces(NamedTuple):
+    """Stretches of documents, each with its place in a batch of rows laid end to end."""
+
+    place: np.ndarray
+    document: np.ndarray
+    offset: np.ndarray
+    length: np.ndarray
+
+
+def spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For items in groups of `counts`: each item's group, and its number within the group."""
+    group = np.repeat(np.arange(len(counts)), counts)
+    return group, np.arange(len(group)) - (np.cumsum(counts) - counts)[group]
+
+
+def index_documents(corpus: Corpus, eos_id: int | None, min_doc_len: int) -> Path:
+    min_doc_len = max(min_doc_len, 1)
+    key = [corpus.digest, eos_id, min_doc_len]
+    return cached_arrays(corpus.cache, "documents", key, lambda: _build(corpus, eos_id, min_doc_len))
+
+
+def _build(corpus: Corpus, eos_id: int | None, min_doc_len: int) -> Arrays:
+    capacity = sum(file.documents for file in corpus.files)
+    columns: Arrays = {
+        "start": np.empty(capacity, np.int64),  # In tokens, as if the files were one.
+        "length": np.empty(capacity, np.int32),  # With the EOS that the loader adds.
+        "lacks_eos": np.zeros(capacity, bool),
+    }
+    count = file_start = 0
+    for file in corpus.files:
+        index = read_index(file.prefix)
+        kept = index.lengths >= min_doc_len
+        starts, lengths = index.starts[kept], index.lengths[kept]
+        here = slice(count, count + len(starts))
+        if eos_id is not None and (corpus.manifest_of(file) or {}).get("eos_id") != eos_id:
+            last_tokens = map_file(bin_path(file.prefix), file.dtype)[starts + lengths - 1]
+            columns["lacks_eos"][here] = last_tokens.astype(np.int64) != eos_id
+        columns["start"][here] = starts + file_start
+        columns["length"][here] = lengths + columns["lacks_eos"][here]
+        count, file_start = here.stop, file_start + file.tokens
+    order = shuffled(count, "documents")
+    for name in columns:
+        columns[name] = columns[name][order]
+    return with_block_tokens(columns)
+
+
+def with_block_tokens(columns: Arrays) -> Arrays:
+    firsts = np.arange(0, len(columns["length"]), BLOCK_DOCUMENTS)
+    return {**columns, "block_tokens": np.add.reduceat(columns["length"], firsts, dtype=np.int64)}
+
+
+class Lengths:
+    """All that packing needs of an index."""
+
+    def __init__(self, folder: Path) -> None:
+        self.lengths, self.block_tokens = open_array(folder, "length"), open_array(folder, "block_tokens")
+        self.tokens = int(self.block_tokens.sum())
+
+
+class Documents(Lengths):
+    def __init__(self, corpus: Corpus, folder: Path, eos_id: int | None, max_maps: int = MAX_MAPS) -> None:
+        super().__init__(folder)
+        self.starts, self._lacks_eos = open_array(folder, "start"), open_array(folder, "lacks_eos")
+        self._eos_id = eos_id
+        self.file_starts = np.cumsum([0] + [file.tokens for file in corpus.files])
+        self._maps = Maps([(bin_path(file.prefix), file.dtype) for file in corpus.files], max_maps)
+
+    def places(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each document's file, and its first token there."""
+        starts = self.starts[numbers]
+        files = np.searchsorted(self.file_starts, starts, side="right") - 1
+        return files, starts - self.file_starts[files]
+
+    def locate(self, pieces: Pieces) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each piece's file, its first token there, and how many are stored: one fewer where the EOS is added."""
+        files, starts = self.places(pieces.document)
+        ends_document = pieces.offset + pieces.length == self.lengths[pieces.document]
+        gets_eos = self._lacks_eos[pieces.document] & ends_document
+        return files, starts + pieces.offset, pieces.length - gets_eos
+
+    def copy(self, pieces: Pieces, out: np.ndarray) -> None:
+        files, starts, stored = self.locate(pieces)
+        if self._eos_id is not None:
+            out[(pieces.place + stored)[stored < pieces.length]] = self._eos_id
+        self._maps.copy(files, starts, stored, out, pieces.place)

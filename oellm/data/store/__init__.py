@@ -1,0 +1,1 @@
+"""Token files: their format, their manifests, and finding them."""

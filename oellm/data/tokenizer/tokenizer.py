@@ -1,0 +1,163 @@
+"""What a tokenizer's files say, read without the `tokenizers` library and without running their code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from oellm.data.tokenizer.files import Spec, locate, optional_json, spelling, vocabulary
+from oellm.data.tokenizer.reading import ask_transformers, read_tokenizer
+from oellm.data.tokenizer.rules import leading_ids, rules_of
+from oellm.errors import UserError
+from oellm.files import sha256_json
+from oellm.hub import gathered
+
+# Beside the named tokens, the settings that change no id of a text, and that an export therefore passes on.
+_PASSED_ON = (
+    *("chat_template", "response_schema", "response_template"),
+    *("additional_special_tokens", "extra_special_tokens", "padding_side", "truncation_side"),
+)
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    name: str
+    file: Path  # The one that holds the vocabulary.
+    vocab_size: int  # The highest id plus one.
+    digest: str  # Of the vocabulary and the merges: what the ids mean, however the file is laid out.
+    rules_digest: str  # Of the normaliser and the pre-tokenizer, as they are spelt.
+    meaning_digest: str  # Of the rules, however they are spelt.
+    eos_id: int | None
+    bos_id: int | None
+    leading_ids: tuple[int, ...]  # What stands before a text: a BOS, or nothing.
+    special_ids: frozenset[int]  # No text gives these.
+    settings: dict[str, Any] = field(hash=False)  # Chat templates and named tokens, as in `tokenizer_config.json`.
+    as_written: bool = False  # Read without what Transformers adds or rebuilds.
+    is_settled: bool = True  # False: only Transformers knows the rules, and this Python lacks it.
+
+    @property
+    def added_bos_id(self) -> int | None:
+        """The BOS that a text gets by default."""
+        if len(self.leading_ids) != 1:
+            return None
+        (first,) = self.leading_ids
+        return first if first == self.bos_id or first != self.eos_id else None
+
+    def spec(self) -> Spec:
+        return read_tokenizer(self.file, self.as_written).spec
+
+    def id_of(self, token: str) -> int | None:
+        return vocabulary(self.spec()).get(token)
+
+    def token_of(self, token_id: int) -> str | None:
+        return next((token for token, number in vocabulary(self.spec()).items() if number == token_id), None)
+
+    def require_settled(self) -> None:
+        if not self.is_settled:
+            ask_transformers(self.file)  # It says how to get Transformers.
+
+    def record(self) -> dict[str, Any]:
+        names = ("name", "vocab_size", "digest", "rules_digest", "meaning_digest", "as_written")
+        return {name: getattr(self, name) for name in names}
+
+    def written(self) -> Tokenizer:
+        """The vocabulary's file alone. Records of the first release are of this reading."""
+        return self if self.as_written or self.file.suffix != ".json" else _read(self.name, self.file, as_written=True)
+
+    def as_recorded(self, digest: str, rules_digest: str | None = None) -> Tokenizer:
+        """The reading of these files that has the digests, or else this one."""
+
+        def matches(reading: Tokenizer) -> bool:
+            return reading.digest == digest and rules_digest in (None, reading.rules_digest)
+
+        if matches(self):
+            return self
+        written = self.written()
+        return written if matches(written) else self
+
+    def has_vocabulary_of(self, record: dict[str, Any]) -> bool:
+        return record["digest"] == self.digest or (_is_as_written(record) and record["digest"] == self.written().digest)
+
+    def with_rules_of(self, record: dict[str, Any]) -> Tokenizer | None:
+        """The reading of these files that splits text as the recorded tokenizer did, if there is one."""
+        is_spelt_alike = "meaning_digest" not in record and record.get("rules_digest") == self.rules_digest
+        if is_spelt_alike or not self.is_settled:
+            return self
+        meaning = record.get("meaning_digest") or _meaning_of_named(record)
+        if meaning == self.meaning_digest:
+            return self
+        if not _is_as_written(record):
+            return None
+        written = self.written()
+        if meaning:
+            return written if meaning == written.meaning_digest else None
+        return written if record.get("rules_digest") == written.rules_digest else None
+
+    def require_to_be(self, records: list[dict[str, Any]]) -> None:
+        for record in records:
+            if not self.has_vocabulary_of(record) or not self.with_rules_of(record):
+                raise UserError(f"{self.name} is not the tokenizer that made these files, which was {record['name']}.")
+
+
+def find_tokenizer(name: str, download: bool = False) -> Tokenizer:
+    """`name` is a folder, a tokenizer's file or a name on the Hugging Face hub."""
+    if not Path(name).expanduser().exists() and (copy := gathered.tokenizer_for(name)):
+        name = str(copy)
+    file, path = locate(name, download), Path(name).expanduser()
+    return _read(str(path.absolute()) if path.exists() else name, file, as_written=False)
+
+
+def _read(name: str, file: Path, as_written: bool) -> Tokenizer:
+    try:
+        spec, settings, is_settled = read_tokenizer(file, as_written)
+        ids = vocabulary(spec)
+        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in spec["model"].get("merges", [])]
+        special_ids = {token["id"] for token in spec.get("added_tokens") or [] if token.get("special")}
+        vocab_size, rules, leading = max(ids.values()) + 1, rules_of(spec), leading_ids(spec)
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise UserError(
+            f"{file} is not a Hugging Face tokenizer: it has no readable vocabulary, or its settings are damaged."
+        ) from None
+    named = {key: spelling(value) for key, value in settings.items() if key.endswith("_token") and spelling(value)}
+    return Tokenizer(
+        name=name,
+        file=file,
+        vocab_size=vocab_size,
+        digest=sha256_json([ids, merges]),
+        rules_digest=sha256_json([spec.get("normalizer"), spec.get("pre_tokenizer")]),
+        meaning_digest=sha256_json(rules),
+        eos_id=_declared_id(file.parent, "eos", named, ids),
+        bos_id=_declared_id(file.parent, "bos", named, ids),
+        leading_ids=tuple(leading),
+        special_ids=frozenset(special_ids),
+        settings={**named, **{key: settings[key] for key in _PASSED_ON if settings.get(key)}},
+        as_written=as_written,
+        is_settled=is_settled,
+    )
+
+
+def _declared_id(folder: Path, role: str, named: dict[str, Any], ids: dict[str, int]) -> int | None:
+    """The EOS or BOS that the files name. A list of several is no answer, and nothing is guessed."""
+    if token := named.get(f"{role}_token"):
+        return ids.get(token)
+    for name in ("config.json", "generation_config.json"):
+        token_id = optional_json(folder / name).get(f"{role}_token_id")
+        if isinstance(token_id, list) and len(token_id) == 1:
+            token_id = token_id[0]
+        if type(token_id) is int and token_id in ids.values():
+            return token_id
+    return None
+
+
+def _is_as_written(record: dict[str, Any]) -> bool:
+    return record.get("as_written", True)
+
+
+def _meaning_of_named(record: dict[str, Any]) -> str | None:
+    """A record of the first release has only the spelling's digest. The tokenizer that it names may still be there."""
+    try:
+        named = _read(record["name"], locate(record["name"], download=False), as_written=True)
+    except (UserError, OSError):
+        return None
+    return named.meaning_digest if named.rules_digest == record.get("rules_digest") else None

@@ -1,0 +1,1 @@
+"""The Hugging Face hub, and the copies of its files that a machine holds."""

@@ -1,0 +1,1 @@
+"""Starting the ranks of one node, and reporting how they ended."""

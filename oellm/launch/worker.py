@@ -1,0 +1,119 @@
+"""One rank, as torchrun starts it. Its argument is the launcher's private folder."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import pickle
+import sys
+import time
+from pathlib import Path
+
+from oellm.errors import RunError, UserError
+from oellm.files import is_full, write_record
+from oellm.launch.numa import bind_rank
+from oellm.planning.plan import Plan
+from oellm.processes import end_with_parent
+from oellm.run.layout import Layout
+from oellm.run.node_faults import is_gpu_fault
+from oellm.training.stopping import StopWatch
+
+HANDOVER = "plan.pickle"
+log = logging.getLogger("oellm.launch.worker")
+
+
+def no_room(error: OSError, folder: Path) -> str:
+    reason = os.strerror(error.errno or 0)
+    return f"Cannot write to {folder}: {reason}. Make room, and the same command goes on from the last checkpoint."
+
+
+def memory_advice(plan: Plan) -> str:
+    """None of it changes the experiment. An unset global batch would shrink with the local one."""
+    job, remedies = plan.job, []
+    if job["training.local_batch_size"] > 1:
+        remedies.append("lower training.local_batch_size")
+    if job["activation_checkpoint.mode"] != "full":
+        remedies.append('set activation_checkpoint.mode = "full"')
+    remedies += ["use more GPUs", "ask `oellm tune`"]
+    advice, rows = ", or ".join(remedies), job["training.global_batch_size"]
+    return f"{advice[0].upper()}{advice[1:]}. Set training.global_batch_size = {rows} too, so that the batch stays."
+
+
+def explain(error: BaseException, plan: Plan, rank: int) -> str:
+    if isinstance(error, (UserError, RunError)):
+        return str(error)
+    if type(error).__name__ == "OutOfMemoryError":
+        return f"{'. '.join(str(error).split('. ')[:3])}. {memory_advice(plan)}"
+    if isinstance(error, OSError) and is_full(error):
+        return no_room(error, Path(error.filename).parent if error.filename else plan.run.path)
+    return f"{type(error).__name__}: {str(error).strip()} (the traceback is in {plan.run.logs}/rank-{rank}.log)"
+
+
+def _start_logging(plan: Plan, rank: int) -> None:
+    """Rank 0 logs everything to its file, and the others their warnings."""
+    plan.run.logs.mkdir(parents=True, exist_ok=True)
+    file = logging.FileHandler(plan.run.logs / f"rank-{rank}.log", encoding="utf-8", delay=True)
+    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    screen = logging.StreamHandler(sys.stdout)
+    screen.addFilter(
+        lambda record: (
+            rank == 0
+            and record.name != log.name
+            and (record.name.startswith("oellm") or record.levelno >= logging.WARNING)
+            and record.name != "py.warnings"
+        )
+    )
+    logging.basicConfig(level=logging.WARNING if rank else logging.INFO, handlers=[file, screen], format="%(message)s")
+    logging.captureWarnings(True)
+    logging.raiseExceptions = False  # A log that cannot be written would print a traceback for each line.
+
+
+def _train(plan: Plan, layout: Layout, stop_watch: StopWatch) -> None:
+    # These take seconds to import, and by now a signal is noted and a failure reported.
+    import torch.distributed as dist
+
+    from oellm.parallel.titan.unused_datasets import leave_loader_out
+
+    leave_loader_out()
+    from oellm.parallel.titan import cpu, loop
+    from oellm.training.trainer import Trainer
+
+    for source in (None, "py.warnings"):
+        logging.getLogger(source).addFilter(loop.concerns_user)
+    loop.skip_closing_sleep()
+    if plan.job["training.device"] == "cpu":
+        cpu.use_cpu()
+    trainer = Trainer(plan, layout, stop_watch)
+    try:
+        trainer.train()
+        trainer.finish()
+    finally:
+        trainer.close()
+    dist.destroy_process_group()
+
+
+def main(private: Path) -> int:
+    bind_rank()
+    plan, layout, launcher_pid = pickle.loads((private / HANDOVER).read_bytes())
+    end_with_parent(launcher_pid)
+    rank = int(os.environ["RANK"])
+    try:
+        stop_watch = StopWatch(plan.run, layout.allocation, reads_file=rank == 0)
+        _start_logging(plan, rank)
+        _train(plan, layout, stop_watch)
+    except BaseException as error:  # DCP's errors are no `Exception`.
+        message = explain(error, plan, rank)
+        failure = {"time": time.time(), "rank": rank, "message": message, "by_user": isinstance(error, UserError)}
+        write_record(private / f"failure-{rank}.json", {**failure, "by_node": is_gpu_fault(error)})
+        log.exception("Rank %d failed.", rank)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    exit_code = main(Path(sys.argv[1]))
+    with contextlib.suppress(OSError):
+        logging.shutdown()
+        sys.stdout.flush()
+    os._exit(exit_code)  # After a failure, an orderly exit can wait forever for a collective.

@@ -1,0 +1,188 @@
+"""Resolve a job and check all that can be checked without torch. `check` and `train` both start here."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from oellm.config.flavors import resolve_shape
+from oellm.config.job import Job
+from oellm.data.loading.dataset import Dataset
+from oellm.data.loading.mixing import Cursor, Timeline
+from oellm.data.tokenizer.tokenizer import Tokenizer, find_tokenizer
+from oellm.errors import UserError
+from oellm.evaluation.tasks import Task
+from oellm.evaluation.validation_rows import ValidationSet
+from oellm.models.shape import Shape, Sizes, count
+from oellm.optim.groups import check_groups
+from oellm.optim.schedule import Schedule
+from oellm.planning import heritage
+from oellm.planning import imported as initial
+from oellm.planning import start as starts
+from oellm.planning.data_plan import plan_data
+from oellm.planning.degrees import Degrees, check_split
+from oellm.planning.extending import check_finished
+from oellm.planning.job_tasks import open_tasks
+from oellm.planning.length import Rates
+from oellm.planning.options import check_options
+from oellm.planning.outline import Outline, make_outline
+from oellm.planning.titan_oellm import warn_of_other_shape
+from oellm.planning.watching import check_watching
+from oellm.plugin_loading.plugin_file import Plugin, check_plugin, read_plugin
+from oellm.run.checkpoint_folder import Progress, Saved
+from oellm.run.folder import RunFolder
+from oellm.run.rounds import missing_rounds
+from oellm.weights.stored import StoredModel
+
+_ANY_VOCAB_SIZE = 1024
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    asked: Job  # As it was before the plan settled it.
+    shape: Shape
+    weights: Sizes  # With what a plug-in changes.
+    plugin: Plugin | None
+    degrees: Degrees
+    rates: Rates
+    tokenizer: Tokenizer
+    dataset: Dataset
+    run: RunFolder
+    resumes: Saved | None  # The ranks verify it, and may fall back to an older one.
+    parent: Saved | None  # Another run's checkpoint, while this run has none of its own.
+    start: Progress
+    identity: dict[str, Any]  # Of the tokenizer and of the data, as a checkpoint records it.
+    imported: StoredModel | None = None  # In place of a parent: weights that another program saved.
+    validation_sets: Sequence[ValidationSet] = ()
+    tasks: Sequence[Task] = ()
+
+    @property
+    def ranks(self) -> int:
+        return self.degrees.ranks
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.rates.schedule
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether nothing is left to do. It reads all of the last checkpoint, since a damaged one is trained again."""
+        if not self.resumes or self.start.cursor.step < self.job["training.steps"]:
+            return False
+        kinds = [kind for kind, parts in (("validation", self.validation_sets), ("benchmarks", self.tasks)) if parts]
+        if missing_rounds(kinds, self.job.values, self.run, self.resumes):
+            return False
+        return not self.resumes.damage(self.resumes.files)
+
+    @property
+    def model_title(self) -> str:
+        """The architecture and its flavor, or the model that gave its shape in place of a flavor."""
+        name, origin = self.job["model.name"], self.start.parent
+        if not origin or "model" not in origin:
+            return f"{name} {self.job['model.flavor']}"
+        on_hub = re.search(r"/models--([^/]+)/snapshots/", origin["path"])
+        return f"{name} from {on_hub[1].replace('--', '/') if on_hub else origin['path']}"
+
+    @property
+    def parameters(self) -> int:
+        return count(self.weights)
+
+    @property
+    def flops_per_token(self) -> int:
+        return self.shape.flops_per_token(self.job["training.seq_len"], self.weights)
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.job["training.global_batch_size"] * self.job["training.seq_len"]
+
+    def timeline(self, start: Cursor | None = None) -> Timeline:
+        return Timeline(start or self.start.cursor, self.dataset.mix, self.job["training.global_batch_size"])
+
+
+def make_plan(
+    job: Job, ranks: int | None = None, will_train: bool = True, known_damaged: Collection[Path] = ()
+) -> Plan:
+    """Without `ranks`, the fewest that the job's parallelism allows. The cheap checks come first.
+
+    Only a plug-in brings in torch, and only where it is installed.
+    """
+    asked = copy.deepcopy(job)
+    job.unsettled = set()
+    outline = make_outline(job, ranks, will_train, known_damaged)
+    resumes, parent, imported = outline.resumes, outline.parent, outline.imported
+    tokenizer = heritage.reading_of(_find_tokenizer(job), resumes or parent)
+    shape = _check_shape(job, tokenizer.vocab_size, outline)
+    plugin, weights = _check_parameters(job, shape)
+    if imported:
+        initial.check_import(job, shape, weights, tokenizer, imported)
+    if saved := resumes or parent:
+        starts.check_same_model(job, tokenizer, weights, saved, is_branch=not resumes)
+
+    tasks = open_tasks(job)
+    data = plan_data(job, tokenizer, shape.vocab_size, outline.start, resumes, parent)
+    tokenizer, usage = heritage.settle_usage(job, tokenizer, data.dataset, resumes, parent, imported)
+    if will_train and resumes and resumes.cursor.step >= job["training.steps"]:
+        check_finished(job, data.dataset, plugin, resumes)
+    return Plan(
+        job=job,
+        asked=asked,
+        shape=shape,
+        weights=weights or shape.weights(),
+        plugin=plugin,
+        degrees=outline.degrees,
+        rates=outline.rates,
+        tokenizer=tokenizer,
+        dataset=data.dataset,
+        run=outline.run,
+        resumes=resumes,
+        parent=parent,
+        start=data.start,
+        identity={"tokenizer": tokenizer.digest, "usage": usage, **data.identity},
+        imported=imported,
+        validation_sets=data.validation_sets,
+        tasks=tasks,
+    )
+
+
+def check_settings(job: Job, ranks: int | None = None) -> None:
+    """Settles the job, and refuses what can be seen to be wrong without its tokenizer and its data."""
+    outline = make_outline(job, ranks)
+    vocab_size = job["model.vocab_size"]
+    _check_parameters(job, _check_shape(job, _ANY_VOCAB_SIZE, outline))
+    job["model.vocab_size"] = vocab_size
+
+
+def _check_shape(job: Job, tokenizer_vocab_size: int, outline: Outline) -> Shape:
+    shape = resolve_shape(job, tokenizer_vocab_size)
+    if job.is_titan_oellms and not outline.start.parent:
+        warn_of_other_shape(job, shape)
+    check_split(job, shape, outline.degrees)
+    return shape
+
+
+def _check_parameters(job: Job, shape: Shape) -> tuple[Plugin | None, Sizes | None]:
+    """The sizes are None where a plug-in decides them, and torch is missing."""
+    plugin = read_plugin(job)
+    weights = check_plugin(plugin, job, shape) if plugin else shape.weights()
+    check_options(job, shape)
+    if weights:
+        check_groups(job, weights)
+    check_watching(job, weights or shape.weights())
+    return plugin, weights
+
+
+def _find_tokenizer(job: Job) -> Tokenizer:
+    key = "model.tokenizer_path"
+    if not job[key]:
+        raise job.error(key, "is not set. Set it to the --tokenizer that made the data.")
+    try:
+        tokenizer = find_tokenizer(job[key])
+    except UserError as error:
+        raise job.error(key, f"cannot be read: {error}") from None
+    job[key] = tokenizer.name
+    return tokenizer

@@ -1,0 +1,117 @@
+"""A sweep compares its runs, so those that have begun must have had the settings that the others will get."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from oellm.config.comparison import changed_keys, decides_result
+from oellm.config.flavors import resolve_shape
+from oellm.config.job import Job
+from oellm.config.key import show
+from oellm.data.loading.dataset import SOLE_SOURCE
+from oellm.data.store.corpus import open_corpus
+from oellm.data.tokenizer.tokenizer import find_tokenizer
+from oellm.errors import UserError
+from oellm.files import sha256_file
+from oellm.optim.schedule import build_schedule
+from oellm.run.allocations import read_allocations
+from oellm.run.checkpoint_folder import step_folders
+from oellm.run.folder import RunFolder
+
+_GLOBAL_BATCH = "training.global_batch_size"
+# Defaults of format version 1 that the schema does not have any more.
+_FIRST_DEFAULTS = {"optimizer.decay_norms": True}
+
+
+def require_like_runs(jobs: Sequence[Job], varied: Sequence[str]) -> None:
+    """Runs that are added to a sweep also take over the defaults that it began with."""
+    begun = [(job, allocation) for job in jobs if (allocation := _latest_allocation(job))]
+    if not begun:
+        return
+    for job, allocation in begun:
+        _require_same(job, allocation)
+    _, first = begun[0]
+    for job in jobs:
+        if not _latest_allocation(job):
+            _keep_first_defaults(job, first)
+            # An open batch would follow the number of ranks, which may be another today.
+            if job[_GLOBAL_BATCH] == -1 and "training.local_batch_size" not in varied:
+                job[_GLOBAL_BATCH] = first["settings"][_GLOBAL_BATCH]
+                job.kept.add(_GLOBAL_BATCH)
+                job.kept_from = Path(first["settings"]["job.dump_folder"])
+
+
+def _latest_allocation(job: Job) -> dict[str, Any] | None:
+    """None for a run that will be trained from its start."""
+    run = RunFolder(job["job.dump_folder"])
+    has_result = step_folders(run.checkpoints) or run.read_status().get("state") == "finished"
+    return next(reversed(read_allocations(run)), None) if has_result else None
+
+
+def _keep_first_defaults(job: Job, allocation: dict[str, Any]) -> None:
+    if "job_file" in allocation:  # The first release did not record it. Later runs have today's defaults.
+        return
+    for name, key in job.keys.items():
+        default = _FIRST_DEFAULTS.get(name, key.default)
+        was = allocation["settings"].get(name, default)
+        if job.is_open(name) and was == default and default is not None and decides_result(name):
+            job[name] = copy.deepcopy(default)
+            job.kept.add(name)
+
+
+def _require_same(job: Job, allocation: dict[str, Any]) -> None:
+    settings, run = allocation["settings"], job["job.dump_folder"]
+    remedy = "Restore it, or give another job.dump_folder to train them all again."
+    fresh = _as_a_new_run(job, allocation)
+    for name in changed_keys(fresh, settings):
+        if _has_only_moved(fresh, name, allocation):
+            continue
+        raise job.error(name, f"is {show(fresh[name])}, but {run} was trained with {show(settings[name])}. {remedy}")
+    plugin = Path(fresh["job.plugin"] or "")
+    if plugin.is_file() and sha256_file(plugin) != allocation["plugin"]["sha256"]:
+        raise job.error("job.plugin", f"was edited after {run} was trained with it. {remedy}")
+
+
+def _has_only_moved(job: Job, name: str, allocation: dict[str, Any]) -> bool:
+    """Whether a key that names files leads to what the run had, by another path."""
+    was = allocation["settings"][name]
+    if not job[name] or not was:
+        return False
+    with contextlib.suppress(UserError):
+        if name == "model.tokenizer_path":
+            return find_tokenizer(job[name]).digest == allocation["tokenizer"]["digest"]
+        if name in ("data.chunks_dir", "data.data_prefix"):
+            return _holds_source(job, job[name], SOLE_SOURCE, allocation)
+        if name == "data.sources":
+            weights_now, weights_then = ({s["name"]: s.get("weight") for s in each} for each in (job[name], was))
+            return weights_now == weights_then and all(
+                _holds_source(job, source["path"], source["name"], allocation) for source in job[name]
+            )
+    if name == "checkpoint.initial_load_path":
+        return not Path(job[name]).exists() or not Path(was).exists()  # A name on the hub, or a folder that moved.
+    return name == "job.plugin"  # The run names a frozen copy, and their texts are compared.
+
+
+def _holds_source(job: Job, paths: list[str], source: str, allocation: dict[str, Any]) -> bool:
+    return open_corpus(paths, job["data.cache_dir"]).digest == allocation["data"][source]["digest"]
+
+
+def _as_a_new_run(job: Job, allocation: dict[str, Any]) -> Job:
+    """The job with the defaults that it would get at the run's length. That needs neither tokenizer nor data."""
+    fresh, settings = copy.deepcopy(job), allocation["settings"]
+    fresh.make_paths_absolute()
+    _keep_first_defaults(fresh, allocation)
+    if fresh["checkpoint.initial_load_path"]:  # Its open keys came from its first weights, which may be gone.
+        fresh.values |= {name: value for name, value in settings.items() if not fresh.wrote(name)}
+        return fresh
+    if fresh["job.plugin"] and not fresh.wrote("optimizer.name"):  # Only the plug-in knows that default.
+        fresh["optimizer.name"] = settings["optimizer.name"]
+    fresh["training.steps"] = settings["training.steps"]
+    with contextlib.suppress(UserError):  # An edited key may not suit that length. It is then named as changed.
+        build_schedule(fresh, allocation["schedule_start"])
+        resolve_shape(fresh, settings["model.vocab_size"])
+    return fresh
