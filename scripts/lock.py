@@ -17,7 +17,7 @@ from urllib.parse import unquote, urlparse
 
 import tomli
 
-from oellm.cluster.stacks import CPU_TORCH_INDEX, PYTHON, STACKS, Stack, read_lock, transformers_lock
+from oellm.cluster.image.stacks import CPU_TORCH_INDEX, PYTHON, STACKS, Stack, read_lock, transformers_lock
 from oellm.files import sha256_file
 from oellm.transformers_process import REQUIREMENTS as TRANSFORMERS_REQUIREMENTS
 

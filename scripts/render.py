@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 
 from oellm.cluster.image.definition import ANY_CLUSTER, render_any_cluster, render_definition
-from oellm.cluster.profile import SHIPPED, read_profile
-from oellm.cluster.script import render_wrapper
-from oellm.cluster.site_page import render_sites_page
-from oellm.cluster.stacks import STACKS
+from oellm.cluster.image.stacks import STACKS
+from oellm.cluster.sites.profile import SHIPPED, read_profile
+from oellm.cluster.sites.site_page import render_sites_page
+from oellm.cluster.submitting.script import render_wrapper
 
 ROOT = Path(__file__).parents[1]
 

@@ -10,8 +10,8 @@ import tomli
 
 from oellm import cli
 from oellm.cli.queued import QUEUEABLE
-from oellm.cluster import sbatch_options
-from oellm.cluster.profile import load_profile
+from oellm.cluster.sites.profile import load_profile
+from oellm.cluster.slurm import sbatch_options
 from oellm.config.load import load_job
 from oellm.errors import UserError
 from tests.support.commands import ROOT

@@ -108,7 +108,7 @@ def _oellm(context: click.Context) -> None:
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
     elif context.invoked_subcommand in _BUILD_A_RUNS_MODEL:
-        from oellm.cluster.launched_job import use_cluster_cache
+        from oellm.cluster.submitting.launched_job import use_cluster_cache
 
         use_cluster_cache()
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import click
 
 from oellm.cli.options import COUNT
-from oellm.cluster import continuation
-from oellm.cluster.adoption import adopt
-from oellm.cluster.continuation import Decision, ThisJob
-from oellm.cluster.script import quote, words
-from oellm.cluster.submission import Submission
+from oellm.cluster.monitoring import continuation
+from oellm.cluster.monitoring.continuation import Decision, ThisJob
+from oellm.cluster.submitting.adoption import adopt
+from oellm.cluster.submitting.script import quote, words
+from oellm.cluster.submitting.submission import Submission
 from oellm.run.node_faults import FOLDER_VARIABLE
 
 

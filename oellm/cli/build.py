@@ -9,8 +9,8 @@ from oellm import console
 from oellm.cli.options import cluster_option
 from oellm.cluster.image.build import IMAGES, build_image
 from oellm.cluster.image.sif import open_image
-from oellm.cluster.profile import load_profile
-from oellm.cluster.stacks import STACKS
+from oellm.cluster.image.stacks import STACKS
+from oellm.cluster.sites.profile import load_profile
 from oellm.config.cluster_paths import read_cluster_paths
 
 PATH = click.Path(path_type=Path)

@@ -2,8 +2,8 @@ from __future__ import annotations
 
 import click
 
-from oellm.cluster.ending import cancel
-from oellm.cluster.targets import find_targets
+from oellm.cluster.monitoring.ending import cancel
+from oellm.cluster.monitoring.targets import find_targets
 
 
 @click.command("cancel")

@@ -17,10 +17,10 @@ from oellm.cli.options import (
     json_option,
     print_json,
 )
-from oellm.cluster.fit import check_gpus
-from oellm.cluster.launched_job import read_job
-from oellm.cluster.placement import with_partition
-from oellm.cluster.profile import LOCAL, Partition, cluster_name, load_profile
+from oellm.cluster.allocation.fit import check_gpus
+from oellm.cluster.allocation.placement import with_partition
+from oellm.cluster.sites.profile import LOCAL, Partition, cluster_name, load_profile
+from oellm.cluster.submitting.launched_job import read_job
 from oellm.config.key import show
 from oellm.errors import UserError
 from oellm.evaluation.validation_rows import Rows

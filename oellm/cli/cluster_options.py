@@ -12,16 +12,17 @@ import click
 
 from oellm import console
 from oellm.cli.options import COUNT, cluster_option, dataset_option, json_option
-from oellm.cluster import placement, sbatch_options
+from oellm.cluster.allocation import placement
+from oellm.cluster.allocation.node_size import resolve_with_slurm
+from oellm.cluster.allocation.resources import Request, Resources
+from oellm.cluster.container.launch_setup import Setup, set_up
 from oellm.cluster.image.sif import image_path
-from oellm.cluster.launch_setup import Setup, set_up
-from oellm.cluster.node_size import resolve_with_slurm
-from oellm.cluster.preflight import Survival
-from oellm.cluster.profile import LOCAL, is_on_site, load_profile
-from oellm.cluster.profile_keys import CONTINUATIONS
-from oellm.cluster.resources import Request, Resources
-from oellm.cluster.sbatch_options import Options
-from oellm.cluster.submission import DEFAULT_TRIES
+from oellm.cluster.sites.profile import LOCAL, is_on_site, load_profile
+from oellm.cluster.sites.profile_keys import CONTINUATIONS
+from oellm.cluster.slurm import sbatch_options
+from oellm.cluster.slurm.sbatch_options import Options
+from oellm.cluster.submitting.preflight import Survival
+from oellm.cluster.submitting.submission import DEFAULT_TRIES
 from oellm.config.cluster_paths import read_cluster_paths
 from oellm.errors import UserError, suggestion
 

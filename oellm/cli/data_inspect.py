@@ -12,7 +12,7 @@ import click
 
 from oellm import console
 from oellm.cli.options import COUNT, TAKES_OVERRIDES, json_option, print_json
-from oellm.cluster.launched_job import read_job
+from oellm.cluster.submitting.launched_job import read_job
 from oellm.data.loading.dataset import Dataset
 from oellm.data.loading.inspection import describe_files, describe_step
 from oellm.data.loading.mixing import Cursor, Timeline

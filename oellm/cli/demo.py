@@ -13,10 +13,10 @@ import click
 
 from oellm import console, plot
 from oellm.cli.options import require_training_side
-from oellm.cluster.binds import folders_to_bind
+from oellm.cluster.container.binds import folders_to_bind
 from oellm.cluster.image.apptainer import HOW_TO_INSTALL, find_program, working_options
 from oellm.cluster.image.build import build_image
-from oellm.cluster.profile import LOCAL, load_profile
+from oellm.cluster.sites.profile import LOCAL, load_profile
 from oellm.data.store.sample import paragraphs
 from oellm.data.tokenizer.byte_tokenizer import write_byte_tokenizer
 from oellm.errors import RunError, UserError

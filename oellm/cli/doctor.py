@@ -12,8 +12,8 @@ from pathlib import Path
 import click
 
 from oellm.cli.options import COUNT, TAKES_OVERRIDES, cluster_option, json_option, print_json
-from oellm.cluster.launched_job import read_job
-from oellm.cluster.profile import LOCAL, load_profile
+from oellm.cluster.sites.profile import LOCAL, load_profile
+from oellm.cluster.submitting.launched_job import read_job
 from oellm.config.cluster_paths import read_cluster_paths
 from oellm.diagnostics.doctor import login
 from oellm.diagnostics.finding import FAILED, Finding

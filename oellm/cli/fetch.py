@@ -5,7 +5,7 @@ import os
 import click
 
 from oellm import console
-from oellm.cluster.launched_job import own_paths
+from oellm.cluster.submitting.launched_job import own_paths
 from oellm.data.tokenizer.files import locate
 from oellm.hub.cache import keeping_login
 from oellm.weights.hub import hub_folder

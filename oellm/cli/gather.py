@@ -13,11 +13,11 @@ import click
 from oellm import console
 from oellm.cli.benchmarks import published_names
 from oellm.cli.options import TAKES_OVERRIDES, dataset_option, json_option, print_json
-from oellm.cluster import gather_parts as parts
-from oellm.cluster.fetching import TOKENIZER
-from oellm.cluster.gather import Gathering, check_copy
-from oellm.cluster.launched_job import load_launched_job, own_paths
-from oellm.cluster.profile import load_profile
+from oellm.cluster.offline import gather_parts as parts
+from oellm.cluster.offline.gather import Gathering, check_copy
+from oellm.cluster.sites.profile import load_profile
+from oellm.cluster.submitting.fetching import TOKENIZER
+from oellm.cluster.submitting.launched_job import load_launched_job, own_paths
 from oellm.config.job import Job
 from oellm.errors import UserError
 from oellm.evaluation.tasks import PUBLISHED

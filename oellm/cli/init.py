@@ -7,9 +7,9 @@ import click
 
 from oellm import console
 from oellm.cli.options import cluster_option
-from oellm.cluster.first_steps import as_checklist
-from oellm.cluster.profile import Profile, load_profile
-from oellm.cluster.storage import storage_warnings
+from oellm.cluster.sites.first_steps import as_checklist
+from oellm.cluster.sites.profile import Profile, load_profile
+from oellm.cluster.sites.storage import storage_warnings
 from oellm.config.cluster_paths import expand, read_cluster_paths
 from oellm.config.toml_file import read_text
 from oellm.errors import UserError

@@ -6,8 +6,8 @@ import sys
 import click
 
 from oellm import console
-from oellm.cluster.logs import log_files, read_logs
-from oellm.cluster.targets import find_target
+from oellm.cluster.monitoring.logs import log_files, read_logs
+from oellm.cluster.monitoring.targets import find_target
 
 
 @click.command("logs")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from oellm.cluster.targets import locate
+from oellm.cluster.monitoring.targets import locate
 
 DTYPES = click.Choice(["float32", "bfloat16", "float16"])
 model_argument = click.argument("name", metavar="MODEL", callback=lambda context, argument, name: str(locate(name)))

@@ -5,8 +5,8 @@ from dataclasses import asdict
 import click
 
 from oellm.cli.options import cluster_option, json_option, print_json, print_table
-from oellm.cluster.capacity import list_nodes
-from oellm.cluster.profile import load_profile
+from oellm.cluster.sites.profile import load_profile
+from oellm.cluster.slurm.capacity import list_nodes
 from oellm.errors import UserError
 
 

@@ -14,12 +14,12 @@ import click
 from oellm import console
 from oellm.cli import load_command
 from oellm.cli.benchmarks import chosen_tasks
-from oellm.cluster.fetching import fetch_for_job, is_download
-from oellm.cluster.launch_setup import Setup
-from oellm.cluster.launched_job import here_or_in_output_dir, load_launched_job
-from oellm.cluster.preflight import plan_as_far_as_seen
-from oellm.cluster.profile import Profile
-from oellm.cluster.storage import require_shared, storage_warnings
+from oellm.cluster.container.launch_setup import Setup
+from oellm.cluster.sites.profile import Profile
+from oellm.cluster.sites.storage import require_shared, storage_warnings
+from oellm.cluster.submitting.fetching import fetch_for_job, is_download
+from oellm.cluster.submitting.launched_job import here_or_in_output_dir, load_launched_job
+from oellm.cluster.submitting.preflight import plan_as_far_as_seen
 from oellm.config.cluster_paths import ClusterPaths
 from oellm.config.job import Job
 from oellm.config.load import job_from_arguments, load_job

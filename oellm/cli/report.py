@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from oellm import console
-from oellm.cluster.submission import submissions_of
-from oellm.cluster.targets import locate, runs_in
+from oellm.cluster.monitoring.targets import locate, runs_in
+from oellm.cluster.submitting.submission import submissions_of
 from oellm.errors import UserError
 from oellm.files import write_bytes
 from oellm.report.page import MARK, page, read_histories

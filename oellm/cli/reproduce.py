@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from oellm.cli.options import COUNT, TAKES_OVERRIDES, json_option, print_json
-from oellm.cluster.targets import locate
+from oellm.cluster.monitoring.targets import locate
 from oellm.config.key import show
 from oellm.diagnostics.reproduce import reproduce
 from oellm.errors import UserError

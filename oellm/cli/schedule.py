@@ -6,7 +6,7 @@ import click
 
 from oellm import console, plot
 from oellm.cli.options import TAKES_OVERRIDES, job_arguments, json_option, print_json
-from oellm.cluster.launched_job import read_job
+from oellm.cluster.submitting.launched_job import read_job
 from oellm.data.loading.mixing import Cursor
 from oellm.planning.length import build_rates, settle_steps
 from oellm.planning.outline import make_outline

@@ -11,9 +11,9 @@ import click
 
 from oellm import console
 from oellm.cli import cluster_options
-from oellm.cluster import run_here
-from oellm.cluster.launched_job import load_launched_job
-from oellm.cluster.sbatch_options import Options
+from oellm.cluster.container import run_here
+from oellm.cluster.slurm.sbatch_options import Options
+from oellm.cluster.submitting.launched_job import load_launched_job
 
 DEFAULT_TIME = "30"  # Minutes. Every site's shortest limit allows it.
 

@@ -4,10 +4,10 @@ import click
 
 from oellm import console
 from oellm.cli.options import json_option, print_json
-from oellm.cluster import slurm
-from oellm.cluster.status import describe, in_lines
-from oellm.cluster.submission import registered_submissions
-from oellm.cluster.targets import Target, find_target, find_targets
+from oellm.cluster.monitoring.status import describe, in_lines
+from oellm.cluster.monitoring.targets import Target, find_target, find_targets
+from oellm.cluster.slurm import commands as slurm
+from oellm.cluster.submitting.submission import registered_submissions
 
 
 @click.command("status")

@@ -9,15 +9,15 @@ from oellm import console
 from oellm.cli import cluster_options
 from oellm.cli.options import COUNT, print_json
 from oellm.cli.queued import QUEUEABLE, USE_ALL_GPUS, USE_NO_GPU, prepare
-from oellm.cluster.fetching import fetch_for_job
-from oellm.cluster.launch_setup import Setup
-from oellm.cluster.launched_job import load_launched_job
-from oellm.cluster.preflight import plan_as_far_as_seen
-from oellm.cluster.run_here import run_locally, train_locally
-from oellm.cluster.sbatch_options import Options
-from oellm.cluster.script import quote
-from oellm.cluster.submit import submit_training
-from oellm.cluster.submit_command import submit_command
+from oellm.cluster.container.launch_setup import Setup
+from oellm.cluster.container.run_here import run_locally, train_locally
+from oellm.cluster.slurm.sbatch_options import Options
+from oellm.cluster.submitting.fetching import fetch_for_job
+from oellm.cluster.submitting.launched_job import load_launched_job
+from oellm.cluster.submitting.preflight import plan_as_far_as_seen
+from oellm.cluster.submitting.script import quote
+from oellm.cluster.submitting.submit import submit_training
+from oellm.cluster.submitting.submit_command import submit_command
 from oellm.errors import UserError
 
 

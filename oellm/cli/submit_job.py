@@ -11,7 +11,7 @@ from oellm import console
 from oellm.cli import load_command, submit
 from oellm.cli.cluster_options import sort_words
 from oellm.cli.queued import QUEUEABLE
-from oellm.cluster.profile import load_profile
+from oellm.cluster.sites.profile import load_profile
 from oellm.config.cluster_paths import ClusterPaths, read_cluster_paths
 from oellm.config.load import job_from_arguments
 from oellm.config.overrides import split_arguments

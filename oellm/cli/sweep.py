@@ -8,11 +8,11 @@ import click
 from oellm import console
 from oellm.cli import cluster_options
 from oellm.cli.options import print_json, print_table
-from oellm.cluster.fetching import fetch_for_job
-from oellm.cluster.launch_setup import Setup
-from oellm.cluster.resources import in_hours
-from oellm.cluster.run_here import train_locally
-from oellm.cluster.script import quote
+from oellm.cluster.allocation.resources import in_hours
+from oellm.cluster.container.launch_setup import Setup
+from oellm.cluster.container.run_here import train_locally
+from oellm.cluster.submitting.fetching import fetch_for_job
+from oellm.cluster.submitting.script import quote
 from oellm.errors import RunError, UserError
 from oellm.studies import sweep
 from oellm.studies.sweep import Member

@@ -10,7 +10,7 @@ from oellm.cli.options import (
     job_arguments,
     require_training_side,
 )
-from oellm.cluster.launched_job import read_job
+from oellm.cluster.submitting.launched_job import read_job
 from oellm.launch.node import train
 
 

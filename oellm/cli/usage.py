@@ -8,8 +8,9 @@ import click
 
 from oellm import console
 from oellm.cli.options import cluster_option, json_option, print_json, print_table
-from oellm.cluster import accounting, slurm
-from oellm.cluster.profile import load_profile
+from oellm.cluster.sites.profile import load_profile
+from oellm.cluster.slurm import accounting
+from oellm.cluster.slurm import commands as slurm
 
 
 @click.command("usage")

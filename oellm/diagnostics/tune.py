@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from oellm import console
-from oellm.cluster.launched_job import read_job
+from oellm.cluster.submitting.launched_job import read_job
 from oellm.config.job import Job
 from oellm.diagnostics import kernels
 from oellm.diagnostics.search import ROWS, Search, Settings

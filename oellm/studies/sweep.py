@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from oellm import console
-from oellm.cluster import slurm
-from oellm.cluster.launch_setup import Setup
-from oellm.cluster.launched_job import load_launched_job
-from oellm.cluster.preflight import CheckedJob, Survival, check_job, plan_as_far_as_seen
-from oellm.cluster.resources import Resources
-from oellm.cluster.run_here import run_in_foreground
-from oellm.cluster.status import describe
-from oellm.cluster.submit import queue_training
-from oellm.cluster.targets import Target
+from oellm.cluster.allocation.resources import Resources
+from oellm.cluster.container.launch_setup import Setup
+from oellm.cluster.container.run_here import run_in_foreground
+from oellm.cluster.monitoring.status import describe
+from oellm.cluster.monitoring.targets import Target
+from oellm.cluster.slurm import commands as slurm
+from oellm.cluster.submitting.launched_job import load_launched_job
+from oellm.cluster.submitting.preflight import CheckedJob, Survival, check_job, plan_as_far_as_seen
+from oellm.cluster.submitting.submit import queue_training
 from oellm.config.cluster_paths import ClusterPaths
 from oellm.config.job import Job
 from oellm.errors import RunError, UserError

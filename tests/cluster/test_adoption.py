@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from oellm.cluster.submission import submissions_of
+from oellm.cluster.submitting.submission import submissions_of
 from oellm.config.load import load_job
 from oellm.files import sha256_file, write_record
 from tests.cluster.in_process import in_process

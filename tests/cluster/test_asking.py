@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from oellm.cluster.durations import parse_duration
-from oellm.cluster.profile import load_profile
-from oellm.cluster.resources import Request, resolve_resources
-from oellm.cluster.sizing import size_jobs
+from oellm.cluster.allocation.resources import Request, resolve_resources
+from oellm.cluster.allocation.sizing import size_jobs
+from oellm.cluster.sites.profile import load_profile
+from oellm.cluster.slurm.durations import parse_duration
 from tests.cluster.in_process import in_process
 from tests.cluster.test_submit import header
 

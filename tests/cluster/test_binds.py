@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from oellm.cluster.binds import folders_to_bind
+from oellm.cluster.container.binds import folders_to_bind
 from oellm.errors import UserError
 
 

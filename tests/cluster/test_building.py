@@ -12,8 +12,8 @@ from spython.main.parse.parsers import SingularityParser
 from oellm import revision
 from oellm.cluster.image import ability, definition, scratch
 from oellm.cluster.image.sif import image_path
-from oellm.cluster.profile import SHIPPED, load_profile
-from oellm.cluster.stacks import STACKS
+from oellm.cluster.image.stacks import STACKS
+from oellm.cluster.sites.profile import SHIPPED, load_profile
 from tests.support.commands import ROOT, run
 
 CLUSTERS = sorted(path.stem for path in SHIPPED.glob("*.toml"))

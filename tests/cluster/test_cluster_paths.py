@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from oellm.cluster.launched_job import load_launched_job, read_job
+from oellm.cluster.submitting.launched_job import load_launched_job, read_job
 from oellm.config.cluster_paths import read_cluster_paths
 from oellm.config.load import job_from_arguments
 from oellm.errors import UserError

@@ -81,4 +81,4 @@ def test_other_shells_get_an_answer(shell):
 @pytest.mark.parametrize("name", ["status", "logs", "stop", "cancel", "recipes"])
 def test_a_daily_command_starts_without_numpy_and_the_profiles(name):
     imported = run([sys.executable, "-X", "importtime", "-m", "oellm", name, "--help"]).stderr
-    assert "oellm.cli" in imported and "numpy" not in imported and "oellm.cluster.profile" not in imported
+    assert "oellm.cli" in imported and "numpy" not in imported and "oellm.cluster.sites.profile" not in imported

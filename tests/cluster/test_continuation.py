@@ -10,10 +10,10 @@ from dataclasses import replace
 import pytest
 
 from oellm import owners
-from oellm.cluster.continuation import ThisJob, begin, end
-from oellm.cluster.profile import load_profile
-from oellm.cluster.script import Container, container_lines, render_wrapper
-from oellm.cluster.submission import Submission
+from oellm.cluster.monitoring.continuation import ThisJob, begin, end
+from oellm.cluster.sites.profile import load_profile
+from oellm.cluster.submitting.script import Container, container_lines, render_wrapper
+from oellm.cluster.submitting.submission import Submission
 from oellm.files import is_locked, owner_file
 from oellm.run.folder import RunFolder
 from oellm.run.layout import read_layout

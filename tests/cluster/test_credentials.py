@@ -7,8 +7,8 @@ import pytest
 
 from oellm.cluster.image import build
 from oellm.cluster.image.apptainer import Builder
+from oellm.cluster.image.stacks import Pin
 from oellm.cluster.image.wheels import fetch_wheels
-from oellm.cluster.stacks import Pin
 from oellm.errors import RunError, UserError
 from tests.cluster.in_process import in_process
 

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from oellm.cluster.profile import SHIPPED, read_profile
+from oellm.cluster.sites.profile import SHIPPED, read_profile
 from oellm.config.cluster_paths import read_cluster_paths
 from oellm.diagnostics.doctor import checks
 from tests.cluster.in_process import in_process

@@ -8,8 +8,8 @@ import zipfile
 
 import pytest
 
-from oellm.cluster.gather import Gathering
-from oellm.cluster.gather_parts import gather_wheels
+from oellm.cluster.offline.gather import Gathering
+from oellm.cluster.offline.gather_parts import gather_wheels
 from tests.cluster.in_process import in_process
 from tests.support.hub import serving_this_process
 from tests.support.jobs import write_job
@@ -163,7 +163,7 @@ def test_wheels_are_those_of_the_login_nodes_python_and_are_fetched_once(tmp_pat
     own = write_wheel(tmp_path, "oellm", "client", "torch; extra == 'train'")
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(index))
-    monkeypatch.setattr("oellm.cluster.gather_parts.build_wheel", lambda _: own)
+    monkeypatch.setattr("oellm.cluster.offline.gather_parts.build_wheel", lambda _: own)
     gather_wheels(Gathering(tmp_path / "gathered"), "3.9", "x86_64")
     before = stamps(tmp_path / "gathered")
     assert {path.name.partition("-")[0] for path in before if path.suffix == ".whl"} == {"oellm", "client", "backport"}

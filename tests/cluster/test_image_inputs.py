@@ -10,7 +10,7 @@ import pytest
 from oellm import transformers_process
 from oellm.cluster.image.package import build_wheel
 from oellm.cluster.image.seal import content_digest
-from oellm.cluster.stacks import STACKS, read_lock, transformers_lock
+from oellm.cluster.image.stacks import STACKS, read_lock, transformers_lock
 from oellm.diagnostics.doctor.checks import infiniband
 from oellm.errors import UserError
 from tests.support.commands import refusal
@@ -56,7 +56,11 @@ def test_the_wheel_is_reproducible_and_carries_what_a_build_needs(tmp_path):
     assert first.read_bytes() == second.read_bytes()
     needed = ["assets/containers/locks/cpu-x86_64.txt", "assets/entrypoints/train", "assets/pyproject.toml"]
     needed += ["assets/recipes/130m.toml", "assets/slurm/juwels.sh"]
-    needed += ["cluster/profiles/juwels.toml", "cluster/train.sh.in", "assets/user/example/cluster_paths.toml"]
+    needed += [
+        "cluster/profiles/juwels.toml",
+        "cluster/submitting/train.sh.in",
+        "assets/user/example/cluster_paths.toml",
+    ]
     assert {f"oellm/{name}" for name in needed} <= set(zipfile.ZipFile(first).namelist())
 
 

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from oellm.cluster.profile import SHIPPED, load_profile, read_profile, recognise
+from oellm.cluster.sites.profile import SHIPPED, load_profile, read_profile, recognise
 from oellm.errors import UserError
 from scripts.render import rendered_files
 from tests.support.commands import ROOT

@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from oellm.cluster.accounting import parse_spending
-from oellm.cluster.capacity import parse_nodes
-from oellm.cluster.continuation import ThisJob
-from oellm.cluster.durations import for_slurm, parse_duration
-from oellm.cluster.profile import load_profile
-from oellm.cluster.slurm import parse_queue
+from oellm.cluster.monitoring.continuation import ThisJob
+from oellm.cluster.sites.profile import load_profile
+from oellm.cluster.slurm.accounting import parse_spending
+from oellm.cluster.slurm.capacity import parse_nodes
+from oellm.cluster.slurm.commands import parse_queue
+from oellm.cluster.slurm.durations import for_slurm, parse_duration
 from oellm.run.gpu_use import parse_gpus
 from oellm.run.layout import first_host, last_host
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from oellm.cluster.inherited import variables_to_hide
-from oellm.cluster.launched_job import load_launched_job
+from oellm.cluster.slurm.inherited import variables_to_hide
+from oellm.cluster.submitting.launched_job import load_launched_job
 from oellm.config.cluster_paths import read_cluster_paths
 from tests.cluster.in_process import in_process
 from tests.support.commands import ROOT, oellm, refusal, run

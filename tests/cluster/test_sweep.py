@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from oellm.cluster.submission import Submission
+from oellm.cluster.submitting.submission import Submission
 from oellm.run.folder import RunFolder
 from oellm.studies.grid import name_of, read_grid
 from tests.cluster.in_process import in_process

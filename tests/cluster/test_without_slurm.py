@@ -11,7 +11,7 @@ import tempfile
 import pytest
 
 from oellm import files
-from oellm.cluster.submission import Submission
+from oellm.cluster.submitting.submission import Submission
 from oellm.files import locked
 from oellm.run import gpu_use
 from oellm.run.folder import RunFolder

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from oellm.cluster.profile import read_profile
+from oellm.cluster.sites.profile import read_profile
 from oellm.config.cluster_paths import read_cluster_paths
 from oellm.config.load import load_job
 from oellm.config.toml_lines import find_lines

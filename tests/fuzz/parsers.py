@@ -7,11 +7,12 @@ import tomli
 from click.testing import CliRunner
 
 from oellm.cli import check
-from oellm.cluster import accounting, sbatch_options, slurm
-from oellm.cluster.capacity import parse_nodes
-from oellm.cluster.continuation import ThisJob
-from oellm.cluster.durations import for_slurm, in_words, parse_duration
-from oellm.cluster.profile import SHIPPED, load_profile, read_profile
+from oellm.cluster.monitoring.continuation import ThisJob
+from oellm.cluster.sites.profile import SHIPPED, load_profile, read_profile
+from oellm.cluster.slurm import accounting, sbatch_options
+from oellm.cluster.slurm import commands as slurm
+from oellm.cluster.slurm.capacity import parse_nodes
+from oellm.cluster.slurm.durations import for_slurm, in_words, parse_duration
 from oellm.config.cluster_paths import read_cluster_paths
 from oellm.config.known_keys import ALL_KEYS
 from oellm.config.load import load_job

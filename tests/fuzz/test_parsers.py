@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from oellm.cluster.durations import parse_duration
+from oellm.cluster.slurm.durations import parse_duration
 from oellm.config.load import load_job
 from oellm.errors import UserError
 from tests.fuzz.parsers import PARSERS

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from oellm.cluster.image.ability import require_way
-from oellm.cluster.profile import load_profile
+from oellm.cluster.sites.profile import load_profile
 from oellm.files import user_cache
 from tests.support.commands import run
 from tests.support.jobs import losses, status

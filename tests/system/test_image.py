@@ -11,8 +11,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from oellm.cluster.image.sif import open_image
-from oellm.cluster.profile import load_profile
-from oellm.cluster.stacks import STACKS, read_lock
+from oellm.cluster.image.stacks import STACKS, read_lock
+from oellm.cluster.sites.profile import load_profile
 from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.files import sha256_file
 from tests.support.commands import ROOT, oellm, run

@@ -2,7 +2,7 @@
 
 import pytest
 
-from oellm.cluster.profile import SHIPPED, read_profile
+from oellm.cluster.sites.profile import SHIPPED, read_profile
 from tests.cluster.in_process import in_process
 from tests.support.commands import ROOT
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from oellm.cluster.durations import parse_duration
+from oellm.cluster.slurm.durations import parse_duration
 from tests.cluster.in_process import in_process
 from tests.cluster.test_submit import header
 from tests.support.jobs import status

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from oellm.cluster.continuation import ThisJob
-from oellm.cluster.queueing import enqueue
-from oellm.cluster.submission import Submission
+from oellm.cluster.monitoring.continuation import ThisJob
+from oellm.cluster.submitting.queueing import enqueue
+from oellm.cluster.submitting.submission import Submission
 from tests.cluster.in_process import in_process
 from tests.support.commands import oellm
 from tests.system import slurm_cluster
@@ -79,7 +79,7 @@ def test_a_job_that_is_held_after_a_requeue_waits_and_can_be_stopped(slurm, tiny
 
 
 def test_a_chain_that_is_used_up_adds_jobs_until_the_run_ends(slurm, tiny_job, monkeypatch):
-    monkeypatch.setattr("oellm.cluster.submit.enqueue", lambda *arguments: enqueue(*arguments[:5], length=1))
+    monkeypatch.setattr("oellm.cluster.submitting.submit.enqueue", lambda *arguments: enqueue(*arguments[:5], length=1))
     stand_in(f"[ -e once ] || {{ touch once; exit 1; }}; {node_faults.FINISH}")
     submitted = submit(tiny_job(), "--continue-by=chain")
     node_faults.run_to_the_end(slurm)

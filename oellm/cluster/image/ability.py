@@ -11,12 +11,12 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from oellm.cluster.credentials import redact
+from oellm.cluster.container.credentials import redact
 from oellm.cluster.image.apptainer import HOW_TO_INSTALL, NO_PROGRAM, build_environment, how_to_get_program
 from oellm.cluster.image.scratch import choose_scratch
+from oellm.cluster.image.stacks import STACKS
 from oellm.cluster.image.target import Target
-from oellm.cluster.profile import Profile
-from oellm.cluster.stacks import STACKS
+from oellm.cluster.sites.profile import Profile
 from oellm.errors import UserError
 from oellm.files import user_cache
 

@@ -15,9 +15,9 @@ from typing import Any
 from oellm import console
 from oellm.cluster.image.added_lock import Locked, canonical, lock_path, read_added_lock, write_added_lock
 from oellm.cluster.image.image_pip import ImagePip, PipError
+from oellm.cluster.image.stacks import Pin, read_lock, transformers_lock
 from oellm.cluster.image.target import Target
 from oellm.cluster.image.wheels import fetch_wheels
-from oellm.cluster.stacks import Pin, read_lock, transformers_lock
 from oellm.config.toml_file import read_text
 from oellm.errors import UserError
 from oellm.files import sha256_file, sha256_json

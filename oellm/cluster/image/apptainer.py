@@ -12,8 +12,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from oellm.cluster.credentials import redact
-from oellm.cluster.profile import Profile
+from oellm.cluster.container.credentials import redact
+from oellm.cluster.sites.profile import Profile
 from oellm.errors import RunError, UserError
 from oellm.processes import usable_cores
 

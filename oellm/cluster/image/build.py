@@ -11,17 +11,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from oellm import console
-from oellm.cluster.credentials import has_login
+from oellm.cluster.container.credentials import has_login
 from oellm.cluster.image import definition
 from oellm.cluster.image.ability import Way, require_way
 from oellm.cluster.image.added import add_packages, stage_added
 from oellm.cluster.image.apptainer import Builder
 from oellm.cluster.image.image_pip import ImagePip
 from oellm.cluster.image.scratch import choose_scratch
+from oellm.cluster.image.stacks import STACKS
 from oellm.cluster.image.stage import stage_locks, stage_oellm, stage_wheels
 from oellm.cluster.image.target import Target
-from oellm.cluster.profile import Profile
-from oellm.cluster.stacks import STACKS
+from oellm.cluster.sites.profile import Profile
 from oellm.config.toml_file import read_text
 from oellm.errors import RunError, UserError
 from oellm.files import aside, drafted, locked, sha256_file, sha256_json, user_cache

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from pathlib import PurePath
 
+from oellm.cluster.image.stacks import Stack
 from oellm.cluster.image.target import Target
-from oellm.cluster.profile import Profile
-from oellm.cluster.stacks import Stack
+from oellm.cluster.sites.profile import Profile
 from oellm.places import BESIDE
 
 TORCHTITAN = "0.2.1"

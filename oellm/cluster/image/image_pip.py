@@ -13,8 +13,8 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
-from oellm.cluster.binds import folders_to_bind
-from oellm.cluster.credentials import redact
+from oellm.cluster.container.binds import folders_to_bind
+from oellm.cluster.container.credentials import redact
 from oellm.cluster.image.apptainer import build_environment, working_options
 from oellm.cluster.image.scratch import Scratch
 from oellm.config.toml_file import read_text

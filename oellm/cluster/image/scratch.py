@@ -7,7 +7,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from oellm.cluster.stacks import Stack
+from oellm.cluster.image.stacks import Stack
 
 MOUNTS = Path("/proc/self/mounts")
 # Sites name a node's own disk in one of these variables, or keep it in one of these folders.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from oellm.cluster.image.definition import LABEL_PREFIX, image_name
-from oellm.cluster.profile import LOCAL, Profile
+from oellm.cluster.sites.profile import LOCAL, Profile
 from oellm.errors import UserError
 from oellm.hub import gathered
 from oellm.places import IS_CHECKOUT, workspace

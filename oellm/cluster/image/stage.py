@@ -15,9 +15,9 @@ from typing import Any
 
 from oellm import console
 from oellm.cluster.image.package import copy_sources
+from oellm.cluster.image.stacks import read_lock
 from oellm.cluster.image.target import Target
 from oellm.cluster.image.wheels import fetch_wheels
-from oellm.cluster.stacks import read_lock
 from oellm.errors import RunError, UserError
 from oellm.files import user_cache
 from oellm.revision import revision

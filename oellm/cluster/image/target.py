@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from oellm import __version__
-from oellm.cluster.stacks import PYTHON, STACKS, Pin, Stack, read_lock, transformers_lock
+from oellm.cluster.image.stacks import PYTHON, STACKS, Pin, Stack, read_lock, transformers_lock
 from oellm.errors import UserError
 from oellm.files import sha256_file
 

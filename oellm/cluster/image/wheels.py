@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 from oellm import console
-from oellm.cluster.credentials import redact
-from oellm.cluster.stacks import CPU_TORCH_INDEX, PYTHON, Pin
+from oellm.cluster.container.credentials import redact
+from oellm.cluster.image.stacks import CPU_TORCH_INDEX, PYTHON, Pin
 from oellm.errors import RunError
 from oellm.files import sha256_file
 

@@ -7,22 +7,23 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from oellm.cluster import placement, slurm
-from oellm.cluster.credentials import redact
-from oellm.cluster.durations import in_words
-from oellm.cluster.first_steps import in_plain_text, what_is_missing
-from oellm.cluster.gather import check_copy
+from oellm.cluster.allocation import placement
+from oellm.cluster.allocation.node_size import refusal_of
+from oellm.cluster.allocation.resources import Request, resolve_resources
+from oellm.cluster.container.credentials import redact
+from oellm.cluster.container.launch_setup import set_up
 from oellm.cluster.image.ability import build_ability
 from oellm.cluster.image.apptainer import require_program, working_options
 from oellm.cluster.image.sif import Image, image_path
-from oellm.cluster.launch_setup import set_up
-from oellm.cluster.launched_job import load_launched_job
-from oellm.cluster.node_size import refusal_of
-from oellm.cluster.preflight import plan_as_far_as_seen
-from oellm.cluster.profile import LOCAL, Profile, is_on_site
-from oellm.cluster.resources import Request, resolve_resources
-from oellm.cluster.script import Container, container_lines
-from oellm.cluster.storage import require_reachable, require_shared, storage_warnings
+from oellm.cluster.offline.gather import check_copy
+from oellm.cluster.sites.first_steps import in_plain_text, what_is_missing
+from oellm.cluster.sites.profile import LOCAL, Profile, is_on_site
+from oellm.cluster.sites.storage import require_reachable, require_shared, storage_warnings
+from oellm.cluster.slurm import commands as slurm
+from oellm.cluster.slurm.durations import in_words
+from oellm.cluster.submitting.launched_job import load_launched_job
+from oellm.cluster.submitting.preflight import plan_as_far_as_seen
+from oellm.cluster.submitting.script import Container, container_lines
 from oellm.config.cluster_paths import ClusterPaths
 from oellm.diagnostics.finding import FAILED, NOTE, OK, Finding
 from oellm.errors import RunError, UserError

@@ -1,0 +1,1 @@
+"""What a job asks for: its partition, nodes, cores, memory and time."""

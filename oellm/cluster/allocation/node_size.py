@@ -1,0 +1,81 @@
+"""The size of a node where no profile states it. Asked for nothing, Slurm gives a job one core."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from oellm import console
+from oellm.cluster.allocation.resources import Request, Resources, resolve_resources
+from oellm.cluster.sites.profile import Profile
+from oellm.cluster.slurm import commands as slurm
+from oellm.cluster.slurm.capacity import Node, list_nodes
+from oellm.cluster.slurm.inherited import variables_to_hide
+from oellm.cluster.slurm.sbatch_options import Options, as_arguments
+
+CORES = "--cpus-per-task"
+
+
+def resolve_with_slurm(
+    profile: Profile, request: Request, gpus: int | None, processes: int, dry_run: bool
+) -> Resources:
+    """`gpus` is how many of a node's GPUs the job takes unless the request says; None is all of them."""
+    resources = resolve_resources(profile, request)
+    has_cores = resources.options.keys() & {CORES, "--cpus-per-gpu"}
+    has_gpus = request.gpus_per_node is not None or resources.partition.gpus_per_node is not None
+    has_gpus = has_gpus or "--gres" in resources.options or gpus == 0 or not profile.asks_for_gpus
+    if has_cores and has_gpus:
+        return resources
+    nodes = _nodes(profile, resources.partition.name, dry_run)
+    if not nodes:
+        if not has_cores:
+            console.warn(f"Neither the profile {profile.name} nor Slurm here gives a node's size. Give {CORES}.")
+        return resources
+    if not has_gpus:
+        fewest = min((node.gpus for node in nodes if node.gpus), default=0)
+        resources = resolve_resources(profile, replace(request, gpus_per_node=min(gpus or fewest, fewest)))
+    if has_cores:
+        return resources
+    is_whole = resources.options.get("--exclusive", "") is None or not profile.asks_for_gpus
+    cores = min(node.cpus for node in nodes) if is_whole else share_of_cores(nodes, resources.gpus_per_node, processes)
+    return replace(resources, options={**resources.options, CORES: str(_most_that_slurm_grants(resources, cores))})
+
+
+def share_of_cores(nodes: list[Node], gpus: int, processes: int) -> int:
+    """So that the job fits each node that has its GPUs. Without GPUs, a process gets the cores of one."""
+    fitting = [node for node in nodes if node.gpus >= gpus] or nodes
+    shares = [
+        node.cpus * min(gpus or processes, node.gpus) // node.gpus if node.gpus else node.cpus for node in fitting
+    ]
+    return max(1, min(shares))
+
+
+def _nodes(profile: Profile, partition: str, dry_run: bool) -> list[Node]:
+    if dry_run and not slurm.seems_set_up():
+        return []
+    try:
+        names = partition or next((n[:-1] for n in slurm.call("sinfo", "-h", "-o", "%P").split() if n[-1] == "*"), None)
+        return list_nodes(profile, names)
+    except slurm.SlurmUnavailableError as error:
+        if dry_run or isinstance(error, slurm.NoSlurmError):
+            return []
+        raise
+
+
+def _most_that_slurm_grants(resources: Resources, cores: int) -> int:
+    """A site may keep some cores for its system, or limit a job's. Where it refuses even one, sbatch will say why."""
+    for eighths in (8, 7, 6, 4, 2, 1, 0):
+        trial = max(1, cores * eighths // 8)
+        if not refusal_of(resources.profile, {**resources.options, CORES: str(trial)}):
+            return trial
+    return cores
+
+
+def refusal_of(profile: Profile, options: Options) -> str | None:
+    """What Slurm would say against such a job. Nothing is queued."""
+    options = {name: value for name, value in options.items() if name not in ("--hold", "--dependency")}
+    hidden = variables_to_hide(options, profile.refused_options)
+    try:
+        slurm.call("sbatch", "--test-only", *as_arguments(options), "--wrap=true", without=hidden)
+    except slurm.RefusedError as error:
+        return str(error)
+    return None

@@ -1,0 +1,182 @@
+"""What a job asks of Slurm: the user's wishes over the profile's defaults, within the site's rules."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, replace
+
+from oellm.cluster.sites.profile import Limits, Partition, Profile
+from oellm.cluster.slurm import sbatch_options
+from oellm.cluster.slurm.durations import FORMS, for_slurm, in_words, parse_duration
+from oellm.cluster.slurm.sbatch_options import Options
+from oellm.errors import UserError
+
+WARNING_SECONDS = 300
+_ONE_TASK = "oellm runs one task on each node, which starts a process for each GPU"
+_OURS = {
+    "--ntasks": _ONE_TASK,
+    "--ntasks-per-node": _ONE_TASK,
+    "--gpus": "use --gpus-per-node",
+    "--gpus-per-task": "use --gpus-per-node",
+    "--array": "use --shards with tokenize, or `oellm sweep`",
+    "--wrap": "oellm writes the script",
+    "--chdir": "the job runs in the current folder",
+    "--requeue": "use --continue-by=requeue",
+    "--no-requeue": "use --continue-by=chain or none",
+    "--test-only": "use --dry-run",
+    "--wait": "use `oellm logs -f`",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """None leaves the choice to the profile."""
+
+    nodes: int = 1
+    gpus_per_node: int | None = None
+    partition: str | None = None
+    qos: str | None = None
+    time: str | None = None
+    account: str | None = None
+    passed_on: Options = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Resources:
+    profile: Profile
+    partition: Partition
+    nodes: int
+    gpus_per_node: int
+    seconds: int | None
+    max_jobs: int | None
+    options: Options
+    is_time_given: bool = False  # Otherwise `seconds` is the most that a job should ask for.
+    queued_jobs: int = 0  # The user's others, which count towards `max_jobs`.
+
+    def lasting(self, seconds: int) -> Resources:
+        return replace(self, seconds=seconds, options={**self.options, "--time": for_slurm(seconds)})
+
+    @property
+    def room(self) -> int | None:
+        """For further jobs in the queue. Where there is none, sbatch says so."""
+        return self.max_jobs and max(1, self.max_jobs - self.queued_jobs)
+
+    @property
+    def warning_seconds(self) -> int:
+        """How long before its time limit a job of ordinary length stops training."""
+        own = (self.options.get("--signal") or "").partition("@")[2]
+        return int(own) if own.isdigit() else WARNING_SECONDS
+
+    @property
+    def gpu_hours(self) -> float | None:
+        return self.seconds and self.gpu_hours_of(self.seconds)
+
+    def gpu_hours_of(self, seconds: int) -> float:
+        """Where nodes are not shared, all their GPUs are charged."""
+        is_whole = not self.partition.shared and self.partition.gpus_per_node
+        gpus = self.partition.gpus_per_node if is_whole else self.gpus_per_node
+        return self.nodes * (gpus or 0) * seconds / 3600
+
+    def summary(self, jobs: int | None = 1) -> str:
+        """`jobs` is None where the one job is requeued as often as it takes."""
+        place = ", ".join(filter(None, (self.profile.name, self.partition.name)))
+        gpus = f" x {self.gpus_per_node} {self.partition.gpu or 'GPU(s)'}" if self.gpus_per_node else ""
+        time = in_words(self.seconds) if self.seconds else "the partition's default time"
+        line, hours = f"{place}: {self.nodes} node(s){gpus} for {time}", self.gpu_hours
+        line += f" = {in_hours(hours)} GPU hours" if hours else ""
+        if jobs == 1:
+            return f"{line}."
+        if jobs is None:
+            return f"{line} an allocation, requeued until the run ends."
+        most = f" ({in_hours(hours * jobs)} GPU hours at most)" if hours else ""
+        return f"{line} a job, in up to {jobs} jobs{most}."
+
+    def continuation_options(self, continue_by: str) -> Options:
+        """Slurm's warning goes to the batch shell alone: a signal to a step can end the image's mount."""
+        lead = min(WARNING_SECONDS, self.seconds // 4) if self.seconds else WARNING_SECONDS
+        if continue_by == "requeue" and "--requeue" in self.profile.refused_options:
+            raise UserError(f"{self.profile.name} refuses requeueing. Use --continue-by=chain.")
+        if not re.fullmatch(r"(B|BR|RB):(SIG)?USR1(@[0-9]+)?", self.options.get("--signal", "B:USR1") or ""):
+            raise UserError("--signal must have the form B:USR1@SECONDS, with the time that a step and a save take.")
+        requeue: Options = {"--requeue": None} if continue_by == "requeue" else {}
+        return {"--signal": self.options.get("--signal") or f"B:USR1@{lead}", **requeue, "--open-mode": "append"}
+
+
+def in_hours(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
+
+
+def resolve_resources(profile: Profile, request: Request) -> Resources:
+    partition = profile.partition(request.partition)
+    passed_on, gpus = _sort_out(profile, request)
+    asked_qos = request.qos or next(iter(partition.default_qos), None)
+    # The QOS that Slurm applies by itself is described for the GPUs.
+    qos_name = asked_qos or (next(iter(profile.qos), None) if partition.gpus_per_node != 0 else None)
+    qos = profile.qos.get(qos_name or "", Limits())
+    place = f"{profile.name}'s partition {partition.name}"
+    if qos_name:
+        place += f" with QOS {qos_name}"
+    # A QOS may lift a partition's limit as well as lower it.
+    limits = Limits(**{name: value or getattr(partition, name) for name, value in vars(qos).items()})
+    if not (limits.min_nodes or 1) <= request.nodes <= (limits.max_nodes or request.nodes):
+        span = f"{limits.min_nodes or 1} to {limits.max_nodes}" if limits.max_nodes else f"at least {limits.min_nodes}"
+        raise UserError(f"--nodes is {request.nodes}, and {place} takes {span}.{_alternatives(profile)}")
+    most_gpus = partition.gpus_per_node
+    gpus = (most_gpus or 0) if gpus is None else gpus
+    if most_gpus is not None and not min(1, most_gpus) <= gpus <= most_gpus:
+        raise UserError(f"--gpus-per-node is {gpus}, and {place} takes {min(1, most_gpus)} to {most_gpus}.")
+    seconds = _seconds(request.time, limits, place, profile)
+
+    options: Options = {"--partition": partition.name} if partition.name else {}
+    options |= {name: value for name, value in (("--qos", asked_qos), ("--account", request.account)) if value}
+    options |= {"--nodes": str(request.nodes), "--ntasks-per-node": "1"}
+    if gpus and profile.asks_for_gpus:
+        options["--gres"] = f"gpu:{gpus}"
+    part, whole = (gpus, most_gpus) if partition.shared and most_gpus else (1, 1)
+    if partition.cpus_per_node:
+        options["--cpus-per-task"] = str(max(1, partition.cpus_per_node * part // whole))
+    if partition.memory_mb and not passed_on.keys() & {"--mem-per-cpu", "--mem-per-gpu"}:
+        options["--mem"] = f"{partition.memory_mb * part // whole}M"
+    if seconds:
+        options["--time"] = for_slurm(seconds)
+    options |= sbatch_options.from_list([*profile.options, *partition.options]) | passed_on
+    return Resources(profile, partition, request.nodes, gpus, seconds, limits.max_jobs, options, bool(request.time))
+
+
+def _sort_out(profile: Profile, request: Request) -> tuple[Options, int | None]:
+    """The options that sbatch may have, and the GPUs, which a `--gres` among them may state."""
+    options, gpus = dict(request.passed_on), request.gpus_per_node
+    if options.get("--ntasks-per-node") == "1":
+        del options["--ntasks-per-node"]
+    gres = re.fullmatch(r"gpu(:[\w.-]+)?:([0-9]{1,4})", options.get("--gres") or "")
+    if "--gres" in options and "--gres" not in profile.refused_options:
+        if not gres or gpus not in (None, int(gres[2])):
+            raise UserError("--gres may only name the GPUs, and must agree with --gpus-per-node, which is enough.")
+        gpus = int(gres[2])
+    for name in options:
+        if name in profile.refused_options:
+            raise UserError(f"{profile.name} refuses jobs with {name}. Leave it out.")
+        if name in _OURS:
+            raise UserError(f"{name} cannot be passed to sbatch: {_OURS[name]}.")
+    return options, gpus
+
+
+def _seconds(time: str | None, limits: Limits, place: str, profile: Profile) -> int | None:
+    most = parse_duration(limits.max_time or "")
+    if time is None:
+        return min(filter(None, (parse_duration(limits.default_time or ""), most)), default=None)
+    seconds = parse_duration(time)
+    if not seconds:
+        raise UserError(f'--time must be {FORMS}, above zero, not "{time}".')
+    if most and seconds > most:
+        raise UserError(
+            f"--time is {time}, and {place} allows {limits.max_time}. "
+            f"A longer run continues in further jobs by itself.{_alternatives(profile)}"
+        )
+    return -(-seconds // 60) * 60  # Slurm rounds up to minutes.
+
+
+def _alternatives(profile: Profile) -> str:
+    if profile.qos:
+        return f" --qos may be {', '.join(profile.qos)}."
+    return f" --partition may be {', '.join(profile.partitions)}." if len(profile.partitions) > 1 else ""

@@ -1,0 +1,101 @@
+"""Start the image on this machine, or in an interactive allocation."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from oellm import console
+from oellm.cluster.allocation.resources import Resources
+from oellm.cluster.container.launch_setup import Setup
+from oellm.cluster.image.apptainer import require_program, working_options
+from oellm.cluster.slurm.durations import for_slurm
+from oellm.cluster.slurm.sbatch_options import as_arguments
+from oellm.cluster.submitting.script import Container, container_lines, words
+from oellm.config.job import Job
+from oellm.errors import UserError
+from oellm.plugin_loading.plugin_file import read_plugin
+from oellm.run.folder import RunFolder
+
+
+def container_command(container: Container, arguments: Sequence[str] | None) -> list[str]:
+    """Runs oellm with `arguments` in the image, or with None a shell."""
+    lines = container_lines(container)
+    if arguments is None:
+        lines += ["container[1]=shell", 'exec "${container[@]}" --nv "$image"']
+    else:
+        lines.append(f'exec "${{container[@]}}" --nv "$image" {words(arguments)}')
+    return ["bash", "-c", "\n".join(lines)]
+
+
+def for_this_machine(container: Container) -> Container:
+    """With the program that is installed here, and the options that it needs here."""
+    program = require_program(container.profile)
+    options = working_options(program, Path(str(container.image)))
+    profile = replace(container.profile, container_command=program, modules=[])
+    return replace(container, profile=profile, options=[*container.options, *options])
+
+
+def run_locally(arguments: Sequence[str], needed: Sequence[Path], setup: Setup, dry_run: bool = False) -> int:
+    """The exit code of oellm in the image. A dry run prints the shell that would start it."""
+    if dry_run:
+        print(container_command(setup.container(needed, None), arguments)[-1])
+        return 0
+    with tempfile.TemporaryDirectory(prefix="oellm-") as scratch:
+        container = for_this_machine(setup.container(needed, Path(scratch)))
+        return run_in_foreground(container_command(container, arguments))
+
+
+def train_locally(job: Job, setup: Setup, processes: int | None, dry_run: bool = False) -> int:
+    job["job.dump_folder"] = str(RunFolder(job["job.dump_folder"]).path)  # So the image does not place it again.
+    if job["job.plugin"] and not dry_run:
+        job["job.plugin"] = os.path.expanduser(job["job.plugin"])
+        read_plugin(job)  # Asks for consent where that is due: the copy below passes for the user's own file.
+    with tempfile.TemporaryDirectory(prefix="oellm-") as scratch:
+        frozen = Path(scratch, job.path.name)
+        frozen.write_text(job.to_toml(), encoding="utf-8")
+        arguments = ["train", str(frozen), *([f"--nproc={processes}"] if processes else [])]
+        return run_locally(arguments, [frozen.parent, *job.paths()], setup, dry_run)
+
+
+def run_in_foreground(command: Sequence[str]) -> int:
+    """The exit code. The terminal sends Ctrl-C to the child itself; other signals are passed on."""
+    with subprocess.Popen(command) as child:
+        handlers = {signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: None)}
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            handlers[number] = signal.signal(number, lambda received, _: child.send_signal(received))
+        code = child.wait()
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    return code if code >= 0 else 128 - code
+
+
+def interactive_command(container: Container, resources: Resources) -> list[str]:
+    """Allocates, and ends in a shell inside the image on the first node."""
+    profile, options = container.profile, {"--job-name": "oellm-shell", **resources.options}
+    if profile.interactive == "idev":
+        # idev takes no command, and ends in a login on the node.
+        console.note("Once idev has put you on the node, run `oellm shell` again to enter the image.")
+        time = ["-t", for_slurm(resources.seconds)] if resources.seconds else []
+        account = ["-A", str(options["--account"])] if "--account" in options else []
+        nodes = str(resources.nodes)
+        return ["idev", "-p", resources.partition.name, "-N", nodes, "-n", nodes, *time, *account]
+    if profile.hides_gpus and resources.gpus_per_node:
+        visible = {"APPTAINERENV_CUDA_VISIBLE_DEVICES": ",".join(map(str, range(resources.gpus_per_node)))}
+        container = replace(container, variables={**container.variables, **visible})
+    step = [*(["--pty"] if os.isatty(0) else []), "--mpi=none", *container_command(container, None)]
+    if profile.interactive == "srun":
+        return ["srun", *as_arguments(options), *step]
+    cores = as_arguments({name: value for name, value in options.items() if name == "--cpus-per-task"})
+    return ["salloc", *as_arguments(options), "srun", "--nodes=1", "--ntasks=1", *cores, *step]
+
+
+def require_on_path(program: str) -> None:
+    if not shutil.which(program):
+        raise UserError(f"{program} is not on the PATH. Run this on a login node, or pass --local.")

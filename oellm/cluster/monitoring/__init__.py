@@ -1,0 +1,1 @@
+"""Queued runs: how they are doing, what they print, whether they continue, and how to end them."""

@@ -1,0 +1,221 @@
+"""The two decisions of every allocation: whether to train, and whether another allocation follows.
+
+They run in the image on the batch host. The wrapper brings Slurm's view of the job and does what they say.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from oellm import console
+from oellm.cluster.monitoring.stale_lock import clear_stale_lock
+from oellm.cluster.slurm import commands as slurm
+from oellm.cluster.slurm.durations import for_slurm, next_limit, parse_duration
+from oellm.cluster.submitting.submission import Submission, job_of
+from oellm.errors import UserError
+from oellm.run.checkpoint_folder import newest_saved
+from oellm.run.folder import RunFolder
+from oellm.run.layout import restart_count
+from oellm.run.node_faults import Fault, read_faults, this_node, write_fault
+
+_NOT_BY_A_PERSON = ("TimeLimit", "NodeDown", "Preempt", "OutOfMemory")
+_UNFIT = "It cannot start the container, or does not see the run's files."
+
+
+@dataclass(frozen=True)
+class ThisJob:
+    id: str
+    restarts: int
+    view: str  # What `scontrol show job` printed. Empty where the controller did not answer.
+
+    @classmethod
+    def from_environment(cls, view: str) -> ThisJob:
+        if "SLURM_JOB_ID" not in os.environ:
+            raise UserError("This is a batch script. Start it with sbatch, or use `oellm submit --local`.")
+        return cls(os.environ["SLURM_JOB_ID"], restart_count(os.environ), view)
+
+    @property
+    def allocation(self) -> str:
+        return f"{self.id}.{self.restarts}"
+
+    def fact(self, name: str) -> str:
+        # The first line holds the job's name, which may spell anything.
+        match = re.search(rf"\s{name}=(\S*)", self.view.partition("\n")[2])
+        return match[1] if match else ""
+
+    @property
+    def log(self) -> str | None:
+        match = re.search(r"^\s*StdOut=(.*)$", self.view, re.M)
+        if match and match[1] == os.devnull:  # The script writes it, in the submission's folder.
+            return None
+        return re.sub("%[%j]", lambda code: self.id if code[0] == "%j" else "%", match[1]) if match else None
+
+    @property
+    def unfit_nodes(self) -> list[tuple[str, str]]:
+        """The allocations before this one that could keep no books, each with its node. They left it in the comment."""
+        comment = re.search(r"^\s*Comment=(.*)$", self.view, re.M)
+        return re.findall(r"unfit:([0-9]+\.[0-9]+)@([\w.-]+)", comment[1]) if comment else []
+
+    @property
+    def is_requeued(self) -> bool:
+        """Slurm has done so by itself, as after the loss of a node."""
+        return slurm.count(self.fact("Restarts")) > self.restarts
+
+    @property
+    def is_cancelled(self) -> bool:
+        """While a job ends its state is COMPLETING, whatever the cause. A person's `scancel` leaves no other mark."""
+        return (
+            self.fact("JobState") in ("COMPLETING", "CANCELLED")
+            and not self.fact("Reason").startswith(_NOT_BY_A_PERSON)
+            and not self.fact("PreemptTime")[:1].isdigit()
+            and not self.is_requeued
+        )
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: str  # train, requeue, requeued (by Slurm), add (a job to the chain), or none
+    spare_jobs: list[str] = field(default_factory=list)  # To be cancelled.
+    later_jobs: list[str] = field(default_factory=list)  # To be kept off faulty nodes.
+    next_time: str = ""  # The time limit of an added or requeued job.
+    last_allocation: str = ""  # The one before this, where nothing says how it ended,
+    last_node: str = ""  # and the node that ran its script.
+
+
+def begin(submission: Submission, job: ThisJob, history: str) -> Decision:
+    """`history` is the accounting's `JobID|State` for the user's latest jobs."""
+    if outcome := submission.outcome():
+        console.note(f"Nothing to do: {outcome['message']}")
+        return Decision("none", _later_jobs(submission, job))
+    _record_unfit_nodes(submission, job)
+    if cancelled := _cancelled_before(submission, job, history):
+        return _conclude(submission, job, "cancelled", f"Job {cancelled} of the chain was cancelled.")
+    if problem := _out_of_tries(submission):
+        return _conclude(submission, job, "gave_up", problem)
+    clear_stale_lock(submission, job.allocation)
+    step, last = _saved_step(submission), submission.tries()[-1:]
+    submission.add_try({"allocation": job.allocation, "node": this_node(), "from_step": step, "log": job.log})
+    console.note(f"Allocation {job.allocation}, try {len(submission.tries())}, from step {step}.")
+    next_time = _next_time(submission, job) if submission.read().get("extends") else ""
+    decision = Decision("train", later_jobs=_later_jobs(submission, job), next_time=next_time)
+    if last and not _faults_in(submission, last):
+        return replace(decision, last_allocation=last[0]["allocation"], last_node=last[0].get("node", ""))
+    return decision
+
+
+def end(submission: Submission, job: ThisJob, exit_code: int) -> Decision:
+    record, status = submission.read(), RunFolder(submission.parent).read_status()
+    # `train` leaves the status alone if it refuses the job, or finds the run finished.
+    if status.get("allocation") != job.allocation and (exit_code or status.get("state") != "finished"):
+        status = {}
+    if status.get("state") == "finished":
+        return _conclude(submission, job, "finished", "The run is finished.")
+    if outcome := submission.outcome():
+        return _conclude(submission, job, outcome["outcome"], outcome["message"])
+    if job.is_cancelled:
+        return _conclude(submission, job, "cancelled", f"Job {job.id} was cancelled.")
+    if status.get("state") == "stopped" and status.get("reason") == "user":
+        return _conclude(submission, job, "stopped", "The run was stopped.")
+    # A node that lacks a GPU or a file system refuses the job in the same way as a mistake does.
+    is_refused = exit_code == UserError.exit_code or status.get("error", {}).get("by_user")
+    if is_refused and not _faults_in(submission, [{"allocation": job.allocation}]):
+        return _conclude(submission, job, "misconfigured", "The job has a mistake, which its log names.")
+    if problem := _out_of_tries(submission):
+        return _conclude(submission, job, "gave_up", problem)
+    later = _later_jobs(submission, job)
+    if job.is_requeued:
+        console.note("Slurm has requeued the job.")
+        return Decision("requeued", later_jobs=later)
+    if record["continue_by"] == "requeue":
+        console.note("Requeueing.")
+        was_short = job.fact("Reason") == "TimeLimit" or _was_warned(submission, job, status)
+        is_longer = was_short and record.get("longest_seconds")
+        return Decision("requeue", next_time=_next_time(submission, job) if is_longer else "")
+    if later:
+        console.note(f"Job {later[-1]} continues.")
+        return Decision("none", later_jobs=later)
+    if record.get("extends"):
+        return Decision("add", next_time=_next_time(submission, job))
+    # No outcome is written: Slurm may yet requeue this job, after preemption.
+    console.note("No further job is queued. Submit the run again to continue it.")
+    return Decision("none")
+
+
+def _was_warned(submission: Submission, job: ThisJob, status: dict[str, Any]) -> bool:
+    """Of the time limit. Ranks that were still starting have left STOP unread."""
+    stop = RunFolder(submission.parent).read_stop() or {}
+    reasons = [status.get("reason"), stop.get("allocation") == job.allocation and stop["reason"]]
+    return "time_limit" in reasons
+
+
+def _next_time(submission: Submission, job: ThisJob) -> str:
+    record = submission.read()
+    seconds = parse_duration(job.fact("TimeLimit")) or record.get("seconds")
+    if not seconds:
+        return job.fact("TimeLimit")
+    longest = record.get("longest_seconds")
+    return for_slurm(next_limit(seconds, longest) if longest else seconds)
+
+
+def _record_unfit_nodes(submission: Submission, job: ThisJob) -> None:
+    known = [entry["allocation"] for entry in submission.tries()]
+    for allocation, node in job.unfit_nodes:
+        write_fault(submission.faults, Fault(allocation, node, _UNFIT))
+        if allocation not in known:
+            submission.add_try(
+                {"allocation": allocation, "node": node, "from_step": _saved_step(submission), "log": None}
+            )
+
+
+def _faults_in(submission: Submission, tries: list[dict[str, Any]]) -> list[Fault]:
+    allocations = [entry["allocation"] for entry in tries]
+    return [fault for fault in read_faults(submission.faults) if fault.allocation in allocations]
+
+
+def _conclude(submission: Submission, job: ThisJob, outcome: str, message: str) -> Decision:
+    submission.conclude(outcome, message)
+    console.note(message)
+    run = RunFolder(submission.parent)
+    status = run.read_status()
+    # A kill leaves "running", and the ranks cannot tell a cancellation from preemption.
+    if status.get("allocation") in [entry["allocation"] for entry in submission.tries()]:
+        state, step = status.pop("state"), status.pop("step")
+        if outcome in ("cancelled", "stopped") and state != "finished":
+            status.pop("error", None)
+            run.write_status("stopped", step, **{**status, "reason": "user"})
+        elif state == "running":
+            run.write_status("failed", step, **{**status, "error": {"message": message}})
+    return Decision("none", _later_jobs(submission, job))
+
+
+def _later_jobs(submission: Submission, job: ThisJob) -> list[str]:
+    """The last first, so that cancelling one does not start the next."""
+    jobs = submission.jobs()
+    return jobs[jobs.index(job.id) + 1 :][::-1] if job.id in jobs else []
+
+
+def _cancelled_before(submission: Submission, job: ThisJob, history: str) -> str | None:
+    """Where the accounting is silent, a job that never began is taken for cancelled."""
+    jobs, states = submission.jobs(), dict(slurm.table(history, 2))
+    begun = {job_of(entry["allocation"]) for entry in submission.tries()}
+    for earlier in jobs[: jobs.index(job.id)] if job.id in jobs else []:
+        if states.get(earlier, "" if earlier in begun else "CANCELLED").startswith("CANCELLED"):
+            return earlier
+    return None
+
+
+def _saved_step(submission: Submission) -> int:
+    saved = newest_saved(RunFolder(submission.parent).checkpoints)
+    return saved.cursor.step if saved else 0
+
+
+def _out_of_tries(submission: Submission) -> str | None:
+    step, most = _saved_step(submission), submission.read()["max_tries"]
+    recent = submission.tries()[-most:]
+    if len(recent) == most and all(entry["from_step"] >= step for entry in recent):
+        why = " ".join(dict.fromkeys(map(str, _faults_in(submission, recent)))) or "The logs show why."
+        return f"Gave up: {most} allocation(s) in a row saved nothing after step {step}. {why}"
+    return None

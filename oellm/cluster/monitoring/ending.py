@@ -1,0 +1,84 @@
+"""End a run on purpose: after a save (`stop`), or at once (`cancel`). Nothing of it starts again."""
+
+from __future__ import annotations
+
+from oellm import console
+from oellm.cluster.monitoring.targets import Target, is_training
+from oellm.cluster.slurm import commands as slurm
+from oellm.errors import UserError
+from oellm.files import is_full, owner_file
+from oellm.run.folder import RunFolder
+from oellm.training.stopping import ask_to_stop
+
+
+def _forbid_further_jobs(target: Target, outcome: str) -> None:
+    """This comes first, and holds without Slurm: a job that starts later reads it, and leaves."""
+    for submission in target.own_submissions:
+        try:
+            if not submission.outcome():
+                submission.conclude(outcome, f"The run was {outcome}.")
+        except OSError as error:
+            if not is_full(error):  # On a full disk, ending the jobs matters all the more.
+                raise
+
+
+def _latest_allocation(target: Target) -> str | None:
+    """Of the submissions that may still train. It may not have written its status yet."""
+    open_ones = [submission for submission in target.own_submissions if not submission.outcome()]
+    tries = [entry for submission in open_ones for entry in submission.tries()]
+    return tries[-1]["allocation"] if tries else None
+
+
+def _ask_run_to_stop(target: Target, run: RunFolder, outcome: str) -> None:
+    """A STOP for an allocation that is over stops nothing."""
+    allocation, status = _latest_allocation(target), run.read_status()
+    _forbid_further_jobs(target, outcome)
+    if status.get("state") == "running" and (not allocation or (target.is_by_hand(status) and _may_live(target, run))):
+        allocation = status.get("allocation")
+    if allocation:
+        ask_to_stop(run, allocation, "user")
+
+
+def _may_live(target: Target, run: RunFolder) -> bool:
+    """A job of somebody's own script in an older image has no owner file, and may be on another node."""
+    status = run.read_status()
+    is_in_own_script = target.is_by_hand(status) and not status["allocation"].startswith("local")
+    is_unseen = status.get("state") == "running" and is_in_own_script and not owner_file(run.lock).exists()
+    return is_unseen or is_training(run)
+
+
+def stop(target: Target) -> str:
+    """What happened, in a sentence."""
+    run = target.run
+    if run is None:
+        raise UserError(f"{target.records[0]['command']} has nothing to save. Use `oellm cancel`.")
+    _ask_run_to_stop(target, run, "stopped")
+    try:
+        jobs = target.queued_jobs()
+        slurm.cancel([job.id for job in jobs if job.is_waiting])
+    except slurm.SlurmUnavailableError as error:
+        console.warn(f"{error} Jobs that wait stay queued, and leave as soon as they start.")
+        return "Asked the run to save and stop."
+    if any(not job.is_waiting for job in jobs) or _may_live(target, run):
+        return "The run saves and stops after its current step."
+    run.stop.unlink(missing_ok=True)
+    return f"Cancelled {len(jobs)} waiting job(s)." if jobs else "The run has no job. Nothing was stopped."
+
+
+def cancel(target: Target) -> str:
+    try:
+        jobs = list(dict.fromkeys(job.id for job in target.queued_jobs()))
+        if jobs:
+            _forbid_further_jobs(target, "cancelled")
+            slurm.cancel(jobs)
+    except slurm.SlurmUnavailableError as error:
+        if not target.run:
+            raise
+        _ask_run_to_stop(target, target.run, "cancelled")
+        instead = "The run was asked to save and stop instead, and jobs that wait leave as soon as they start."
+        raise slurm.SlurmUnavailableError(f"{error} {instead}") from None
+    if jobs:
+        return f"Cancelled job(s) {', '.join(jobs)}." + (" The checkpoints stay." if target.run else "")
+    if target.run and is_training(target.run):
+        raise UserError(f"{target.path} was not started through Slurm. Use `oellm stop`, or Ctrl-C twice.")
+    return "There is no job to cancel."

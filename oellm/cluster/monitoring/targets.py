@@ -1,0 +1,149 @@
+"""What a daily command is about: a run, a sweep's runs, or another queued command, by folder, job file or job id."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from oellm import console
+from oellm.cluster.slurm import commands as slurm
+from oellm.cluster.submitting.submission import Submission, job_of, registered_submissions, submissions_of
+from oellm.errors import UserError
+from oellm.files import is_locked
+from oellm.run.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Target:
+    run: RunFolder | None
+    submissions: list[Submission]  # The oldest first. Empty for a run that was started by hand.
+
+    @classmethod
+    def of(cls, submission: Submission) -> Target:
+        is_training = submission.read()["command"] == "train"
+        return cls.of_run(RunFolder(submission.parent)) if is_training else cls(None, [submission])
+
+    @classmethod
+    def of_run(cls, run: RunFolder) -> Target:
+        return cls(run, submissions_of(run.path))
+
+    @property
+    def path(self) -> Path:
+        return self.run.path if self.run else self.submissions[0].path
+
+    @cached_property
+    def records(self) -> list[dict[str, Any]]:
+        return [submission.read() for submission in self.submissions]
+
+    @cached_property
+    def own_submissions(self) -> list[Submission]:
+        """Without those that came with a copy or a move of the folder, whose jobs are another run's."""
+        return [submission for submission in self.submissions if not self.run or submission.trains_in(self.run.path)]
+
+    @cached_property
+    def jobs(self) -> list[str]:
+        return [job for submission in self.own_submissions for job in submission.jobs()]
+
+    @property
+    def users(self) -> set[int]:
+        return {submission.user() for submission in self.own_submissions}
+
+    def queued_jobs(self) -> list[slurm.QueuedJob]:
+        return slurm.own_jobs(self.jobs, self.users) if self.jobs else []
+
+    def is_by_hand(self, status: dict[str, Any]) -> bool:
+        """Whether something other than a submission's job wrote the run's status."""
+        job = job_of(status.get("allocation", ""))
+        return bool(job) and not any(job in submission.jobs() for submission in self.submissions)
+
+
+def is_training(run: RunFolder) -> bool:
+    return is_locked(run.lock)
+
+
+def find_targets(names: Iterable[str]) -> list[Target]:
+    """Like `find_target`, but a folder of runs, such as a sweep's, stands for all of them."""
+    targets = []
+    for name in names:
+        folder = locate(name)
+        targets += [Target.of_run(run) for run in runs_in(folder)] or [find_target(name)]
+    return targets
+
+
+def find_target(name: str | None) -> Target:
+    """Without a name, the latest submission."""
+    if name is None or (name.isdigit() and not locate(name).exists()):
+        for submission in reversed(registered_submissions()):
+            if name is None or name in submission.jobs():
+                return Target.of(submission)
+        problem = f"oellm did not submit job {name}" if name else "You have submitted nothing yet"
+        raise UserError(f"{problem}. Name a run folder or a job file.")
+    path = locate(name)
+    if Submission(path).exists():
+        return Target.of(Submission(path.absolute()))
+    if path.is_file() and Submission(path.parent).exists():  # A frozen job names the folder from before any copy.
+        return Target.of(Submission(path.absolute().parent))
+    run = RunFolder(_run_of(path) if path.is_file() else path)
+    if not _is_run(run):
+        inner = runs_in(run.path)
+        remedy = f"Name one, such as {inner[0].path}." if inner else "Name a run folder, its job file or a job id."
+        raise UserError(
+            f"{run.path} holds several runs. {remedy}" if inner else f"There is no run in {run.path}. {remedy}"
+        )
+    return Target.of_run(run)
+
+
+def locate(name: str) -> Path:
+    """`submit` puts runs/first into the cluster's `output_dir`, and the user goes on calling it that."""
+    if os.path.lexists(path := os.path.expanduser(name)) or os.path.isabs(path):
+        return Path(path)
+    # Few calls get here, and `status` should start quickly.
+    from oellm.cluster.submitting.launched_job import here_or_in_output_dir, own_paths
+
+    try:
+        return Path(here_or_in_output_dir(name, own_paths()))
+    except UserError as error:  # The name may be a model's on the hub, which needs no table.
+        console.warn(f"{error} So {name} was not looked for in output_dir.")
+        return Path(name)
+
+
+def runs_in(folder: Path) -> list[RunFolder]:
+    """The runs that lie directly in a folder which is no run itself, by the numbers in their names."""
+    if not folder.is_dir() or _is_run(RunFolder(folder)):
+        return []
+    return list(filter(_is_run, map(RunFolder, sorted(folder.glob("[!.]*"), key=_by_numbers))))
+
+
+def _by_numbers(path: Path) -> list[Any]:
+    parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)", path.name)
+    return [float(part) if place % 2 else part for place, part in enumerate(parts)]
+
+
+def _is_run(run: RunFolder) -> bool:
+    """The `output_dir` has submissions too, of other commands."""
+    return os.path.exists(run.status) or any(submission.job_file.exists() for submission in submissions_of(run.path))
+
+
+def _run_of(job_file: Path) -> Path:
+    """Where its latest submission went, which an override may have changed; else, or after an edit, where it says."""
+    if job_file.name == "config.toml" and _is_run(RunFolder(job_file.parent)):
+        return job_file.parent
+    from oellm.cluster.submitting.launched_job import load_launched_job, own_paths
+
+    def named_folder() -> Path:
+        return Path(load_launched_job([str(job_file)], own_paths(), quiet=True)["job.dump_folder"])
+
+    for submission in reversed(registered_submissions()):
+        if submission.read().get("job_file") == str(job_file.resolve()):
+            if job_file.stat().st_mtime > submission.job_file.stat().st_mtime:
+                with contextlib.suppress(UserError):
+                    if _is_run(RunFolder(folder := named_folder())):
+                        return folder
+            return submission.parent
+    return named_folder()

@@ -1,0 +1,1 @@
+"""What oellm knows of each site: its profile, its storage rules, and the first steps of a new user."""

@@ -1,0 +1,1 @@
+"""Slurm itself: its commands, its options and its formats."""

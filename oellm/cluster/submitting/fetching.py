@@ -1,0 +1,42 @@
+"""What a job takes from the hub is fetched on the login node. Jobs run offline."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from oellm.cluster.sites.profile import Profile
+from oellm.config.job import Job
+from oellm.data.tokenizer.tokenizer import find_tokenizer
+from oellm.errors import UserError
+from oellm.hub.cache import HUB_NAME, is_hub_name
+from oellm.planning.start import LOAD_PATH
+from oellm.run.checkpoint_folder import newest_saved
+from oellm.run.folder import RunFolder
+from oellm.weights.hub import hub_folder
+
+TOKENIZER = "model.tokenizer_path"
+
+
+def is_download(arguments: Sequence[str]) -> bool:
+    """The one command that a job cannot run offline."""
+    return list(arguments[:2]) == ["benchmarks", "prepare"]
+
+
+def fetch_for_job(job: Job, profile: Profile) -> None:
+    """Comes before the plan, which reads only what this machine holds."""
+    if not profile.login_network:
+        return
+    job.require_filled_in()
+    has_begun = newest_saved(RunFolder(job["job.dump_folder"]).checkpoints) is not None
+    if job[LOAD_PATH] and is_hub_name(job[LOAD_PATH]) and not has_begun:
+        try:
+            hub_folder(job[LOAD_PATH], download=True)
+        except UserError as error:
+            raise job.error(LOAD_PATH, f"cannot be loaded: {error}") from None
+    if job[TOKENIZER] and HUB_NAME.fullmatch(job[TOKENIZER]) and not Path(job[TOKENIZER]).exists():
+        try:
+            find_tokenizer(job[TOKENIZER], download=True)
+        except UserError as error:
+            if not has_begun:  # Otherwise the run's own copy may serve, and the plan says whether it does.
+                raise job.error(TOKENIZER, f"cannot be read: {error}") from None

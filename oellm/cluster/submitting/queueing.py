@@ -1,0 +1,100 @@
+"""Hand a written submission to Slurm: one job, an array, or a chain. It is queued whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+from oellm import console
+from oellm.cluster.allocation.resources import Resources
+from oellm.cluster.container.launch_setup import Setup
+from oellm.cluster.slurm import commands as slurm
+from oellm.cluster.slurm.durations import for_slurm
+from oellm.cluster.slurm.inherited import variables_to_hide
+from oellm.cluster.slurm.sbatch_options import Options
+from oellm.cluster.submitting.script import opens_own_log
+from oellm.cluster.submitting.submission import Submission
+from oellm.errors import RunError, UserError
+from oellm.files import write_text
+from oellm.run.folder import now
+
+
+def new_record(setup: Setup, resources: Resources, command: str) -> dict[str, Any]:
+    return {
+        "command": command,
+        "created": now(),
+        "cluster": setup.profile.name,
+        "image": str(setup.image.path),
+        "dev": setup.dev,
+        "nodes": resources.nodes,
+        "gpus_per_node": resources.gpus_per_node,
+        "seconds": resources.seconds,
+        "gpu_hours": resources.gpu_hours,
+    }
+
+
+@contextlib.contextmanager
+def draft(submission: Submission) -> Iterator[None]:
+    """Creates the submission's folder, and removes what it created if the block fails."""
+    created = [folder for folder in submission.path.parents if not folder.exists()]
+    submission.path.mkdir(parents=True)
+    try:
+        yield
+    except BaseException:
+        shutil.rmtree(submission.path, ignore_errors=True)
+        for folder in created:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        raise
+
+
+def enqueue(
+    submission: Submission,
+    setup: Setup,
+    script: str,
+    options: Options,
+    record: dict[str, Any],
+    length: int = 1,
+    hold: bool = False,
+) -> list[str]:
+    """`length` jobs, of which each waits for all before it to end. `hold` leaves the first one held."""
+    write_text(submission.script, script)
+    submission.write({**record, "jobs": []})
+    hidden = variables_to_hide(options, setup.profile.refused_options)
+    # A chain's first job is held until it can be told of the others.
+    holds = length > 1 and not hold
+    output = ["--output=/dev/null"] if opens_own_log(submission, options, record) else []
+    times = [f"--time={for_slurm(seconds)}" for seconds in record.get("time_limits", [])]
+    try:
+        jobs = [slurm.submit(str(submission.script), *output, *(["--hold"] if hold or holds else []), without=hidden)]
+    except slurm.NoAnswerError as error:
+        raise slurm.NoAnswerError(f"{error} Submit it again: should this job still appear, it does nothing.") from None
+    try:
+        while len(jobs) < length:
+            try:
+                after = f"--dependency=afterany:{':'.join(jobs)}"
+                own = [after, *output, *times[len(jobs) : len(jobs) + 1]]
+                jobs.append(slurm.submit(str(submission.script), *own, without=hidden, earlier=jobs))
+            except slurm.RefusedError as error:
+                console.warn(f"The chain has {len(jobs)} job(s), not {length}. {error}")
+                break
+        submission.write({**record, "jobs": jobs})
+        if holds:
+            slurm.call("scontrol", "release", jobs[0])
+    except BaseException:
+        try:
+            slurm.cancel(jobs)
+        except (RunError, UserError):
+            console.warn(f"Could not take back job(s) {', '.join(jobs)}. Cancel them with scancel.")
+        raise
+    submission.register()
+    return jobs
+
+
+def log_pattern(submission: Submission, name: str) -> str:
+    """Logs lie in the submission's folder, which exists before the job starts."""
+    if "\\" in str(submission.path):
+        raise UserError(f"Slurm cannot write a log under {submission.parent}, because of the backslash in its name.")
+    return f"{str(submission.path).replace('%', '%%')}/{name}"

@@ -1,0 +1,192 @@
+"""Batch scripts. A cluster's committed wrapper and the script that `submit` queues are the same text,
+except that `submit` fills in the image, the job and its paths.
+"""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from oellm.cluster.allocation.resources import Request, resolve_resources
+from oellm.cluster.container.credentials import require_no_secret
+from oellm.cluster.image.definition import image_name
+from oellm.cluster.sites.profile import Profile
+from oellm.cluster.slurm.inherited import FORGET_AN_OUTER_JOB, OF_A_JOB, REACH_THE_CONTROLLER
+from oellm.cluster.slurm.sbatch_options import Options, as_header
+from oellm.cluster.submitting.submission import DEFAULT_TRIES, Submission
+from oellm.run.device import GPUS_VARIABLE
+from oellm.run.layout import LAST_NODE_VARIABLE
+
+_TRAINING_TEMPLATE = Path(__file__).with_name("train.sh.in")
+_FAULTS_TEMPLATE = Path(__file__).with_name("faults.sh.in")
+_SAME_VALUES = (
+    'for name in "${!APPTAINERENV_@}"; do export "SINGULARITYENV_${name#*_}=${!name}"; done'
+    " # Apptainer logs both values if they differ."
+)
+_SAME_BINDS = (
+    '[ "${APPTAINER_BIND:-}" = "${SINGULARITY_BIND:-}" ] || [ -z "${APPTAINER_BIND:-}" ] ||'
+    ' export {APPTAINER,SINGULARITY}_BIND="$APPTAINER_BIND${SINGULARITY_BIND:+,$SINGULARITY_BIND}"'
+    " # SingularityCE reads only its own."
+)
+
+
+@dataclass(frozen=True)
+class Container:
+    """How a job starts the image. Without `image`, the script looks for the cluster's own."""
+
+    profile: Profile
+    image: str | None = None
+    binds: Sequence[str] = ()
+    variables: dict[str, str] = field(default_factory=dict)
+    options: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Queued:
+    """What the script of a submission knows before it has started any container."""
+
+    folder: Path
+    record: dict[str, Any]
+
+
+def quote(word: object) -> str:
+    """One word of the shell, in which nothing is expanded."""
+    text = str(word)
+    if "$" in text or "`" in text:  # In single quotes these are as safe, but shellcheck takes them for a slip.
+        return '"' + "".join(f"\\{char}" if char in '$`"\\' else char for char in text) + '"'
+    return shlex.quote(text)
+
+
+def words(items: Sequence[object]) -> str:
+    return " ".join(map(quote, items))
+
+
+def container_lines(container: Container, needs_modules: bool = True) -> list[str]:
+    """Shell that sets `image`, and `container` to the command that runs one."""
+    profile = container.profile
+    or_exit = " || exit" if needs_modules else ""
+    lines = [f"module load {words(profile.modules)}{or_exit}"] if profile.modules else []
+    variables = {**dict(entry.split("=", 1) for entry in profile.environment), **container.variables}
+    lines += [f"export {name}={quote(value)}" for name, value in variables.items()]
+    lines += [_SAME_VALUES, _SAME_BINDS]
+    if container.image:
+        lines.append(f"image={quote(container.image)}")
+    else:
+        name = image_name(profile.name)
+        lines.append(f'[ -n "${{CONTAINER:-}}" ] || [ -e {name} ] || [ ! -e titan.sif ] || CONTAINER=titan.sif')
+        lines.append(
+            f'image=$(readlink -e "${{CONTAINER:-{name}}}") || {{ echo "No ${{CONTAINER:-{name}}} here."; exit 2; }}'
+        )
+    options = ["--no-eval", *profile.container_options, *container.options]
+    if "--unsquash" in options:  # SingularityCE would refuse the flag. It ignores the variable, and unpacks by itself.
+        options = [option for option in options if option != "--unsquash"]
+        lines.append("export APPTAINER_UNSQUASH=1")
+    lines.append(f"container=({quote(profile.container_command)} run {words(options)})")
+    if binds := [*profile.binds, *container.binds]:
+        lines.append(f"binds=({words(binds)})")
+        lines.append('for path in "${binds[@]}"; do [ -e "$path" ] && container+=(--bind "$path"); done')
+    return lines
+
+
+def _step_lines(profile: Profile, gpus: int) -> list[str]:
+    """Shell that sets `step` to the srun of one container on each node."""
+    lines = []
+    if profile.hides_gpus and gpus:
+        visible = ",".join(map(str, range(gpus)))
+        lines.append(f"export APPTAINERENV_CUDA_VISIBLE_DEVICES={visible} # A task would see only one GPU.")
+    if gpus and not profile.asks_for_gpus:
+        lines.append(f"export {GPUS_VARIABLE}={gpus} # Slurm does not know of them.")
+    if profile.address_suffix:
+        lines.append(f"export MASTER_ADDR=${{SLURMD_NODENAME%%.*}}{quote(profile.address_suffix)}")
+    else:
+        lines.append("address_of() { scontrol show node \"$1\" | grep -oP 'NodeAddr=\\K\\S+'; }")
+        lines.append('MASTER_ADDR=$(address_of "$SLURMD_NODENAME")')
+        lines.append(f'{LAST_NODE_VARIABLE}=$(address_of "$(scontrol show hostnames | tail -n 1)")')
+        lines.append(f"export MASTER_ADDR {LAST_NODE_VARIABLE}")
+    lines.append("export SLURM_EXPORT_ENV=ALL # After sbatch's --export, srun would drop what this script exports.")
+    cores = '${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"}'
+    # Killing the other nodes at once would hide the exit code of a mistake that they are all about to report.
+    return [*lines, f"step=(srun --ntasks-per-node=1 {cores} --mpi=none --kill-on-bad-exit=0 --wait=30)"]
+
+
+def _script(comments: Sequence[str], options: Options, body: Sequence[str]) -> str:
+    remarks = [f"# {' '.join(comment.splitlines())}" for comment in comments]
+    return require_no_secret("\n".join(["#!/bin/bash", *remarks, *as_header(options), "", *body, ""]))
+
+
+def command_script(comments: Sequence[str], options: Options, container: Container, gpus: int, command: str) -> str:
+    """`command` is shell: oellm's arguments, quoted already."""
+    start = f'exec "${{step[@]}}" "${{container[@]}}" --nv "$image" {command}'
+    return _script(comments, options, [*container_lines(container), *_step_lines(container.profile, gpus), start])
+
+
+def opens_own_log(submission: Submission, options: Options, record: dict[str, Any]) -> bool:
+    """Slurm fails a job whose node cannot open the log before its script could send the run elsewhere."""
+    is_continued = record.get("continue_by", "none") != "none"
+    return is_continued and options.get("--output") == f"{str(submission.path).replace('%', '%%')}/%j.log"
+
+
+def training_script(
+    comments: Sequence[str],
+    options: Options,
+    container: Container,
+    gpus: int,
+    arguments: Sequence[object] = (),
+    queued: Queued | None = None,
+) -> str:
+    """Without `queued`, it is a wrapper that is given to sbatch by hand."""
+    profile, record = container.profile, queued.record if queued else {}
+    applies = {"chain": record.get("continue_by") == "chain", "requeue": "--requeue" in options, "gpus": gpus > 0}
+    applies["continues"] = applies["chain"] or applies["requeue"]
+    applies["mailing-chain"] = applies["chain"] and "--mail-type" in options
+    applies["extends"] = applies["chain"] and record.get("extends", False)
+    applies["asks-sbatch"] = applies["continues"] and profile.jobs_can_submit
+    applies["unknown-site"] = profile.may_be_one_machine
+
+    has_own_log = queued is not None and opens_own_log(Submission(queued.folder), options, record)
+    lines = [f"submission={quote(queued.folder)}"] if queued else [*FORGET_AN_OUTER_JOB, "submission=''"]
+    if has_own_log:
+        lines.append("# Slurm is told to keep no log: it would fail this job unseen on a node that lacks the folder.")
+        lines.append('[ ! /dev/stdout -ef /dev/null ] || exec >>"$submission/$SLURM_JOB_ID.log" 2>&1')
+    if applies["extends"]:
+        lines.append(f"started_as=${{1:-}} output=({'--output=/dev/null' if has_own_log else ''})")
+    if applies["continues"]:
+        lines.append(f"max_tries={record.get('max_tries', DEFAULT_TRIES)}")
+    if applies["asks-sbatch"]:
+        lines.append(f"of_a_job={quote(OF_A_JOB.pattern)}")
+        lines.append(f"of_the_user={quote('|'.join([*REACH_THE_CONTROLLER, 'OMP_NUM_THREADS']))}")
+    # A module that does not load shows as a container that does not start, which is a node's fault.
+    lines += [*container_lines(container, needs_modules=not applies["continues"]), *_step_lines(profile, gpus)]
+    lines += [f"set -- {words(arguments)}"] if arguments else []
+    return _script(comments, options, [*lines, *_lines_of(_TRAINING_TEMPLATE, applies)])
+
+
+def _lines_of(template: Path, applies: dict[str, bool]) -> list[str]:
+    """A line that begins with `@word` is kept only where that word applies. `@faults` stands for that template."""
+    lines = []
+    for line in template.read_text().splitlines():
+        condition, _, rest = line.partition(" ")
+        if line == "@faults":
+            lines += _lines_of(_FAULTS_TEMPLATE, applies) if applies["continues"] else []
+        elif not line.startswith("@"):
+            lines.append(line)
+        elif applies[condition[1:]]:
+            lines.append(rest)
+    return lines
+
+
+def render_wrapper(profile: Profile) -> str:
+    resources = resolve_resources(profile, Request())
+    continue_by = "requeue" if profile.continue_by == "requeue" else "none"
+    options = {"--job-name": "oellm", **resources.options, **resources.continuation_options(continue_by)}
+    account = "--account=ACCOUNT " if profile.needs_account else ""
+    comments = [
+        f"{profile.title or profile.name}. Rendered from the profile {profile.name}.toml by `make render`.",
+        f"  sbatch {account}[--nodes=N] slurm/{profile.name}.sh job.toml [--section.key=value ...]",
+    ]
+    if continue_by == "none":
+        comments.append("At the time limit it saves and ends. `oellm submit` also queues the jobs that continue.")
+    return training_script(comments, options, Container(profile), resources.gpus_per_node)

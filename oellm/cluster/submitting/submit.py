@@ -1,0 +1,103 @@
+"""Freeze a checked training job, and queue it with the jobs that continue it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from oellm import console
+from oellm.cluster.allocation.resources import Resources, in_hours
+from oellm.cluster.container.launch_setup import Setup
+from oellm.cluster.monitoring.targets import Target, is_training
+from oellm.cluster.submitting.preflight import CheckedJob, Survival, check_job
+from oellm.cluster.submitting.queueing import draft, enqueue, log_pattern, new_record
+from oellm.cluster.submitting.script import Queued, training_script
+from oellm.cluster.submitting.submission import FOLDER, Submission
+from oellm.config.job import Job
+from oellm.errors import UserError
+from oellm.files import locked
+from oellm.owners import OwnedError, owning
+from oellm.run.branching import secure_parent
+from oellm.run.folder import RunFolder
+
+
+def submit_training(
+    job: Job, setup: Setup, resources: Resources, survival: Survival, processes: int | None, dry_run: bool
+) -> dict[str, Any]:
+    checked = check_job(job, setup, resources, survival, processes, dry_run)
+    for warning in job.warnings:
+        console.warn(warning)
+    if checked.is_finished:
+        console.note(f"{checked.run.path} is finished. Nothing was queued: raise training.steps to go on.")
+        return {"run": str(checked.run.path), "jobs": []}
+    console.note(checked.summary)
+    if checked.gpu_hours:
+        hours = in_hours(checked.gpu_hours)
+        console.note(f"The steps that are left need about {hours} GPU hours, by the estimate of `check`.")
+    return queue_training(checked, dry_run)
+
+
+def queue_training(checked: CheckedJob, dry_run: bool) -> dict[str, Any]:
+    """What was queued. A dry run writes nothing, and has the `script` too."""
+    job, run, resources = checked.job, checked.run, checked.resources
+    sizing, length = checked.sizing, len(checked.sizing.time_limits)
+    submission = Submission.named_now(run.path)
+    options = {
+        "--job-name": run.path.name,
+        "--output": log_pattern(submission, "%j.log"),
+        **resources.options,
+        **resources.continuation_options(sizing.continue_by),
+    }
+    hold = options.pop("--hold", "") is None  # In the script it would hold every job of a chain.
+    record = {
+        **new_record(checked.setup, resources, "train"),
+        "job_file": str(job.path.resolve()),
+        "processes": checked.processes,
+        **asdict(sizing),
+        "max_tries": checked.max_tries,
+    }
+
+    def script(scratch: Path | None) -> str:
+        comments = [f"Trains {job.path} in {run.path}. Written by `oellm submit`."]
+        arguments = [submission.job_file, f"--nproc={checked.processes}"]
+        container = checked.setup.container(checked.paths, scratch, job)
+        queued = Queued(submission.path, record)
+        return training_script(comments, options, container, resources.gpus_per_node, arguments, queued)
+
+    result = {**record, "run": str(run.path), "submission": str(submission.path)}
+    if dry_run:
+        return {**result, "jobs": [], "script": script(None)}
+    with draft(submission), _one_submit_at_a_time(run):
+        earlier = Target.of_run(run)
+        _require_idle(earlier, run)
+        secure_parent(job)
+        submission.freeze(job)
+        jobs = enqueue(submission, checked.setup, script(submission.path), options, record, length, hold)
+    # Slurm may yet requeue a job that is ending, and a killed `submit` may have left one that no record names.
+    for replaced in earlier.own_submissions:
+        if not replaced.outcome():
+            with contextlib.suppress(PermissionError):  # A colleague's. Its job would find the run folder taken.
+                replaced.conclude("replaced", f"The run was submitted again, as job {jobs[0]}.")
+    return {**result, "jobs": jobs}
+
+
+@contextlib.contextmanager
+def _one_submit_at_a_time(run: RunFolder) -> Iterator[None]:
+    """Until sbatch has answered, nothing else shows that the run has a job."""
+    try:
+        with owning(run.path / FOLDER / ".submitting", wait=False):
+            yield
+    except OwnedError:
+        raise UserError(f"Another command is submitting {run.path} right now. See `oellm status`.") from None
+
+
+def _require_idle(target: Target, run: RunFolder) -> None:
+    if alive := [job for job in target.queued_jobs() if job.state != "COMPLETING"]:
+        raise UserError(f"Job {alive[0].id} is queued for {run.path} already. See `oellm status`, or `oellm stop` it.")
+    if is_training(run):
+        # An owner that was killed on another node a moment ago still looks alive. Taking the lock finds that out.
+        with locked(run.lock, f"Another job is training in {run.path}. Stop it, or give another job.dump_folder."):
+            pass
