@@ -18,7 +18,7 @@ from oellm.data.loading.inspection import describe_files, describe_step
 from oellm.data.loading.mixing import Cursor, Timeline
 from oellm.data.tokenizer.tokenizer import Tokenizer, find_tokenizer
 from oellm.errors import UserError
-from oellm.planning.past_data import trained_step
+from oellm.planning.data.position import trained_step
 from oellm.planning.plan import Plan, make_plan
 
 DEFAULT_SAMPLES = 3

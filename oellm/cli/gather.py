@@ -24,7 +24,7 @@ from oellm.evaluation.tasks import PUBLISHED
 from oellm.hub import gathered
 from oellm.hub.cache import HUB_NAME, is_hub_name, keeping_login
 from oellm.hub.download import HubError
-from oellm.planning.start import LOAD_PATH
+from oellm.planning.origin.origin import LOAD_PATH
 
 _WHAT_TO_GATHER = ("cluster", "dataset", "image", "tokenizers", "models", "benchmarks")
 

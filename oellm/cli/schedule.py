@@ -9,8 +9,8 @@ from oellm.cli.options import TAKES_OVERRIDES, job_arguments, json_option, print
 from oellm.cluster.submitting.launched_job import read_job
 from oellm.data.loading.mixing import Cursor
 from oellm.planning.length import build_rates, settle_steps
+from oellm.planning.origin.checkpoints import INITIAL_STEP, LOAD_PATH, MODEL_ONLY, checkpoint_in
 from oellm.planning.outline import make_outline
-from oellm.planning.start import INITIAL_STEP, LOAD_PATH, MODEL_ONLY, checkpoint_in
 from oellm.run.checkpoint_folder import Progress, newest_saved
 from oellm.run.folder import RunFolder
 

@@ -16,8 +16,8 @@ from oellm.dashboards.event_file import EventFile
 from oellm.dashboards.weights_and_biases import FINISH_SECONDS, START_SECONDS, WandbRun
 from oellm.data.loading.loader import Batch
 from oellm.models.shape import count
+from oellm.planning.dashboards import wandb_mode
 from oellm.planning.plan import Plan
-from oellm.planning.watching import wandb_mode
 
 TENSORBOARD_CLOSE_SECONDS = 20
 WANDB_CLOSE_SECONDS = START_SECONDS + FINISH_SECONDS + 20  # A short run may end before it has started.

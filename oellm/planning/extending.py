@@ -14,7 +14,7 @@ from oellm.config.key import show
 from oellm.config.overrides import as_flags
 from oellm.data.loading.dataset import Dataset
 from oellm.planning.length import STEP_TOKENS, STEPS, TOKENS, Rates, build_rates
-from oellm.planning.start import LOAD_PATH, MODEL_ONLY
+from oellm.planning.origin.checkpoints import LOAD_PATH, MODEL_ONLY
 from oellm.plugin_loading.plugin_file import Plugin
 from oellm.run import checkpoint_folder as folder
 from oellm.run.allocations import allocation_of_step, read_allocations

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from oellm.config.job import Job
 from oellm.hub.cache import is_hub_name
-from oellm.planning import imported as initial
-from oellm.planning import start as starts
 from oellm.planning.degrees import Degrees, resolve_degrees
 from oellm.planning.extending import check_new_length, length_key
-from oellm.planning.kept_settings import keep_plugin, keep_settings
 from oellm.planning.length import STEPS, Rates, build_rates, settle_step_tokens, settle_steps
+from oellm.planning.origin import checkpoints as starts
+from oellm.planning.origin import imported as initial
+from oellm.planning.origin.kept_settings import keep_plugin, keep_settings
 from oellm.run.checkpoint_folder import Progress, Saved
 from oellm.run.folder import RunFolder
 from oellm.run.resuming import find_resume

@@ -20,23 +20,23 @@ from oellm.evaluation.validation_rows import ValidationSet
 from oellm.models.shape import Shape, Sizes, count
 from oellm.optim.groups import check_groups
 from oellm.optim.schedule import Schedule
-from oellm.planning import heritage
-from oellm.planning import imported as initial
-from oellm.planning import start as starts
-from oellm.planning.data_plan import plan_data
+from oellm.planning.benchmarks import open_tasks
+from oellm.planning.dashboards import check_watching
+from oellm.planning.data.sources import plan_data
 from oellm.planning.degrees import Degrees, check_split
 from oellm.planning.extending import check_finished
-from oellm.planning.job_tasks import open_tasks
 from oellm.planning.length import Rates
 from oellm.planning.options import check_options
+from oellm.planning.origin import checkpoints as starts
+from oellm.planning.origin import imported as initial
+from oellm.planning.origin import tokenizer_usage as heritage
+from oellm.planning.origin.origin import Kind, Origin
 from oellm.planning.outline import Outline, make_outline
 from oellm.planning.titan_oellm import warn_of_other_shape
-from oellm.planning.watching import check_watching
 from oellm.plugin_loading.plugin_file import Plugin, check_plugin, read_plugin
-from oellm.run.checkpoint_folder import Progress, Saved
+from oellm.run.checkpoint_folder import Progress
 from oellm.run.folder import RunFolder
 from oellm.run.rounds import missing_rounds
-from oellm.weights.stored import StoredModel
 
 _ANY_VOCAB_SIZE = 1024
 
@@ -53,11 +53,9 @@ class Plan:
     tokenizer: Tokenizer
     dataset: Dataset
     run: RunFolder
-    resumes: Saved | None  # The ranks verify it, and may fall back to an older one.
-    parent: Saved | None  # Another run's checkpoint, while this run has none of its own.
+    origin: Origin
     start: Progress
     identity: dict[str, Any]  # Of the tokenizer and of the data, as a checkpoint records it.
-    imported: StoredModel | None = None  # In place of a parent: weights that another program saved.
     validation_sets: Sequence[ValidationSet] = ()
     tasks: Sequence[Task] = ()
 
@@ -72,12 +70,13 @@ class Plan:
     @property
     def is_finished(self) -> bool:
         """Whether nothing is left to do. It reads all of the last checkpoint, since a damaged one is trained again."""
-        if not self.resumes or self.start.cursor.step < self.job["training.steps"]:
+        saved = self.origin.own_checkpoint
+        if not saved or self.start.cursor.step < self.job["training.steps"]:
             return False
         kinds = [kind for kind, parts in (("validation", self.validation_sets), ("benchmarks", self.tasks)) if parts]
-        if missing_rounds(kinds, self.job.values, self.run, self.resumes):
+        if missing_rounds(kinds, self.job.values, self.run, saved):
             return False
-        return not self.resumes.damage(self.resumes.files)
+        return not saved.damage(saved.files)
 
     @property
     def model_title(self) -> str:
@@ -123,6 +122,12 @@ def make_plan(
     if saved := resumes or parent:
         starts.check_same_model(job, tokenizer, weights, saved, is_branch=not resumes)
 
+    kind = Kind.IMPORT if imported else Kind.FRESH
+    if resumes:
+        kind = Kind.RESUME
+    elif parent:
+        kind = Kind.WEIGHTS_ONLY if job[starts.MODEL_ONLY] else Kind.BRANCH
+    origin = Origin(kind, resumes or parent, imported)
     tasks = open_tasks(job)
     data = plan_data(job, tokenizer, shape.vocab_size, outline.start, resumes, parent)
     tokenizer, usage = heritage.settle_usage(job, tokenizer, data.dataset, resumes, parent, imported)
@@ -139,11 +144,9 @@ def make_plan(
         tokenizer=tokenizer,
         dataset=data.dataset,
         run=outline.run,
-        resumes=resumes,
-        parent=parent,
+        origin=origin,
         start=data.start,
         identity={"tokenizer": tokenizer.digest, "usage": usage, **data.identity},
-        imported=imported,
         validation_sets=data.validation_sets,
         tasks=tasks,
     )

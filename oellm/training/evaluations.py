@@ -20,8 +20,8 @@ from oellm.evaluation.validation import validate
 from oellm.evaluation.validation_rows import Rows
 from oellm.models.decoder import Decoder
 from oellm.models.positions import rope_table
+from oellm.planning.data.validation import SOLE_SET
 from oellm.planning.plan import Plan
-from oellm.planning.validation_sets import SOLE_SET
 from oellm.training.metrics import Metrics
 from oellm.weights.usage import Usage
 

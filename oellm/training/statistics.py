@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from oellm.config.job import Job
 from oellm.optim.optimizers import Optimizers
 from oellm.parallel.collectives import from_every_rank
-from oellm.planning.watching import is_watched
+from oellm.planning.dashboards import is_watched
 from oellm.run.heartbeat import beat
 
 

@@ -8,7 +8,7 @@ from oellm.config.foreign_keys import FOREIGN_KEYS
 from oellm.config.load import job_from_arguments, load_job
 from oellm.config.schema import KEYS, TITAN_KEYS
 from oellm.errors import UserError
-from oellm.planning.imported import imported_progress
+from oellm.planning.origin.imported import imported_progress
 from oellm.weights.stored import HUGGING_FACE, StoredModel
 from tests.support.jobs import write_job
 from tests.support.ranks import plan_for

@@ -14,7 +14,7 @@ from oellm.data.loading.mixing import Cursor, Phase
 from oellm.data.loading.read_tokens import read_by
 from oellm.errors import UserError
 from oellm.files import write_record
-from oellm.planning.past_data import REPLAYED
+from oellm.planning.data.position import REPLAYED
 from tests.evaluation.support import here_json
 from tests.support.corpora import loader_of
 from tests.support.lineage import (

@@ -20,9 +20,9 @@ from oellm.config.job import Job
 from oellm.errors import UserError
 from oellm.hub.cache import HUB_NAME
 from oellm.planning import estimate
+from oellm.planning.dashboards import keep_wandb_offline
 from oellm.planning.epochs import check_epochs
 from oellm.planning.plan import Plan, check_settings, make_plan
-from oellm.planning.watching import keep_wandb_offline
 from oellm.run.device import settle_device
 from oellm.run.folder import RunFolder
 

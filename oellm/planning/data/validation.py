@@ -18,7 +18,7 @@ from oellm.data.store.manifest import read_manifest
 from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.errors import UserError, suggestion
 from oellm.evaluation.validation_rows import Rows, ValidationSet
-from oellm.planning.validation_inherited import fit_inherited_sets
+from oellm.planning.data.validation_kept import fit_inherited_sets
 from oellm.run.checkpoint_folder import Saved
 
 SOLE_SET = "validation"

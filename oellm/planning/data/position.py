@@ -17,7 +17,7 @@ from oellm.data.loading.mixing import Cursor, Timeline
 from oellm.data.loading.readings import History, Reading, pack_numbers
 from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.files import read_json
-from oellm.planning.validation_sets import held_out_count
+from oellm.planning.data.validation import held_out_count
 from oellm.run.allocations import allocation_of_step, read_allocations
 from oellm.run.checkpoint_folder import Saved, read_saved
 from oellm.run.folder import RunFolder

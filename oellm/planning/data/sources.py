@@ -15,10 +15,17 @@ from oellm.data.loading.readings import History, Reading, pack, unpack_numbers
 from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.errors import UserError
 from oellm.evaluation.validation_rows import ValidationSet
-from oellm.planning import validation_sets as validation
-from oellm.planning.past_data import NO_READINGS, Place, earlier_use, new_reading, place_of_checkpoint, replayed_place
-from oellm.planning.start import ELSEWHERE, LOAD_PATH, MODEL_ONLY
-from oellm.planning.validation_leaks import check_unseen
+from oellm.planning.data import validation
+from oellm.planning.data.position import (
+    NO_READINGS,
+    Place,
+    earlier_use,
+    new_reading,
+    place_of_checkpoint,
+    replayed_place,
+)
+from oellm.planning.data.validation_leaks import check_unseen
+from oellm.planning.origin.checkpoints import ELSEWHERE, LOAD_PATH, MODEL_ONLY
 from oellm.run.checkpoint_folder import Progress, Saved
 
 RESTART = "checkpoint.initial_restart_data"

@@ -17,7 +17,7 @@ from oellm.data.tokenizer.tokenizer import Tokenizer, find_tokenizer
 from oellm.errors import UserError
 from oellm.hub.cache import cached_folder, entry_name, is_hub_name
 from oellm.models.shape import Shape, Sizes
-from oellm.planning.start import BRANCH_SHAPE_KEYS, INITIAL_STEP, LOAD_PATH, MODEL_ONLY
+from oellm.planning.origin.checkpoints import BRANCH_SHAPE_KEYS, INITIAL_STEP, LOAD_PATH, MODEL_ONLY
 from oellm.run import checkpoint_folder as folder
 from oellm.run.checkpoint_folder import Progress, Saved
 from oellm.run.folder import RunFolder

@@ -13,14 +13,12 @@ from oellm.data.loading.mixing import Cursor
 from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.files import sha256_json
 from oellm.models.shape import Sizes
+from oellm.planning.origin.origin import INITIAL_STEP, LOAD_PATH, MODEL_ONLY
 from oellm.run import checkpoint_folder as folder
 from oellm.run.branching import secured_parent
 from oellm.run.checkpoint_folder import Progress, Saved
 from oellm.run.folder import RunFolder
 
-LOAD_PATH, MODEL_ONLY, INITIAL_STEP = (
-    f"checkpoint.initial_{name}" for name in ("load_path", "load_model_only", "step")
-)
 # Other values of these give other batches, which takes a branch.
 ROW_KEYS = ("training.seq_len", "data.packing", "data.seed", "data.min_doc_len")
 _INITIAL_KEYS = ("debug.seed", "model.depth_init", "model.init_scheme")

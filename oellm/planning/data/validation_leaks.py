@@ -11,7 +11,7 @@ from oellm.data.loading import copies
 from oellm.data.loading.dataset import Dataset, Source
 from oellm.data.loading.readings import History, unpack
 from oellm.evaluation.validation_rows import ValidationSet
-from oellm.planning.validation_sets import set_error
+from oellm.planning.data.validation import set_error
 
 SAMPLE_DOCUMENTS = 256
 MOST_SHARED = 1 / 3  # Of the tokens. Honest splits of a corpus share some text too.
