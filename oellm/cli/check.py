@@ -113,9 +113,9 @@ def _facts(plan: Plan) -> dict[str, Any]:
         "parameters": plan.parameters,
         "active_parameters": plan.shape.active(plan.weights),
         "ranks": plan.ranks,
-        "degrees": asdict(plan.degrees),
+        "degrees": {"copies" if name == "replicas" else name: n for name, n in asdict(plan.degrees).items()},
         "tokens": plan.start.tokens + (end.step - start) * plan.tokens_per_step,
-        "resumes_from_step": start if plan.resumes else 0,
+        "resumes_from_step": start if plan.origin.is_resume else 0,
         "parent": plan.start.parent,
         "sources": sources,
     }
@@ -163,7 +163,7 @@ def _describe_model(plan: Plan) -> list[str]:
 def _describe_run(plan: Plan, facts: dict[str, Any]) -> list[str]:
     job, readers = plan.job, plan.degrees.data
     rows, local = job["training.global_batch_size"], job["training.local_batch_size"]
-    degrees = ", ".join(f"{name} {degree}" for name, degree in facts["degrees"].items() if degree > 1)
+    degrees = ", ".join(f"{name} {degree}" for name, degree in asdict(plan.degrees).items() if degree > 1)
     lines = [
         *([f"ranks     {plan.ranks}: {degrees}"] if degrees else []),
         f"batch     {rows} rows of {job['training.seq_len']} tokens = {readers} rank(s) x "
@@ -187,9 +187,9 @@ def _describe_run(plan: Plan, facts: dict[str, Any]) -> list[str]:
     if plan.tasks:
         interval = job["benchmarks.freq"] or job["validation.freq"]
         lines.append(f"score     {', '.join(task.name for task in plan.tasks)}, every {interval:,} steps")
-    origin = plan.parent or plan.imported
-    start = f"resumes from step {step:,}" if plan.resumes else f"starts at step {step + 1:,}"
-    return [*lines, f"run       {plan.run.path}, {start}{f' from {origin.path}' if origin else ''}"]
+    source = "" if plan.origin.is_fresh or plan.origin.is_resume else f" from {plan.origin.path}"
+    start = f"resumes from step {step:,}" if plan.origin.is_resume else f"starts at step {step + 1:,}"
+    return [*lines, f"run       {plan.run.path}, {start}{source}"]
 
 
 def _describe_estimate(facts: dict[str, Any]) -> list[str]:

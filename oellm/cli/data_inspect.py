@@ -113,9 +113,9 @@ def _add_texts(items: list[dict[str, Any]], key: str, tokenizer: Tokenizer) -> N
 def _step_facts(arguments: Sequence[str], step: int, ranks: int | None) -> dict[str, Any]:
     plan = plan_of(arguments, ranks)
     job = plan.job
-    if step > max(job["training.steps"], plan.resumes.cursor.step if plan.resumes else 0):
+    if step > max(job["training.steps"], plan.start.cursor.step if plan.origin.is_resume else 0):
         raise job.error("training.steps", f"is {job['training.steps']}, so the job has no step {step}.")
-    if not (ranks or plan.resumes) and read_job(arguments)["training.global_batch_size"] == -1:
+    if not (ranks or plan.origin.is_resume) and read_job(arguments)["training.global_batch_size"] == -1:
         job_ranks = f"These are the rows of {plan.ranks} rank(s); for another number, give --ranks."
         console.warn(f"training.global_batch_size is not set, so a step grows with the ranks. {job_ranks}")
     rows = describe_step(*_data_of_step(plan, step), step)

@@ -16,7 +16,7 @@ from typing import Any
 from oellm.config.job import Job
 from oellm.config.schema import KEYS
 from oellm.errors import RunError, UserError
-from oellm.planning.origin.checkpoints import INITIAL_STEP, LOAD_PATH, MODEL_ONLY
+from oellm.planning.origin.origin import INITIAL_STEP, LOAD_PATH, MODEL_ONLY
 from oellm.processes import shut_out_working_folder
 from oellm.run.allocations import allocation_of_step, differences, read_allocations
 from oellm.run.checkpoint_folder import step_folders, step_of

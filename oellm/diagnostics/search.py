@@ -27,7 +27,7 @@ class Search:
         """`plan` has its choices made. `measure` gives tokens a second, or None if memory runs out."""
         self._plan, self._nodes, self._room, self._measure = plan, nodes, gpu_memory_gib, measure
         self.results: list[tuple[Settings, float | None]] = []
-        self.start = {key: plan.job[key] for key in TUNED} | {SHARD: -1, REPLICATE: plan.degrees.copies}
+        self.start = {key: plan.job[key] for key in TUNED} | {SHARD: -1, REPLICATE: plan.degrees.replicas}
         if self.start[MODE] != "selective":
             self.start[OPTION] = None
 

@@ -15,7 +15,7 @@ _STAGES = "parallelism.pipeline_parallel_"
 
 @dataclass(frozen=True)
 class Degrees:
-    copies: int
+    replicas: int
     shards: int
     tensor: int
     pipeline: int
@@ -24,7 +24,7 @@ class Degrees:
     @property
     def data(self) -> int:
         """Ranks that read different rows."""
-        return self.copies * self.shards
+        return self.replicas * self.shards
 
     @property
     def ranks(self) -> int:
@@ -33,13 +33,13 @@ class Degrees:
 
 def resolve_degrees(job: Job, ranks: int | None) -> Degrees:
     """Without `ranks`, the fewest that the job allows."""
-    shards, copies, tensor, pipeline, expert = (job[key] for key in (SHARD, REPLICATE, TENSOR, PIPELINE, EXPERT))
-    copies = copies or 1
+    shards, replicas, tensor, pipeline, expert = (job[key] for key in (SHARD, REPLICATE, TENSOR, PIPELINE, EXPERT))
+    replicas = replicas or 1
     if shards == 0:
         raise job.error(SHARD, "must be -1 or at least 1, not 0.")
     if shards == -1:
-        shards = max(1, ranks // (copies * tensor * pipeline)) if ranks else expert // math.gcd(expert, tensor)
-    degrees = Degrees(copies, shards, tensor, pipeline, expert)
+        shards = max(1, ranks // (replicas * tensor * pipeline)) if ranks else expert // math.gcd(expert, tensor)
+    degrees = Degrees(replicas, shards, tensor, pipeline, expert)
     if ranks and degrees.ranks != ranks:
         first, *others = [key for key in (REPLICATE, TENSOR, PIPELINE) if (job[key] or 1) > 1] + [SHARD]
         raise job.error(

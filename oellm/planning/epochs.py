@@ -23,7 +23,7 @@ def check_epochs(plan: Plan, is_for_cluster: bool = False, on_gpus: bool = False
     job, most = plan.job, plan.job[KEY]
     is_small_model = not on_gpus and plan.parameters <= TINY_PARAMETERS_ON_CPUS
     is_tiny = is_small_model or job["training.steps"] * plan.tokens_per_step <= TINY_TOKENS
-    if most is None and (not is_for_cluster or is_tiny or plan.resumes):
+    if most is None and (not is_for_cluster or is_tiny or plan.origin.is_resume):
         return
     for name, rows in rows_read(plan).items():
         facts = plan.dataset.sources[name].summary()

@@ -144,17 +144,17 @@ class Checkpoints:
     def load(self) -> None:
         """From the run's own checkpoint; else from the one that it branches from; else from nothing."""
         plan = self._plan
-        if plan.resumes:
-            self._read(plan.resumes, with_moments=True)
-            log.info("Resumed from %s.", plan.resumes.path)
-        elif plan.parent:
-            if problem := _damage(plan.parent):
+        if plan.origin.own_checkpoint:
+            self._read(plan.origin.own_checkpoint, with_moments=True)
+            log.info("Resumed from %s.", plan.origin.own_checkpoint.path)
+        elif plan.origin.parent_checkpoint:
+            if problem := _damage(plan.origin.parent_checkpoint):
                 raise plan.job.error("checkpoint.initial_load_path", f"is damaged: {problem}. Take another step.")
-            self._read(plan.parent, with_moments=not plan.job["checkpoint.initial_load_model_only"])
-            log.info("Started from %s.", plan.parent.path)
-        elif plan.imported:
-            fill_initial(plan.imported, plan.shape, self._weights())
-            log.info("Started from the %s weights in %s.", plan.imported.kind, plan.imported.path)
+            self._read(plan.origin.parent_checkpoint, with_moments=not plan.job["checkpoint.initial_load_model_only"])
+            log.info("Started from %s.", plan.origin.parent_checkpoint.path)
+        elif plan.origin.imported:
+            fill_initial(plan.origin.imported, plan.shape, self._weights())
+            log.info("Started from the %s weights in %s.", plan.origin.imported.kind, plan.origin.imported.path)
 
     def _read(self, saved: Saved, with_moments: bool) -> None:
         files = DcpFiles(saved.path)
@@ -169,9 +169,9 @@ class Checkpoints:
 def verified(plan: Plan) -> Plan:
     """The plan for the run's newest whole checkpoint. Its length, rates and data all follow from that one."""
     newest, damaged = _newest_whole(plan.run.checkpoints)
-    if plan.resumes and not newest:
-        raise UserError(f"{plan.resumes.path} disappeared while the job was starting.")
-    if not newest or (plan.resumes and newest.path == plan.resumes.path):
+    if plan.origin.own_checkpoint and not newest:
+        raise UserError(f"{plan.origin.own_checkpoint.path} disappeared while the job was starting.")
+    if not newest or (plan.origin.own_checkpoint and newest.path == plan.origin.own_checkpoint.path):
         return plan
     again = make_plan(copy.deepcopy(plan.asked), plan.ranks, known_damaged=damaged)
     vars(plan.job).update(vars(again.job))  # The parts that TorchTitan will build hold this very job.

@@ -84,7 +84,7 @@ class Trainer(titan.Trainer):
     def init_distributed(self) -> Meshes:
         stock = super().init_distributed()
         self.plan = plan = choices.choose(verified(self.plan), self._least_machine())
-        return Meshes.like(replace(stock, dp_replicate=plan.degrees.copies, dp_shard=plan.degrees.shards))
+        return Meshes.like(replace(stock, dp_replicate=plan.degrees.replicas, dp_shard=plan.degrees.shards))
 
     def _least_machine(self) -> choices.Machine:
         """Every rank must make the same choices, also on unlike nodes."""
@@ -96,7 +96,7 @@ class Trainer(titan.Trainer):
     def _build_model(self) -> Decoder:
         plan = self.plan
         model = build_model(plan.job, plan.shape, plan.plugin)
-        model.seed = None if plan.resumes or plan.parent or plan.imported else plan.job["debug.seed"]
+        model.seed = plan.job["debug.seed"] if plan.origin.is_fresh else None
         return model
 
     def _start(self) -> None:
@@ -113,7 +113,7 @@ class Trainer(titan.Trainer):
             self.metrics_processor.start(self.step)
         if self.should_continue_training() and dist.get_rank() == 0:
             self._describe_run()
-        if not plan.resumes:
+        if not plan.origin.own_checkpoint:
             stages = from_every_rank({name: weight.numel() for name, weight in self.optimizers.parameters.items()})
             if boards := self.metrics_processor.boards:
                 boards.describe_model(plan, sum(dict(ChainMap(*stages)).values()), self.step)
@@ -122,9 +122,9 @@ class Trainer(titan.Trainer):
 
     def _missed_rounds(self) -> list[str]:
         plan = self.plan
-        if not plan.resumes:
+        if not plan.origin.own_checkpoint:
             return []
-        return missing_rounds(self._evaluations.due(self.step), plan.job.values, plan.run, plan.resumes)
+        return missing_rounds(self._evaluations.due(self.step), plan.job.values, plan.run, plan.origin.own_checkpoint)
 
     def _describe_run(self) -> None:
         plan, device_name = self.plan, self.metrics_processor.device_memory_monitor.device_name

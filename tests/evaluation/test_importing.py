@@ -79,7 +79,7 @@ def test_a_hub_name_is_found_in_the_cache_and_its_folder_is_bound(trained, tiny_
     (repository / "refs/main").write_text("c" * 40)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     job = tiny_job({**NO_MODEL, LOAD: "someone/model", "validation.enable": False, "validation.data_prefix": "/unread"})
-    assert plan_for(job).imported.path.name == "c" * 40
+    assert plan_for(job).origin.imported.path.name == "c" * 40
     for paths in (load_job(job).paths(), plan_for(job).job.paths()):
         assert repository in paths and [path for path in paths if not path.exists()] == [tmp_path / "run"]
 

@@ -5,12 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-from oellm.cluster.sweep_settings import require_like_runs
-from oellm.data.corpus import open_corpus
 from safetensors.torch import load_file
 
 from oellm.config.load import load_job
+from oellm.data.store.corpus import open_corpus
 from oellm.errors import UserError
+from oellm.studies.sweep_settings import require_like_runs
 from tests.cluster.in_process import in_process
 from tests.support.jobs import metrics
 from tests.support.ranks import plan_for, train
@@ -51,7 +51,7 @@ def test_token_files_verify_and_hold_their_documents(stored):
 )
 def test_a_run_resumes_with_its_recorded_losses(stored, name, arguments):
     recorded = figures(stored / name)
-    assert plan_for(*arguments).resumes.path == stored / name / "checkpoint/step-12"
+    assert plan_for(*arguments).origin.own_checkpoint.path == stored / name / "checkpoint/step-12"
     assert figures(train(*arguments)) == pytest.approx(recorded, **ACROSS_MACHINES)
     assert [line["step"] for line in metrics(stored / name) if "loss" in line] == list(range(1, 25))
     assert (stored / name / "checkpoint/step-24").is_dir()
@@ -59,7 +59,7 @@ def test_a_run_resumes_with_its_recorded_losses(stored, name, arguments):
 
 def test_a_runs_own_config_is_a_job_file(stored):
     plan = plan_for("outputs/config.toml", "--data.chunks_dir=web")
-    assert plan.resumes.path == stored / "outputs/checkpoint/step-12"
+    assert plan.origin.own_checkpoint.path == stored / "outputs/checkpoint/step-12"
     assert {key: plan.job[key] for key in ("optimizer.decay_norms", "lr_scheduler.warm_steps")} == {
         "optimizer.decay_norms": True,
         "lr_scheduler.warm_steps": 0,

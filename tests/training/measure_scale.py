@@ -38,7 +38,7 @@ def build(flavor, ranks):
     cpu.use_cpu()
     began, before = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=1, world_size=ranks)
-    meshes = Meshes(split.copies, split.shards, 1, split.tensor, split.pipeline, split.expert, 1, ranks)
+    meshes = Meshes(split.replicas, split.shards, 1, split.tensor, split.pipeline, split.expert, 1, ranks)
     with torch.device("meta"):
         model = Decoder(shape, 4096)
     parameters = Optimizers([spec.parallelize(job, model, meshes)], job, None).parameters

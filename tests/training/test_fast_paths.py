@@ -149,7 +149,7 @@ def chosen(tiny_job, settings, machine, ranks):
     job = load_job(tiny_job({**sizes, **batch, "model.vocab_size": 151936, **settings}))
     settle_device(job, on_gpus=True)
     plan = choose(make_plan(job, ranks), machine)
-    assert plan.degrees.copies == job[REPLICATE] and plan.ranks == ranks
+    assert plan.degrees.replicas == job[REPLICATE] and plan.ranks == ranks
     return tuple(job[key] for key in CHOSEN)
 
 

@@ -95,7 +95,7 @@ def test_a_run_that_starts_from_a_member_of_its_own_sweep_resumes(tiny_job, one_
     member = shutil.copytree(one_process(), tmp_path / "run/sweep/member")
     job = tiny_job({"checkpoint.initial_load_path": member, "training.steps": 1})
     train(job)
-    assert plan_for(job, "--training.steps=2").resumes.cursor.step == 1
+    assert plan_for(job, "--training.steps=2").origin.own_checkpoint.cursor.step == 1
 
 
 @pytest.mark.parametrize("has_note", [True, False])
@@ -120,7 +120,7 @@ def test_a_run_that_never_saved_starts_again_and_says_so(tiny_job):
 
 def test_a_moved_or_copied_run_resumes_where_its_config_lies(run, tmp_path):
     plan = plan_for(run / "config.toml", "--training.steps=8")
-    assert (plan.run.path, plan.resumes.path) == (run, run / "checkpoint/step-6")
+    assert (plan.run.path, plan.origin.own_checkpoint.path) == (run, run / "checkpoint/step-6")
     assert plan_for(run / "config.toml", f"--job.dump_folder={tmp_path}/other").run.path == tmp_path / "other"
 
 
@@ -139,7 +139,7 @@ def test_a_copy_never_writes_into_the_original(tiny_job, one_process, tmp_path):
 def test_a_colleagues_run_can_be_planned_but_not_trained(tiny_job, run, monkeypatch):
     job, access = tiny_job({"training.steps": 8}), os.access
     monkeypatch.setattr(os, "access", lambda path, mode: path != run and access(path, mode))  # root may write anywhere.
-    assert make_plan(load_job(job), will_train=False).resumes
+    assert make_plan(load_job(job), will_train=False).origin.own_checkpoint
     with pytest.raises(UserError, match="is not writable"):
         make_plan(load_job(job))
 
@@ -154,7 +154,7 @@ def test_a_job_without_a_folder_gets_one_of_its_own_name(tiny_job, run, tmp_path
     ]
 
     run.rename(tmp_path / "outputs")
-    assert plan_for(first, "--training.steps=8").resumes.path == tmp_path / "outputs/checkpoint/step-6"
+    assert plan_for(first, "--training.steps=8").origin.own_checkpoint.path == tmp_path / "outputs/checkpoint/step-6"
     other = plan_for(second)
     assert other.run.path == tmp_path / "outputs/second" and "another optimizer.lr" in other.job.warnings[0]
 
@@ -242,7 +242,7 @@ def test_a_length_that_changes_past_rates_is_refused_with_a_way_on(tiny_job, one
     shutil.copytree(one_process(schedule), tmp_path / "run")
     with pytest.raises(UserError, match=advice):
         plan_for(tiny_job({**schedule, "training.steps": 12}))
-    assert plan_for(tiny_job({**schedule, "training.steps": 12, "lr_scheduler.lr_steps": 6})).resumes
+    assert plan_for(tiny_job({**schedule, "training.steps": 12, "lr_scheduler.lr_steps": 6})).origin.own_checkpoint
 
 
 def test_a_plug_in_that_a_run_names_needs_consent_and_ones_own_does_not(tiny_job, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from oellm.config.job import Job
 from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.errors import UserError
 from oellm.hub.cache import HUB_NAME, is_hub_name
-from oellm.planning.origin.checkpoints import LOAD_PATH
+from oellm.planning.origin.origin import LOAD_PATH
 from oellm.run.checkpoint_folder import newest_saved
 from oellm.run.folder import RunFolder
 from oellm.weights.hub import hub_folder
