@@ -13,7 +13,7 @@ from oellm.cli import model_options as options
 from oellm.cli.options import COUNT, json_option, print_json, print_table
 from oellm.errors import UserError
 from oellm.evaluation import tasks as known
-from oellm.evaluation.figures import UNITS, with_error
+from oellm.evaluation.metrics import UNITS, with_error
 from oellm.evaluation.records import record, run_to_record_in
 from oellm.evaluation.tasks import PUBLISHED, Task
 from oellm.files import FORMAT_VERSION, drafted

@@ -23,7 +23,7 @@ from oellm.cluster.sites.profile import LOCAL, Partition, cluster_name, load_pro
 from oellm.cluster.submitting.launched_job import read_job
 from oellm.config.key import show
 from oellm.errors import UserError
-from oellm.evaluation.validation_rows import Rows
+from oellm.evaluation.validation_set import ValidationSequences
 from oellm.planning import choices, estimate
 from oellm.planning.epochs import check_epochs, rows_read
 from oellm.planning.plan import Plan, make_plan
@@ -182,7 +182,7 @@ def _describe_run(plan: Plan, facts: dict[str, Any]) -> list[str]:
         lines.append(f"data      {name}: {line}")
     step = plan.start.cursor.step
     for found in plan.validation_sets:
-        rows = Rows(found, job["training.seq_len"], job["data.mask_eot_loss"]).count
+        rows = ValidationSequences(found, job["training.seq_len"], job["data.mask_eot_loss"]).count
         lines.append(f"validate  {found.name}: {rows:,} rows, every {job['validation.freq']:,} steps")
     if plan.tasks:
         interval = job["benchmarks.freq"] or job["validation.freq"]

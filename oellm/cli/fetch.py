@@ -8,7 +8,7 @@ from oellm import console
 from oellm.cluster.submitting.launched_job import own_paths
 from oellm.data.tokenizer.files import locate
 from oellm.hub.cache import keeping_login
-from oellm.weights.hub import hub_folder
+from oellm.weights.hub_model import hub_folder
 
 
 @click.command("fetch")

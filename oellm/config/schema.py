@@ -277,11 +277,11 @@ _KEYS = (
         choices=_MODES),
     Key("validation.max_eval_samples", "int", -1, "Only N documents, shared out among the sources and files. -1: all.",
         minimum=-1),
-    _titan("validation.steps", "Only N times `rows_per_step` rows, shared out likewise. -1: all.", minimum=-1),
+    _titan("validation.steps", "Only N times `sequences_per_step` rows, shared out likewise. -1: all.", minimum=-1),
     _titan("validation.local_batch_size", "Rows in one pass of one rank. -1: as in training.", default=-1, minimum=-1),
     Key("validation.datasets", "tables", [], "Several sets: `name`, `source`, and any of the seven keys above.",
         columns=_VALIDATION_SET),
-    _unset("validation.rows_per_step", "int",
+    _unset("validation.sequences_per_step", "int",
            "Rows that each of `validation.steps` stands for. "
            "Unset: the first global batch, or the local one where that is open.", minimum=1),
 

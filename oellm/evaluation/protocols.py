@@ -13,7 +13,7 @@ import numpy as np
 from oellm.data.text.codec import Encoder, encode_with_special_tokens
 from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.errors import UserError
-from oellm.evaluation.figures import exp, finite
+from oellm.evaluation.metrics import exp, finite
 from oellm.evaluation.scorer import Request
 from oellm.evaluation.tasks import LAMBADA, MULTIPLE_CHOICE, WIKITEXT, Task
 

@@ -6,7 +6,6 @@ import os
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
 from oellm.errors import UserError
 from oellm.evaluation.scorer import Scorer
@@ -48,16 +47,4 @@ def scorer_of(model: Decoder) -> Scorer:
         model(torch.from_numpy(inputs).to(device), labels=torch.from_numpy(labels).to(device), losses_out=scores)
         return scores.cpu().numpy()
 
-    @torch.inference_mode()
-    def forward_at_ends(inputs: np.ndarray, ends: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        scores = torch.zeros(*labels.shape, SCORES, device=device)
-
-        def once_for_each_label(head: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            last = arguments[0][torch.arange(len(ends)), torch.from_numpy(ends)]
-            return last[:, None].expand(*labels.shape, -1), torch.from_numpy(labels).to(device), scores
-
-        with model.output.register_forward_pre_hook(once_for_each_label):
-            model(torch.from_numpy(inputs).to(device))
-        return scores.cpu().numpy()
-
-    return Scorer(forward, forward_at_ends=forward_at_ends)
+    return Scorer(forward)

@@ -9,22 +9,22 @@ import numpy as np
 
 from oellm.data.loading.loader import Batch
 from oellm.data.tokenizer.vocabulary import NOTHING, TextBytes
-from oellm.evaluation.figures import exp, finite
+from oellm.evaluation.metrics import exp, finite
 from oellm.evaluation.scorer import Scorer
-from oellm.evaluation.validation_rows import Rows
+from oellm.evaluation.validation_set import ValidationSequences
 
 # Ranks cannot be summed, so tokens are counted in bins of their confidence's log-odds, and a bin counts as a tie.
 BINS, LOG_ODDS_RANGE = 1 << 16, 16.0
 _SUMS = 6
 
 
-def validate(rows: Rows, batch_rows: int, scorer: Scorer, text_bytes: TextBytes) -> dict[str, Any]:
+def validate(rows: ValidationSequences, batch_size: int, scorer: Scorer, text_bytes: TextBytes) -> dict[str, Any]:
     tally = np.zeros(_SUMS + 2 * BINS)
-    for number in scorer.own_share(math.ceil(rows.count / batch_rows)):
-        first = rows.count if number is None else number * batch_rows
-        batch = rows.read(first, batch_rows)
+    for number in scorer.own_share(math.ceil(rows.count / batch_size)):
+        first = rows.count if number is None else number * batch_size
+        batch = rows.read(first, batch_size)
         is_scored = batch.labels >= 0
-        byte_counts = _label_bytes(batch, rows.read_before(first, batch_rows, text_bytes.CONTEXT), text_bytes)
+        byte_counts = _label_bytes(batch, rows.read_before(first, batch_size, text_bytes.CONTEXT), text_bytes)
         scores = scorer.forward(*batch)[is_scored].astype(np.float64)
         tally += _tally(scores, text_bytes.is_text[batch.labels[is_scored]], byte_counts[is_scored])
     with np.errstate(all="ignore"):

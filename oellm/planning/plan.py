@@ -16,7 +16,7 @@ from oellm.data.loading.mixing import Cursor, Timeline
 from oellm.data.tokenizer.tokenizer import Tokenizer, find_tokenizer
 from oellm.errors import UserError
 from oellm.evaluation.tasks import Task
-from oellm.evaluation.validation_rows import ValidationSet
+from oellm.evaluation.validation_set import ValidationSet
 from oellm.models.shape import Shape, Sizes, count
 from oellm.optim.groups import check_groups
 from oellm.optim.schedule import Schedule

@@ -12,7 +12,7 @@ from typing import Any
 
 from oellm import __version__
 from oellm.config.key import show
-from oellm.evaluation.figures import UNITS, with_error
+from oellm.evaluation.metrics import UNITS, with_error
 from oellm.report.chart import Line, chart, run_class, short
 from oellm.report.history import History, is_number
 from oellm.run.folder import RunFolder, now

@@ -11,7 +11,7 @@ from oellm.run.checkpoint_folder import Saved
 from oellm.run.folder import RunFolder
 
 SETTINGS = "settings"  # The field of a round's line in metrics.jsonl.
-_NO_BEARING = ("enable", "freq", "batch_size", "local_batch_size", "rows_per_step", "folder")
+_NO_BEARING = ("enable", "freq", "batch_size", "local_batch_size", "sequences_per_step", "folder")
 
 
 def digest_of_settings(kind: str, settings: Mapping[str, Any]) -> str:

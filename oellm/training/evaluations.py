@@ -14,10 +14,10 @@ from torch.distributed.fsdp import FSDPModule
 
 from oellm.data.store.markers import markers_of
 from oellm.data.tokenizer.vocabulary import TextBytes
-from oellm.evaluation.figures import UNITS, with_error
+from oellm.evaluation.metrics import UNITS, with_error
 from oellm.evaluation.scorer import Scorer
 from oellm.evaluation.validation import validate
-from oellm.evaluation.validation_rows import Rows
+from oellm.evaluation.validation_set import ValidationSequences
 from oellm.models.decoder import Decoder
 from oellm.models.positions import rope_table
 from oellm.planning.data.validation import SOLE_SET
@@ -35,7 +35,7 @@ class Evaluations:
     def __init__(self, plan: Plan, parts: Sequence[nn.Module], scorer: Scorer, metrics: Metrics) -> None:
         job, seq_len = plan.job, plan.job["training.seq_len"]
         self._plan, self._parts, self._scorer, self._metrics = plan, parts, scorer, metrics
-        self._rows = [Rows(found, seq_len, job["data.mask_eot_loss"]) for found in plan.validation_sets]
+        self._rows = [ValidationSequences(found, seq_len, job["data.mask_eot_loss"]) for found in plan.validation_sets]
         self._intervals = {}
         if plan.validation_sets:
             self._intervals[VALIDATION] = job["validation.freq"]
@@ -79,7 +79,7 @@ class Evaluations:
 
     def _validate(self) -> dict[str, dict[str, Any]]:
         return {
-            found.name: validate(rows, found.batch_rows, self._scorer, self._text_bytes)
+            found.name: validate(rows, found.batch_size, self._scorer, self._text_bytes)
             for found, rows in zip(self._plan.validation_sets, self._rows)
         }
 

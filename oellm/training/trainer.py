@@ -46,7 +46,7 @@ from oellm.training.guard import Guard
 from oellm.training.metrics import Metrics, StepFigures
 from oellm.training.provenance import record_allocation
 from oellm.training.stopping import REASONS, StopWatch
-from oellm.weights.kept_files import keep_model_files
+from oellm.weights.tokenizer_files import keep_model_files
 
 log = logging.getLogger(__name__)
 

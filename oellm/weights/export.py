@@ -21,9 +21,9 @@ from oellm.hub.cache import INDEX, SINGLE_FILE
 from oellm.models.shape import Shape, Sizes, is_expert
 from oellm.weights import first_release, hugging_face
 from oellm.weights.card import model_card
-from oellm.weights.kept_files import write_json, write_tokenizer
 from oellm.weights.read import Weights, empty_model
 from oellm.weights.stored import StoredModel, describe
+from oellm.weights.tokenizer_files import write_json, write_tokenizer
 
 CHECKED_TOKENS = 256
 TOLERANCE = 1e-4  # Of the largest logit, or of 1.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from oellm.errors import UserError, first_line
 from oellm.models.shape import Shape
-from oellm.weights.hub import FLOATS, Entry, choose_tensors, is_pickle, present_files, safetensors_entries
+from oellm.weights.hub_model import FLOATS, Entry, choose_tensors, is_pickle, present_files, safetensors_entries
 
 _FLOAT_NAMES = dict(zip((torch.float16, torch.bfloat16, torch.float32, torch.float64), FLOATS))
 

@@ -25,7 +25,7 @@ from oellm.run import checkpoint_folder as folder
 from oellm.run.allocations import allocation_of_step, read_allocations
 from oellm.run.checkpoint_folder import Saved
 from oellm.run.folder import RunFolder
-from oellm.weights import first_release, hub, hugging_face
+from oellm.weights import first_release, hub_model, hugging_face
 from oellm.weights.usage import Usage, declared_usage, generation_in
 
 OURS, TITAN_OELLM, HUGGING_FACE = "oellm", "Titan-OELLM", "Hugging Face"
@@ -120,7 +120,7 @@ def model_folders(name: str, download: bool = True) -> list[Path]:
     """One folder; or of a run, every checkpoint, the oldest first."""
     path = Path(name).expanduser().absolute()
     if not path.exists():
-        return [hub.hub_folder(name, download)]
+        return [hub_model.hub_folder(name, download)]
     if any((path / mark).is_file() for mark in (folder.DESCRIPTION, ".metadata", "config.json")):
         return [path]
     steps = folder.step_folders(path) or folder.step_folders(RunFolder(path).checkpoints)
@@ -214,10 +214,12 @@ def _parent_of(saved: Saved) -> StoredModel | None:
 
 
 def _hugging_face(path: Path) -> StoredModel:
-    shape, files = hub.shape_in(path), hub.present_files(path)
-    if not any(map(hub.is_pickle, files)):  # Those are checked where torch reads them.
-        tensors = hub.choose_tensors(path, shape, [entry for file in files for entry in hub.safetensors_entries(file)])
-        if shape.enable_weight_tying and hub.begins_with_other_head(tensors):
+    shape, files = hub_model.shape_in(path), hub_model.present_files(path)
+    if not any(map(hub_model.is_pickle, files)):  # Those are checked where torch reads them.
+        tensors = hub_model.choose_tensors(
+            path, shape, [entry for file in files for entry in hub_model.safetensors_entries(file)]
+        )
+        if shape.enable_weight_tying and hub_model.begins_with_other_head(tensors):
             console.warn(f"{path} is declared tied, but its embedding and its head differ. Both are read.")
             shape = replace(shape, enable_weight_tying=False)
     return StoredModel(HUGGING_FACE, path, shape, hugging_face.context_of(read_json(path / "config.json")), str(path))

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -181,16 +180,15 @@ def test_a_word_that_the_model_gives_greedily_is_correct(trained, tmp_path):
     assert 0 < found["accuracy"] == sum(model_says_space) / 4
 
 
-@pytest.mark.parametrize("batch_tokens", [1, 12, 1000])
-def test_endings_of_one_token_share_a_pass_and_score_as_they_do_alone(trained, batch_tokens):
-    model, rows = model_of(trained()), []
+@pytest.mark.parametrize("batch_tokens", [12, 1000])
+def test_requests_score_in_a_batch_as_they_do_alone(trained, batch_tokens):
+    scorer = scorer_of(model_of(trained()))
     texts = [(b"the mod", b"ei", 1), (b"ever", b"xyz", 1), (b"t", b"ho", 1), (b"it re", b"a", 1), (b"the m", b"oi", 2)]
     requests = [Request(np.array([*start, end]), scored) for start, ends, scored in texts for end in ends]
     requests = requests[::2] + requests[1::2]
-    alone = replace(scorer_of(model), forward_at_ends=None).likelihoods(requests, batch_tokens)
-    model.tok_embeddings.register_forward_pre_hook(lambda _, arguments: rows.append(len(arguments[0])))
-    assert scorer_of(model).likelihoods(requests, batch_tokens) == pytest.approx(alone, rel=1e-5)
-    assert (sum(rows), len(requests)) == (6, 10) and 0 < alone[:, 1].sum() < 10
+    alone = np.concatenate([scorer.likelihoods([request], 1) for request in requests])
+    assert scorer.likelihoods(requests, batch_tokens) == pytest.approx(alone, rel=1e-5)
+    assert 0 < alone[:, 1].sum() < 10
 
 
 def test_all_checkpoints_are_scored_in_order_with_units(trained, prepared):

@@ -12,7 +12,7 @@ import oellm.parallel.titan  # noqa: F401  It comes before torchtitan.
 from oellm.config.load import load_job
 from oellm.data.loading.loader import Loader
 from oellm.errors import UserError
-from oellm.weights.hub import hub_folder
+from oellm.weights.hub_model import hub_folder
 from oellm.weights.stored import find_model
 from tests.evaluation.support import LLAMA3, SMOL, TIED, here, model_of, tokenize
 from tests.support.jobs import TINY, losses

@@ -12,7 +12,7 @@ from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.data.tokenizer.vocabulary import TextBytes
 from oellm.evaluation.scorer import Scorer
 from oellm.evaluation.validation import validate
-from oellm.evaluation.validation_rows import Rows, ValidationSet
+from oellm.evaluation.validation_set import ValidationSequences, ValidationSet
 from tests.support.token_files import write_pair
 from tests.support.tokenizer_folders import MARK, byte_level, llama_style, put, token
 
@@ -55,8 +55,8 @@ def test_the_divisor_is_the_utf8_size_of_the_text(tmp_path, name, seq_len):
     unscored = [tokenizer.eos_id]  # A set's first token is never predicted.
     corpus = open_corpus([str(write_pair(tmp_path / "a", [unscored, *documents]))])
     source = open_source(corpus, seq_len, tokenizer.eos_id)
-    found = ValidationSet("set", [source], False, False, None, None, batch_rows=3, takes_first=True)
+    found = ValidationSet("set", [source], False, False, None, None, batch_size=3, takes_first=True)
     one_bit_each = Scorer(lambda inputs, labels, positions: np.tile([math.log(2), 1, 0.5], (*labels.shape, 1)))
     text_bytes = TextBytes(tokenizer, tokenizer.vocab_size, [tokenizer.eos_id, *tokenizer.leading_ids])
-    figures = validate(Rows(found, seq_len, mask_eot_loss=True), 3, one_bit_each, text_bytes)
+    figures = validate(ValidationSequences(found, seq_len, mask_eot_loss=True), 3, one_bit_each, text_bytes)
     assert figures["bits_per_byte"] == pytest.approx(sum(map(len, encoded)) / len("".join(texts).encode()))

@@ -12,7 +12,7 @@ import torch
 
 from oellm.data.loading.loader import Loader
 from oellm.errors import UserError
-from oellm.evaluation.validation_rows import Rows
+from oellm.evaluation.validation_set import ValidationSequences
 from tests.evaluation.support import flat, here, here_json, model_of, results, write_lines
 from tests.support.jobs import losses, status
 from tests.support.ranks import RankError, plan_for, train
@@ -172,7 +172,7 @@ def test_held_out_documents_are_never_trained_on(tiny_job, tokens):
     split = {"validation.data_source": "split", "validation.split_samples": 9, "validation.eval_mode": "document"}
     job = tiny_job({**split, "validation.enable": True, "data.packing": "best_fit", "training.seq_len": 160})
     plan = plan_for(job)
-    held_out = documents_in(Rows(plan.validation_sets[0], 160, False).read(0, 9))
+    held_out = documents_in(ValidationSequences(plan.validation_sets[0], 160, False).read(0, 9))
     assert len(held_out) == 9 and held_out < texts
     for each in (plan, plan_for(job, "--validation.no_enable")):
         assert documents_in(Loader(each.dataset, each.timeline()).read(1, 30)) == texts - held_out
@@ -192,11 +192,15 @@ def test_rows_follow_the_limits_the_sources_and_the_masks(tiny_job, tokens, unse
     settings = {"data.chunks_dir": None, "data.sources": sources, "training.global_batch_size": 2}
     settings |= {"validation.enable": True, "validation.data_source": "split", "validation.split_samples": 4}
     found = plan_for(tiny_job({**settings, "validation.datasets": sets})).validation_sets
-    assert {each.name: Rows(each, 32, False).count for each in found} == {"both": 8, "dataset_1": 4, "dataset_2": 2}
+    assert {each.name: ValidationSequences(each, 32, False).count for each in found} == {
+        "both": 8,
+        "dataset_1": 4,
+        "dataset_2": 2,
+    }
     for limit, rows in {"validation.steps": 6, "validation.max_eval_samples": 3}.items():
         plan = plan_for(tiny_job({**settings, "validation.eval_mode": "document", limit: 3}))
-        assert Rows(plan.validation_sets[0], 32, False).count == rows
-    plain, masked = (Rows(found[2], 400, masks).read(0, 2) for masks in (False, True))
+        assert ValidationSequences(plan.validation_sets[0], 32, False).count == rows
+    plain, masked = (ValidationSequences(found[2], 400, masks).read(0, 2) for masks in (False, True))
     assert (plain.labels == 256).sum() == 8 and (
         masked.labels == np.where(plain.labels == 256, -100, plain.labels)
     ).all()

@@ -9,7 +9,7 @@ import pytest
 from oellm.data.loading import copies
 from oellm.data.loading.mixing import Cursor, Phase
 from oellm.errors import UserError
-from oellm.evaluation.validation_rows import Rows
+from oellm.evaluation.validation_set import ValidationSequences
 from tests.support.lineage import (
     FOLDERS,
     STRIDE,
@@ -167,7 +167,11 @@ def test_a_limit_is_shared_out_whatever_comes_first(runs, mode, limit, kind):
     assert scored(plans[0]) == scored(plans[-1])
     numbers = documents_of(scored(plans[0]))
     assert min(len(numbers & set(FOLDERS[name])) for name in ("math", "code")) >= len(numbers) / 4
-    assert (Rows(plans[0].validation_sets[0], 16, False).count if "validation.steps" in limit else len(numbers)) == 12
+    assert (
+        ValidationSequences(plans[0].validation_sets[0], 16, False).count
+        if "validation.steps" in limit
+        else len(numbers)
+    ) == 12
 
 
 def test_a_limit_takes_the_first_documents_of_a_single_text_and_must_reach_every_source(runs):
@@ -184,7 +188,7 @@ def test_steps_score_the_same_text_with_any_batch_and_number_of_ranks(runs):
         assert scored(runs.plan(name, settings, kind, {"training.global_batch_size": 8})) == scored(first)
     one, four = (runs.plan("open", settings, {"training.global_batch_size": None}, ranks=n) for n in (1, 4))
     assert scored(one) == scored(four)
-    chosen = runs.plan("chosen", settings, {"training.global_batch_size": 8, "validation.rows_per_step": 4})
+    chosen = runs.plan("chosen", settings, {"training.global_batch_size": 8, "validation.sequences_per_step": 4})
     assert scored(chosen) == scored(first)
 
 
@@ -197,7 +201,7 @@ def test_a_run_notices_that_its_validation_files_have_changed(runs):
 
 
 def test_the_tokens_before_a_row_are_those_of_its_document(runs):
-    rows = Rows(runs.plan("run", WEB, files("math")).validation_sets[0], 16, False)
+    rows = ValidationSequences(runs.plan("run", WEB, files("math")).validation_sets[0], 16, False)
     firsts, before = rows.read(0, rows.count).inputs[:, 0], rows.read_before(0, rows.count + 1, 3)
     is_text = firsts > 256
     expected = firsts[is_text, None] + np.arange(-3, 0)

@@ -6,7 +6,7 @@ import random
 import re
 import sys
 
-from oellm.weights.hub import hub_folder
+from oellm.weights.hub_model import hub_folder
 from tests.speed.measure import REPEATS, Result
 from tests.support.commands import REFERENCES, ROOT
 from tests.support.commands import run as run_command

@@ -9,7 +9,7 @@ import numpy as np
 from oellm.config.load import load_job
 from oellm.data.loading.loader import Loader
 from oellm.data.tokenizer.byte_tokenizer import write_byte_tokenizer
-from oellm.evaluation.validation_rows import Rows
+from oellm.evaluation.validation_set import ValidationSequences
 from oellm.planning.plan import make_plan
 from oellm.run import checkpoint_folder
 from tests.support.corpora import EOS, tokens_of
@@ -99,5 +99,5 @@ def trained(plan, steps, skip=0):
 
 def scored(plan, number=0):
     """The tokens of a validation set, without the EOS."""
-    rows = Rows(plan.validation_sets[number], plan.dataset.seq_len, False)
+    rows = ValidationSequences(plan.validation_sets[number], plan.dataset.seq_len, False)
     return set(_text(rows.read(0, rows.count)))

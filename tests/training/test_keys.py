@@ -10,7 +10,7 @@ import torch
 from oellm.config.schema import FLOAT8, KEYS
 from oellm.data.loading.loader import Loader
 from oellm.errors import UserError
-from oellm.evaluation.validation_rows import Rows
+from oellm.evaluation.validation_set import ValidationSequences
 from oellm.optim.groups import settings_of
 from oellm.plugin_loading.plugin_file import build_model
 from tests.support.commands import ROOT
@@ -162,7 +162,7 @@ ELSEWHERE = {
     "cluster": "training.max_epochs",
     "data": "data.mix data.cache_dir checkpoint.initial_restart_data",
     "evaluation": "metrics.enable_wandb metrics.wandb_project metrics.wandb_mode "
-    + " ".join(key for key in KEYS if key.startswith(SCORING) and key != "validation.rows_per_step"),
+    + " ".join(key for key in KEYS if key.startswith(SCORING) and key != "validation.sequences_per_step"),
 }
 # test_parallelism.py composes these names. The last has one possible value, and the launcher's tests have the timeout.
 COMPOSED = ("parallelism.", f"{FLOAT8}.", "training.mixed_precision_reduce", "comm.train_timeout_seconds")
@@ -219,8 +219,8 @@ def test_the_tokens_of_a_step_set_the_length_of_a_phase(tiny_job):
 
 def test_a_step_of_validation_has_the_rows_that_the_job_says(tiny_job):
     split = {"validation.data_source": "split", "validation.split_samples": 20, "validation.steps": 2}
-    (found,) = plan_for(tiny_job({**split, "validation.rows_per_step": 3})).validation_sets
-    assert Rows(found, 32, mask_eot_loss=False).count == 6
+    (found,) = plan_for(tiny_job({**split, "validation.sequences_per_step": 3})).validation_sets
+    assert ValidationSequences(found, 32, mask_eot_loss=False).count == 6
 
 
 @pytest.mark.parametrize(
@@ -292,7 +292,7 @@ def test_no_key_is_left_out():
         "data.data_prefix",
         "data.eos_id",
         "lr_scheduler.step_tokens",
-        "validation.rows_per_step",
+        "validation.sequences_per_step",
     }
     for place, keys in ELSEWHERE.items():
         path = ROOT / "tests" / place

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from oellm.cluster.allocation.resources import Resources, in_hours
 from oellm.cluster.slurm.durations import in_words, next_limit
-from oellm.evaluation.validation_rows import Rows
+from oellm.evaluation.validation_set import ValidationSequences
 from oellm.planning import estimate
 from oellm.planning.plan import Plan
 
@@ -47,7 +47,10 @@ def seconds_of_work(plan: Plan, resources: Resources) -> float:
     def rounds(interval: int) -> int:
         return steps // interval + 1
 
-    rows = sum(Rows(found, job["training.seq_len"], job["data.mask_eot_loss"]).count for found in plan.validation_sets)
+    rows = sum(
+        ValidationSequences(found, job["training.seq_len"], job["data.mask_eot_loss"]).count
+        for found in plan.validation_sets
+    )
     seconds += rounds(job["validation.freq"]) * rows * row_seconds / 3  # The forward pass is a third of a step.
     seconds += rounds(job["benchmarks.freq"] or job["validation.freq"]) * len(plan.tasks) * _TASK_SECONDS
     if not job["checkpoint.enable"]:

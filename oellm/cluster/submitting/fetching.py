@@ -13,7 +13,7 @@ from oellm.hub.cache import HUB_NAME, is_hub_name
 from oellm.planning.origin.origin import LOAD_PATH
 from oellm.run.checkpoint_folder import newest_saved
 from oellm.run.folder import RunFolder
-from oellm.weights.hub import hub_folder
+from oellm.weights.hub_model import hub_folder
 
 TOKENIZER = "model.tokenizer_path"
 

@@ -14,7 +14,7 @@ from oellm.data.loading.mixing import Cursor
 from oellm.data.loading.readings import History, Reading, pack, unpack_numbers
 from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.errors import UserError
-from oellm.evaluation.validation_rows import ValidationSet
+from oellm.evaluation.validation_set import ValidationSet
 from oellm.planning.data import validation
 from oellm.planning.data.position import (
     NO_READINGS,

@@ -17,7 +17,7 @@ from oellm.data.store.corpus import open_corpus
 from oellm.data.store.manifest import read_manifest
 from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.errors import UserError, suggestion
-from oellm.evaluation.validation_rows import Rows, ValidationSet
+from oellm.evaluation.validation_set import ValidationSequences, ValidationSet
 from oellm.planning.data.validation_kept import fit_inherited_sets
 from oellm.run.checkpoint_folder import Saved
 
@@ -33,7 +33,7 @@ _SET_KEYS = (
     "local_batch_size",
 )
 _NAMING_KEYS = ("validation.data_prefix", "validation.datasets", "validation.split_samples")
-ENABLE, ROWS_PER_STEP = "validation.enable", "validation.rows_per_step"
+ENABLE, SEQUENCES_PER_STEP = "validation.enable", "validation.sequences_per_step"
 
 
 def settle_keys(job: Job, dataset: Dataset, saved: Saved | None) -> None:
@@ -55,17 +55,17 @@ def settle_keys(job: Job, dataset: Dataset, saved: Saved | None) -> None:
                 job.warn_if_changed(key, f"on what is reported, until {ENABLE} is true")
 
     if not any(entry["steps"] > 0 for entry in entries):
-        if job.wrote(ROWS_PER_STEP):
-            job.warn_if_changed(ROWS_PER_STEP, "without validation.steps")
-    elif job[ROWS_PER_STEP] is None:
-        job[ROWS_PER_STEP] = _rows_per_step(job, saved)
+        if job.wrote(SEQUENCES_PER_STEP):
+            job.warn_if_changed(SEQUENCES_PER_STEP, "without validation.steps")
+    elif job[SEQUENCES_PER_STEP] is None:
+        job[SEQUENCES_PER_STEP] = _sequences_per_step(job, saved)
 
 
-def _rows_per_step(job: Job, saved: Saved | None) -> int:
+def _sequences_per_step(job: Job, saved: Saved | None) -> int:
     """It is chosen once, so that neither another batch nor more ranks change the text that is scored."""
     key = "training.global_batch_size"
     if saved and any(entry["steps"] > 0 for entry in _entries(saved.settings)):
-        return saved.settings.get(ROWS_PER_STEP) or saved.settings[key]
+        return saved.settings.get(SEQUENCES_PER_STEP) or saved.settings[key]
     return job["training.local_batch_size"] if job.is_open(key) else job[key]
 
 
@@ -159,23 +159,23 @@ def _check(job: Job, entry: dict[str, Any], dataset: Dataset, names: list[str]) 
 
 def _open(job: Job, entry: dict[str, Any], sources: list[Source], takes_first: bool) -> ValidationSet:
     training_rows = job["training.local_batch_size"]
-    batch_rows = entry["local_batch_size"] if entry["local_batch_size"] > 0 else training_rows
-    if job["parallelism.pipeline_parallel_degree"] > 1 and batch_rows != training_rows:
+    batch_size = entry["local_batch_size"] if entry["local_batch_size"] > 0 else training_rows
+    if job["parallelism.pipeline_parallel_degree"] > 1 and batch_size != training_rows:
         raise _error(job, entry, "local_batch_size", "must be that of training in a pipeline. Remove it.")
     found = ValidationSet(
         entry["name"],
         sources,
         is_held_out=entry["data_source"] == "split",
         by_document=entry["eval_mode"] == "document",
-        most_documents=entry["max_eval_samples"] if entry["max_eval_samples"] > 0 else None,
-        most_rows=entry["steps"] * job[ROWS_PER_STEP] if entry["steps"] > 0 else None,
-        batch_rows=batch_rows,
+        max_documents=entry["max_eval_samples"] if entry["max_eval_samples"] > 0 else None,
+        max_sequences=entry["steps"] * job[SEQUENCES_PER_STEP] if entry["steps"] > 0 else None,
+        batch_size=batch_size,
         takes_first=takes_first,
     )
-    for key, most in (("max_eval_samples", found.most_documents), ("steps", found.most_rows)):
+    for key, most in (("max_eval_samples", found.max_documents), ("steps", found.max_sequences)):
         if most and most < len(sources) and not takes_first:
             raise _error(job, entry, key, f"is too low to score each of the {len(sources)} sources. Raise it.")
-    if not Rows(found, job["training.seq_len"], job["data.mask_eot_loss"]).count:
+    if not ValidationSequences(found, job["training.seq_len"], job["data.mask_eot_loss"]).count:
         raise _error(job, entry, "data_prefix", "holds no token to predict. Give it more text.")
     return found
 

@@ -10,7 +10,7 @@ from oellm.config.job import Job
 from oellm.data.loading import copies
 from oellm.data.loading.dataset import Dataset, Source
 from oellm.data.loading.readings import History, unpack
-from oellm.evaluation.validation_rows import ValidationSet
+from oellm.evaluation.validation_set import ValidationSet
 from oellm.planning.data.validation import set_error
 
 SAMPLE_DOCUMENTS = 256

@@ -21,7 +21,7 @@ from oellm.planning.origin.checkpoints import BRANCH_SHAPE_KEYS, INITIAL_STEP, L
 from oellm.run import checkpoint_folder as folder
 from oellm.run.checkpoint_folder import Progress, Saved
 from oellm.run.folder import RunFolder
-from oellm.weights.hub import how_to_fetch
+from oellm.weights.hub_model import how_to_fetch
 from oellm.weights.stored import StoredModel, describe, model_folders
 
 _TRAINING_ONLY = ("depth_init", "init_scheme", "attn_mask_type", "moe_aux_loss_coeff")

@@ -21,9 +21,9 @@ class ValidationSet:
     sources: list[Source]
     is_held_out: bool
     by_document: bool
-    most_documents: int | None
-    most_rows: int | None
-    batch_rows: int
+    max_documents: int | None
+    max_sequences: int | None
+    batch_size: int
     takes_first: bool  # A limit takes the first documents, in place of a share of every part.
 
 
@@ -45,29 +45,29 @@ def _chosen(found: ValidationSet, documents: list[Documents], seq_len: int) -> l
         parts = [Part(number, np.arange(len(each.lengths)), each.lengths) for number, each in enumerate(documents)]
     else:
         parts = _parts(found, documents)
-        if found.most_documents:
-            parts = limit_documents(parts, found.most_documents)
-        if found.most_rows and found.by_document:
-            parts = limit_documents([part.take(part.lengths > 1) for part in parts], found.most_rows)
-        elif found.most_rows:
-            parts = limit_rows(parts, found.most_rows, seq_len)
+        if found.max_documents:
+            parts = limit_documents(parts, found.max_documents)
+        if found.max_sequences and found.by_document:
+            parts = limit_documents([part.take(part.lengths > 1) for part in parts], found.max_sequences)
+        elif found.max_sequences:
+            parts = limit_rows(parts, found.max_sequences, seq_len)
     return [part.take(np.argsort(documents[part.source].starts[part.numbers])) for part in parts]
 
 
-class Rows:
+class ValidationSequences:
     """Documents keep the order of their files. Concatenated rows overlap by a token, so none goes unscored."""
 
     def __init__(self, found: ValidationSet, seq_len: int, mask_eot_loss: bool) -> None:
         self._seq_len, self._sources = seq_len, found.sources
         self._masks_eos, self._documents = mask_eot_loss, [source.documents(MAX_MAPS) for source in found.sources]
-        parts, first = _chosen(found, self._documents, seq_len), slice(found.most_documents)
+        parts, first = _chosen(found, self._documents, seq_len), slice(found.max_documents)
         self._source_of = np.repeat([part.source for part in parts], [len(part.numbers) for part in parts])[first]
         self._number_of = np.concatenate([part.numbers for part in parts])[first]
         lengths = np.concatenate([part.lengths for part in parts])[first]
         self._edges = edges = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
         # Each row is the stretch [begin, end) of the documents laid end to end.
         begins = edges[:-1][lengths > 1] if found.by_document else np.arange(0, edges[-1] - 1, seq_len)
-        self._begins = begins[: found.most_rows]
+        self._begins = begins[: found.max_sequences]
         limits = edges[np.searchsorted(edges, self._begins, side="right")] if found.by_document else edges[-1]
         self._ends = np.minimum(self._begins + seq_len + 1, limits)
         self.count = len(self._begins)
