@@ -1,10 +1,9 @@
-"""Stored files: written aside and renamed into place, versioned, checksummed and locked."""
+"""Stored files: written aside and renamed into place, versioned and checksummed."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import hashlib
 import json
 import os
@@ -17,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from oellm.errors import UserError
-from oellm.owners import OwnedError, Process, owning, read_owner
+from oellm.processes import Process
 
 FORMAT_VERSION = 1
 READ_BYTES = 4 << 20
@@ -25,7 +24,6 @@ READ_BYTES = 4 << 20
 STALE_DRAFT_SECONDS = 6 * 3600
 _DRAFT = re.compile(r"\.(?P<name>.*)\.(?:(?P<writer>[0-9a-f]{10}-\d+-\d+)-)?[0-9a-f]{8}\.partial", re.DOTALL)
 _DRAFT_NAME_BYTES = 190  # With the writer's name, it stays within the 255 of a file system.
-_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EBADF)
 _tidied_folders: set[Path] = set()
 
 
@@ -159,75 +157,6 @@ def sha256_file(
 
 def sha256_json(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
-
-
-@contextlib.contextmanager
-def locked(path: Path, busy: str | None = None) -> Iterator[None]:
-    """Hold a lock that ends with its process. Waits for it, unless `busy` gives a refusal to raise.
-
-    It is both `flock` on `path` and an owner file beside it, for file systems on which other nodes see no `flock`.
-    """
-    with contextlib.ExitStack() as stack:
-        if (descriptor := _open_lock(path)) is not None:
-            stack.callback(os.close, descriptor)
-            if not busy:
-                _flock(descriptor, fcntl.LOCK_EX)
-            elif not _flock_at_once(descriptor):
-                raise UserError(busy)
-        try:
-            stack.enter_context(owning(owner_file(path), wait=not busy))
-        except OwnedError:
-            raise UserError(busy) from None
-        yield
-
-
-def owner_file(lock: Path) -> Path:
-    return lock.with_name(f"{lock.name}.owner")
-
-
-def is_locked(path: Path) -> bool:
-    """Whether a living process is inside `locked(path)`. Asking needs no right to write."""
-    if (owner := read_owner(owner_file(path))) and owner.is_alive():
-        return True
-    try:
-        with path.open("rb") as file:  # A job in an older image holds `flock` alone.
-            return not _flock(file.fileno(), fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError:
-        return False
-
-
-def _open_lock(path: Path) -> int | None:
-    """None for a colleague's file that is closed to us."""
-    try:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    except PermissionError:
-        if not path.exists():
-            raise
-        return os.open(path, os.O_RDONLY) if os.access(path, os.R_OK) else None
-    with contextlib.suppress(OSError):  # The file is empty, and serves all who share the folder, whatever the umask.
-        os.fchmod(descriptor, 0o600 | (path.parent.stat().st_mode & 0o066))
-    return descriptor
-
-
-def _flock(descriptor: int, operation: int) -> bool:
-    """False if another process holds it. A file system without `flock` never objects."""
-    try:
-        fcntl.flock(descriptor, operation)
-    except BlockingIOError:
-        return False
-    except OSError as error:
-        if error.errno not in _NO_FLOCK:
-            raise
-    return True
-
-
-def _flock_at_once(descriptor: int) -> bool:
-    """`is_locked` holds it for an instant, which is no reason to refuse."""
-    for _ in range(5):
-        if _flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB):
-            return True
-        time.sleep(0.05)
-    return False
 
 
 def user_cache() -> Path:

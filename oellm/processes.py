@@ -1,11 +1,54 @@
-"""What child processes need to know about their machine and their parent."""
+"""Processes: whether one still lives, which cores it may use, and how a child ends with its parent."""
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import os
+import platform
 import threading
 import time
+from dataclasses import dataclass
 from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Process:
+    machine: str  # Equal for processes that share their process ids.
+    pid: int
+    started: int  # Tells it from a later process with the same id. 0 where the system does not say.
+
+    @classmethod
+    def this(cls) -> Process:
+        return cls(_this_machine(), os.getpid(), _start_of(os.getpid()) or 0)
+
+    def is_alive(self) -> bool | None:
+        """None for a process of another machine."""
+        if self.machine != _this_machine():
+            return None
+        try:
+            os.kill(self.pid, 0)
+        except (ProcessLookupError, OverflowError):
+            return False
+        except PermissionError:  # It is another user's.
+            pass
+        return _start_of(self.pid) in (None, self.started)
+
+
+def _this_machine() -> str:
+    facts = [platform.node()]
+    with contextlib.suppress(OSError):
+        facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
+    return hashlib.sha256(" ".join(facts).encode()).hexdigest()[:10]
+
+
+def _start_of(pid: int) -> int | None:
+    """In ticks since the boot. -1 for a process that has ended and waits for its parent, None for a hidden one."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (OSError, ValueError):
+        return None
+    return -1 if state in (b"Z", b"X") else int(fields[18])
 
 
 def usable_cores() -> int:

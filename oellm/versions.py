@@ -1,19 +1,29 @@
-"""What is installed here, and which image this is."""
+"""Which code is running: the installed packages, the image, and the commit and files of oellm itself."""
 
 from __future__ import annotations
 
+import json
 import os
 import platform
+import shutil
+import subprocess
 import sys
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from oellm import __version__
 from oellm.files import read_record
+from oellm.places import ASSETS, BESIDE, IS_CHECKOUT, PACKAGE
 
 IMAGE_RECORD = Path(sys.prefix).parent / "oellm-image.json"  # Beside the image's Python environment.
 DEV_VARIABLE = "OELLM_DEV"  # Names the working copy that lies over the image's package.
+FIRST_ZIP_SECOND = 315532800
+_SOURCE_SUFFIXES = (".py", ".toml", ".json", ".in", ".css")  # Of a new file in the package, before git knows it.
+_LITTER_SUFFIXES = (".pyc", ".sif", ".out", ".err", ".log", ".orig", "~")
+# A definition says how an image is made and is no part of it, so that swapping its base changes nothing else.
+_PATHSPEC = ("--", "oellm", *BESIDE, ":(exclude)containers/*.def")
 
 
 def installed_packages() -> dict[str, str]:
@@ -34,3 +44,60 @@ def versions() -> dict[str, Any]:
             found[name] = None
     image = image_record()
     return {**found, "digest": image and image["digest"], "image": image, "dev": os.environ.get(DEV_VARIABLE)}
+
+
+@dataclass(frozen=True)
+class Revision:
+    commit: str  # Ends in "-dirty" where the files differ from it.
+    time: int
+
+
+def revision() -> Revision:
+    if _is_repository() and (head := _git("log", "-1", "--format=%H %ct")):
+        commit, time = head.split()[-2:]
+        is_dirty = _git("status", "--porcelain", "--untracked-files=no", *_PATHSPEC) or _new_sources()
+        return Revision(commit + ("-dirty" if is_dirty else ""), int(time))
+    return Revision(_installed_commit(), FIRST_ZIP_SECOND)
+
+
+def _installed_commit() -> str:
+    """The commit that pip recorded, if it took oellm from a git URL."""
+    for distribution in metadata.distributions(name="oellm", path=[str(PACKAGE.parent)]):
+        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+        if "vcs_info" in origin:
+            return origin["vcs_info"]["commit_id"]
+    return "unknown"
+
+
+def source_files() -> dict[str, Path]:
+    """By their names in a checkout. Whatever else lies there, such as a user's jobs, logs and images, is left out."""
+    if _is_repository() and (tracked := _listed("--cached")):
+        files = {name: ASSETS / name for name in (*tracked, *_new_sources())}
+    else:
+        beside = [path for name in BESIDE for path in (ASSETS / name, *(ASSETS / name).rglob("*"))]
+        files = {str(path.relative_to(ASSETS)): path for path in beside if path.suffix != ".def"}
+        files |= {str(path.relative_to(PACKAGE.parent)): path for path in PACKAGE.rglob("*")}
+    return {name: path for name, path in sorted(files.items()) if path.is_file() and not _is_litter(name)}
+
+
+def _is_litter(name: str) -> bool:
+    return "/." in name or name.endswith(_LITTER_SUFFIXES) or name.startswith("oellm/assets/")
+
+
+def _is_repository() -> bool:
+    return IS_CHECKOUT and (ASSETS / ".git").exists()
+
+
+def _new_sources() -> list[str]:
+    untracked = [name for name in _listed("--others", "--exclude-standard") if not _is_litter(name)]
+    return [name for name in untracked if name.startswith("oellm/") and name.endswith(_SOURCE_SUFFIXES)]
+
+
+def _listed(*options: str) -> list[str]:
+    return [name for name in _git("ls-files", "-z", *options, *_PATHSPEC).split("\0") if name]
+
+
+def _git(*arguments: str) -> str:
+    if not shutil.which("git"):
+        return ""
+    return subprocess.run(["git", "-C", str(ASSETS), *arguments], capture_output=True, text=True).stdout.strip()

@@ -19,7 +19,7 @@ import tomli
 
 from oellm.cluster.image.stacks import CPU_TORCH_INDEX, PYTHON, STACKS, Stack, read_lock, transformers_lock
 from oellm.files import sha256_file
-from oellm.transformers_process import REQUIREMENTS as TRANSFORMERS_REQUIREMENTS
+from oellm.hub.transformers_process import REQUIREMENTS as TRANSFORMERS_REQUIREMENTS
 
 ROOT = Path(__file__).parents[1]
 

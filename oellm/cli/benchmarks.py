@@ -153,9 +153,9 @@ def _score(
     scorer, scores = standalone.scorer_of(standalone.open_model(stored, seq_len, device, dtype)), {}
     for benchmark in benchmarks:
         name, requests = benchmark.task.name, benchmark.requests
-        with console.Progress(name, sum(len(request.tokens) for request in requests), " tokens") as progress:
+        with console.progress(name, sum(len(request.tokens) for request in requests), " tokens") as progress:
             answers = scorer.likelihoods(
-                requests, flags["batch_tokens"] or standalone.BATCH_TOKENS[device.type], progress.advance
+                requests, flags["batch_tokens"] or standalone.BATCH_TOKENS[device.type], progress.update
             )
         scores[name] = benchmark.scores(answers)
         if revision := benchmark.task.revision():

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import click
 
-from oellm import console, plot
+from oellm import console
+from oellm.cli import plot
 from oellm.cli.options import require_training_side
 from oellm.cluster.container.binds import folders_to_bind
 from oellm.cluster.image.apptainer import HOW_TO_INSTALL, find_program, working_options

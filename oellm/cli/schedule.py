@@ -4,7 +4,8 @@ from pathlib import Path
 
 import click
 
-from oellm import console, plot
+from oellm import console
+from oellm.cli import plot
 from oellm.cli.options import TAKES_OVERRIDES, job_arguments, json_option, print_json
 from oellm.cluster.submitting.launched_job import read_job
 from oellm.data.loading.mixing import Cursor

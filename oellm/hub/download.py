@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from oellm.deadline import within
 from oellm.errors import UserError, first_line
 from oellm.files import write_record, write_text
 from oellm.hub.cache import GATHER_INSTEAD, MAIN, entry_name, listing_file, own_cache
+from oellm.hub.deadline import within
 
 ANSWER_SECONDS = 15
 _LOG_IN = "log in with `hf auth login` or export HF_TOKEN"

@@ -15,9 +15,10 @@ from typing import Any
 from oellm import console
 from oellm.config.job import Job
 from oellm.errors import NodeError, RunError, UserError
-from oellm.files import is_full, locked, read_record
+from oellm.files import is_full, read_record
 from oellm.launch.torchrun import torchrun
 from oellm.launch.worker import HANDOVER, no_room
+from oellm.locks import locked
 from oellm.planning.epochs import check_epochs
 from oellm.planning.plan import Plan, make_plan
 from oellm.processes import children

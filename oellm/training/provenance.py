@@ -12,12 +12,11 @@ from oellm.config.schema import KEYS
 from oellm.files import read_record, sha256_file, sha256_json, write_record
 from oellm.places import IS_CHECKOUT, PACKAGE
 from oellm.planning.plan import Plan
-from oellm.revision import revision
 from oellm.run.allocations import differences, read_allocations
 from oellm.run.checkpoint_folder import Progress
 from oellm.run.folder import now
 from oellm.run.layout import Layout
-from oellm.versions import image_record, installed_packages, versions
+from oellm.versions import image_record, installed_packages, revision, versions
 
 
 def code_record() -> dict[str, Any]:

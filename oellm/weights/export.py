@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from oellm.console import Progress
+from oellm import console
 from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.errors import RunError, UserError
 from oellm.files import aside, read_json, remove_stale_drafts, sync
@@ -95,11 +95,11 @@ def _write_tensors(weights: Weights, folder: Path, dtype: torch.dtype, file_byte
     shape = weights.stored.shape
     groups, total = list(_files_of(shape.weights(), file_bytes // dtype.itemsize)), shape.parameters * dtype.itemsize
     places: dict[str, str] = {}
-    with Progress("writing weights", total) as progress:
+    with console.progress("writing weights", total) as progress:
         for number, names in enumerate(groups, 1):
             file = SINGLE_FILE if len(groups) == 1 else f"model-{number:05d}-of-{len(groups):05d}.safetensors"
             places |= dict.fromkeys(_write_file(weights, names, dtype, folder / file), file)
-            progress.advance((folder / file).stat().st_size)
+            progress.update((folder / file).stat().st_size)
     if len(groups) > 1:
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
 

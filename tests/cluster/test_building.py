@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from spython.main.parse.parsers import SingularityParser
 
-from oellm import revision
+from oellm import versions
 from oellm.cluster.image import ability, definition, scratch
 from oellm.cluster.image.sif import image_path
 from oellm.cluster.image.stacks import STACKS
@@ -182,13 +182,13 @@ def test_what_else_lies_in_a_checkout_stays_out_and_leaves_the_commit_clean(tmp_
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(os.urandom(4).hex())
 
-    monkeypatch.setattr(revision, "ASSETS", tmp_path)
+    monkeypatch.setattr(versions, "ASSETS", tmp_path)
     write("oellm/a.py", "recipes/smoke.toml", "containers/local.def")
     for words in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test", "commit", "-m", "test"]):
         subprocess.run(["git", *words], cwd=tmp_path, check=True, capture_output=True)
     write("oellm/__pycache__/a.pyc", "oellm/notes.txt", "recipes/mine.toml", "user/cluster_paths.toml", ".venv/b.py")
     write("containers/local.def", "containers/base.sif", "slurm/slurm-7.out")
-    assert list(revision.source_files()) == ["oellm/a.py", "recipes/smoke.toml"]
-    assert len(revision.revision().commit) == 40
+    assert list(versions.source_files()) == ["oellm/a.py", "recipes/smoke.toml"]
+    assert len(versions.revision().commit) == 40
     write("oellm/my_layer.py")
-    assert "oellm/my_layer.py" in revision.source_files() and revision.revision().commit.endswith("-dirty")
+    assert "oellm/my_layer.py" in versions.source_files() and versions.revision().commit.endswith("-dirty")

@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import pytest
 
-from oellm import owners
+from oellm import locks
 from oellm.cluster.monitoring.continuation import ThisJob, begin, end
 from oellm.cluster.sites.profile import load_profile
 from oellm.cluster.submitting.script import Container, container_lines, render_wrapper
 from oellm.cluster.submitting.submission import Submission
-from oellm.files import is_locked, owner_file
+from oellm.locks import is_locked, owner_file
 from oellm.run.folder import RunFolder
 from oellm.run.layout import read_layout
 from oellm.run.node_faults import FOLDER_VARIABLE, is_gpu_fault, read_faults
@@ -55,7 +55,7 @@ def blamed(submission):
 
 
 def test_the_lock_of_a_process_that_cannot_die_is_taken_over(chain, hold_lock):
-    lock = hold_lock("1.0", silent_seconds=owners.DEAD_AFTER_SECONDS)
+    lock = hold_lock("1.0", silent_seconds=locks.DEAD_AFTER_SECONDS)
     assert begin(chain, SECOND, "").action == "train"
     assert not is_locked(lock) and blamed(chain) == ["n1"]
 
@@ -69,7 +69,7 @@ def test_an_earlier_job_that_still_writes_keeps_its_lock_and_the_chain_goes_on(c
 
 
 def test_a_second_run_in_the_folder_is_a_mistake(chain, hold_lock):
-    lock = hold_lock("77.0", silent_seconds=owners.DEAD_AFTER_SECONDS)
+    lock = hold_lock("77.0", silent_seconds=locks.DEAD_AFTER_SECONDS)
     begin(chain, SECOND, "")
     assert is_locked(lock) and not blamed(chain)
     assert end(chain, SECOND, 2).spare_jobs == ["3"] and chain.outcome()["outcome"] == "misconfigured"

@@ -7,12 +7,12 @@ import zipfile
 
 import pytest
 
-from oellm import transformers_process
 from oellm.cluster.image.package import build_wheel
 from oellm.cluster.image.seal import content_digest
 from oellm.cluster.image.stacks import STACKS, read_lock, transformers_lock
 from oellm.diagnostics.doctor.checks import infiniband
 from oellm.errors import UserError
+from oellm.hub import transformers_process
 from tests.support.commands import refusal
 
 LOCKS = [(stack, architecture) for stack in STACKS.values() for architecture in stack.architectures]

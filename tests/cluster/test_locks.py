@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from oellm import files, owners
+from oellm import files, locks
 from oellm.errors import UserError
 
 FLOCKS = {
@@ -18,7 +18,7 @@ FLOCKS = {
     "missing": "def no(*_): raise OSError(38, 'Function not implemented')\nfcntl.flock = no",
     "of another node": "fcntl.flock = lambda *_: None",
 }
-ELSEWHERE = "owners._this_machine = lambda: '0123456789'; owners.BEAT_SECONDS = 0.05"
+ELSEWHERE = "processes._this_machine = lambda: '0123456789'; locks.BEAT_SECONDS = 0.05"
 
 
 @pytest.fixture
@@ -27,7 +27,8 @@ def start():
     started = []
 
     def start(*lines, path):
-        opening = "import fcntl, os, pathlib, sys; from oellm import files, owners; path = pathlib.Path(sys.argv[1])"
+        opening = "import fcntl, os, pathlib, sys; from oellm import files, locks, processes"
+        opening += "; path = pathlib.Path(sys.argv[1])"
         command = [sys.executable, "-c", "\n".join([opening, *lines]), path]
         started.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
         assert started[-1].stdout.readline()
@@ -39,7 +40,7 @@ def start():
         process.communicate()
 
 
-HOLD = "with files.locked(path, 'busy'): print(flush=True); input()"
+HOLD = "with locks.locked(path, 'busy'): print(flush=True); input()"
 
 
 def kill(process):
@@ -52,34 +53,34 @@ def kill(process):
 def test_a_lock_holds_until_its_process_is_killed(flock, start, tmp_path, monkeypatch):
     lock = tmp_path / ".lock"
     holder = start(FLOCKS[flock], HOLD, path=lock)
-    assert files.is_locked(lock)
-    with pytest.raises(UserError, match="taken"), files.locked(lock, "taken"):
+    assert locks.is_locked(lock)
+    with pytest.raises(UserError, match="taken"), locks.locked(lock, "taken"):
         pass
     kill(holder)
     monkeypatch.delattr(time, "sleep")  # A dead owner on this machine costs no wait.
-    assert not files.is_locked(lock)
-    with files.locked(lock, "taken"):
-        assert owners.read_owner(files.owner_file(lock)).process.pid == os.getpid()
+    assert not locks.is_locked(lock)
+    with locks.locked(lock, "taken"):
+        assert locks.read_owner(locks.owner_file(lock)).process.pid == os.getpid()
     assert os.listdir(tmp_path) == [".lock"]
 
 
 def test_an_owner_on_another_node_lives_as_long_as_its_heartbeat(start, tmp_path, monkeypatch):
     lock = tmp_path / ".lock"
     holder = start(FLOCKS["of another node"], ELSEWHERE, HOLD, path=lock)
-    with pytest.raises(UserError, match="taken"), files.locked(lock, "taken"):
+    with pytest.raises(UserError, match="taken"), locks.locked(lock, "taken"):
         pass
     kill(holder)
-    assert files.is_locked(lock)
-    monkeypatch.setattr(owners, "DEAD_AFTER_SECONDS", 0.5)
-    with files.locked(lock, "taken"):  # A requeued job waits this out, and is not refused.
-        assert owners.read_owner(files.owner_file(lock)).process.pid == os.getpid()
+    assert locks.is_locked(lock)
+    monkeypatch.setattr(locks, "DEAD_AFTER_SECONDS", 0.5)
+    with locks.locked(lock, "taken"):  # A requeued job waits this out, and is not refused.
+        assert locks.read_owner(locks.owner_file(lock)).process.pid == os.getpid()
 
 
 def test_an_owner_that_was_taken_for_dead_ends(start, tmp_path):
     lock = tmp_path / ".lock"
     holder = start(FLOCKS["missing"], ELSEWHERE, HOLD, path=lock)
-    files.owner_file(lock).unlink()
-    with files.locked(lock, "taken"):
+    locks.owner_file(lock).unlink()
+    with locks.locked(lock, "taken"):
         assert holder.wait(60) == 1
 
 
@@ -89,7 +90,7 @@ def test_many_that_find_a_dead_owner_take_turns(start, tmp_path, monkeypatch):
     monkeypatch.setattr(files.fcntl, "flock", lambda *_: None)
 
     def work():
-        with files.locked(lock):
+        with locks.locked(lock):
             inside.append(1)
             time.sleep(0.01)
             seen.append(len(inside))
@@ -107,24 +108,24 @@ def test_a_copy_of_a_locked_folder_is_free(start, tmp_path):
     (tmp_path / "run").mkdir()
     start(HOLD, path=tmp_path / "run/.lock")
     shutil.copytree(tmp_path / "run", tmp_path / "copy")
-    assert files.is_locked(tmp_path / "run/.lock")
-    assert not files.is_locked(tmp_path / "copy/.lock")
+    assert locks.is_locked(tmp_path / "run/.lock")
+    assert not locks.is_locked(tmp_path / "copy/.lock")
 
 
 def test_a_job_of_an_older_image_holds_flock_alone(start, tmp_path):
     lock = tmp_path / ".lock"
     start("file = open(path, 'w'); fcntl.flock(file, fcntl.LOCK_EX); print(flush=True); input()", path=lock)
-    assert files.is_locked(lock)
-    with pytest.raises(UserError, match="taken"), files.locked(lock, "taken"):
+    assert locks.is_locked(lock)
+    with pytest.raises(UserError, match="taken"), locks.locked(lock, "taken"):
         pass
 
 
 def test_a_process_that_got_the_same_id_is_no_owner(start, tmp_path):
     lock = tmp_path / ".lock"
     kill(start(HOLD, path=lock))
-    record = json.loads(files.owner_file(lock).read_text())
-    files.owner_file(lock).write_text(json.dumps({**record, "pid": os.getpid()}))
-    assert not files.is_locked(lock)
+    record = json.loads(locks.owner_file(lock).read_text())
+    locks.owner_file(lock).write_text(json.dumps({**record, "pid": os.getpid()}))
+    assert not locks.is_locked(lock)
 
 
 def test_a_strict_umask_shuts_nobody_out_of_a_shared_lock(start, tmp_path):

@@ -12,7 +12,7 @@ import pytest
 
 from oellm import files
 from oellm.cluster.submitting.submission import Submission
-from oellm.files import locked
+from oellm.locks import locked
 from oellm.run import gpu_use
 from oellm.run.folder import RunFolder
 from tests.cluster.in_process import in_process

@@ -6,7 +6,7 @@ from oellm.data.text.codec import Encoder
 from oellm.data.tokenizer import reading as tokenizer_reading
 from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.errors import UserError
-from oellm.transformers_process import run_with_transformers
+from oellm.hub.transformers_process import run_with_transformers
 from tests.support.corpora import MULTILINGUAL
 from tests.support.tokenizer_folders import END, adding, as_pair, byte_level, listed, llama_style, put, token
 
@@ -124,7 +124,7 @@ def ours(path):
 
 def remove_transformers(monkeypatch):
     monkeypatch.setattr(tokenizer_reading, "has_transformers", lambda: False)
-    monkeypatch.setattr("oellm.transformers_process.has_transformers", lambda: False)
+    monkeypatch.setattr("oellm.hub.transformers_process.has_transformers", lambda: False)
 
 
 @pytest.mark.parametrize("name", [*WITHOUT_TRANSFORMERS, *(name.split("/")[1] for name in PUBLISHED)])

@@ -9,7 +9,7 @@ import torch
 
 from oellm.errors import UserError
 from oellm.files import sha256_json, write_record
-from oellm.transformers_process import run_with_transformers
+from oellm.hub.transformers_process import run_with_transformers
 from oellm.weights.stored import find_model
 from tests.evaluation.support import here, here_json, refused, results, write_lines
 from tests.support.commands import run

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from oellm.errors import UserError
-from oellm.transformers_process import run_with_transformers
+from oellm.hub.transformers_process import run_with_transformers
 from oellm.weights.stored import find_model
 from tests.evaluation.support import here_json, model_of, refused
 from tests.support.model_folders import (

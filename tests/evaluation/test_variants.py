@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from oellm.evaluation.sampling import Sampling, sample
+from oellm.hub.transformers_process import run_with_transformers
 from oellm.models.shape import FULL, SLIDING
-from oellm.transformers_process import run_with_transformers
 from oellm.weights.hugging_face import shape_of
 from oellm.weights.stored import find_model
 from tests.evaluation.support import here, model_of

@@ -87,7 +87,7 @@ def test_a_git_url_gives_the_wheels_files_and_knows_its_commit(repository, insta
         env=APART,
     )
     assert files_of(tmp_path / "oellm") == files_of(installed / "lib/python3.9/site-packages/oellm")
-    script = "from oellm.revision import revision; print(revision().commit)"
+    script = "from oellm.versions import revision; print(revision().commit)"
     commit = run([installed / "bin/python", "-c", script], env=APART, cwd=tmp_path).stdout
     assert commit == run(["git", "rev-parse", "HEAD"], cwd=repository).stdout
 

@@ -21,8 +21,7 @@ from oellm.errors import UserError
 from oellm.files import sha256_file, user_cache
 from oellm.hub.cache import variables_for_jobs
 from oellm.plugin_loading import trust
-from oellm.revision import revision
-from oellm.versions import DEV_VARIABLE
+from oellm.versions import DEV_VARIABLE, revision
 
 PACKAGE_IN_IMAGE = f"/opt/oellm/venv/lib/python{PYTHON}/site-packages/oellm"
 

@@ -24,9 +24,10 @@ from oellm.cluster.image.target import Target
 from oellm.cluster.sites.profile import Profile
 from oellm.config.toml_file import read_text
 from oellm.errors import RunError, UserError
-from oellm.files import aside, drafted, locked, sha256_file, sha256_json, user_cache
+from oellm.files import aside, drafted, sha256_file, sha256_json, user_cache
+from oellm.locks import locked
 from oellm.places import ASSETS
-from oellm.revision import revision
+from oellm.versions import revision
 
 DEFAULT_LINK = "titan.sif"
 IMAGES = "images"

@@ -19,7 +19,7 @@ from oellm.cluster.image.apptainer import build_environment, working_options
 from oellm.cluster.image.scratch import Scratch
 from oellm.config.toml_file import read_text
 from oellm.places import ASSETS
-from oellm.revision import FIRST_ZIP_SECOND
+from oellm.versions import FIRST_ZIP_SECOND
 
 # Those that say where packages come from. The others are about the host's own Python.
 _SETTINGS = ("index-url", "extra-index-url", "find-links", "no-index", "trusted-host", "proxy", "client-cert", "cert")

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from oellm.revision import source_files
+from oellm.versions import source_files
 
 
 def copy_sources(folder: Path) -> None:

@@ -36,7 +36,7 @@ STACKS = {
 
 
 def transformers_lock(architecture: str) -> Path:
-    """Every stack has these packages in a folder of their own: see `oellm.transformers_process`."""
+    """Every stack has these packages in a folder of their own: see `oellm.hub.transformers_process`."""
     return ASSETS / "containers/locks" / f"transformers-{architecture}.txt"
 
 

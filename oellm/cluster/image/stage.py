@@ -20,7 +20,7 @@ from oellm.cluster.image.target import Target
 from oellm.cluster.image.wheels import fetch_wheels
 from oellm.errors import RunError, UserError
 from oellm.files import user_cache
-from oellm.revision import revision
+from oellm.versions import revision
 
 
 def stage_locks(stage: Path, target: Target) -> None:

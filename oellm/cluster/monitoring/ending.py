@@ -6,7 +6,8 @@ from oellm import console
 from oellm.cluster.monitoring.targets import Target, is_training
 from oellm.cluster.slurm import commands as slurm
 from oellm.errors import UserError
-from oellm.files import is_full, owner_file
+from oellm.files import is_full
+from oellm.locks import owner_file
 from oellm.run.folder import RunFolder
 from oellm.training.stopping import ask_to_stop
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 
-from oellm import owners
+from oellm import locks
 from oellm.cluster.submitting.submission import Submission
 from oellm.errors import UserError
-from oellm.files import locked, owner_file
+from oellm.locks import locked, owner_file
 from oellm.run.folder import RunFolder
 from oellm.run.node_faults import Fault, this_node, write_fault
 
@@ -17,7 +17,7 @@ def clear_stale_lock(submission: Submission, allocation: str) -> None:
     run = RunFolder(submission.parent)
     if not submission.tries() or not _is_held(run):
         return
-    owner = owners.read_owner(owner_file(run.lock))
+    owner = locks.read_owner(owner_file(run.lock))
     holder = owner.allocation if owner else run.read_status().get("allocation")
     earlier = next((entry for entry in submission.tries() if entry["allocation"] == holder), None)
     if earlier is None:  # Somebody has started the run a second time, which `train` refuses.
@@ -41,7 +41,7 @@ def _is_held(run: RunFolder) -> bool:
         return True
 
 
-def _has_fallen_silent(run: RunFolder, owner: owners.Owner) -> bool:
+def _has_fallen_silent(run: RunFolder, owner: locks.Owner) -> bool:
     silence = time.time() - owner.heartbeat
-    time.sleep(max(0.0, owners.DEAD_AFTER_SECONDS - max(0.0, silence)))
-    return owners.read_owner(owner_file(run.lock)) == owner
+    time.sleep(max(0.0, locks.DEAD_AFTER_SECONDS - max(0.0, silence)))
+    return locks.read_owner(owner_file(run.lock)) == owner

@@ -12,7 +12,7 @@ from oellm.cluster.slurm.commands import QueuedJob
 from oellm.cluster.slurm.durations import in_words
 from oellm.cluster.submitting.submission import job_of
 from oellm.config.toml_file import read_toml
-from oellm.files import owner_file
+from oellm.locks import owner_file
 from oellm.run.folder import RunFolder
 from oellm.run.gpu_use import read_gpu_use
 from oellm.run.node_faults import Fault, read_faults

@@ -15,7 +15,7 @@ from oellm import console
 from oellm.cluster.slurm import commands as slurm
 from oellm.cluster.submitting.submission import Submission, job_of, registered_submissions, submissions_of
 from oellm.errors import UserError
-from oellm.files import is_locked
+from oellm.locks import is_locked
 from oellm.run.folder import RunFolder
 
 

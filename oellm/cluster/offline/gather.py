@@ -53,10 +53,10 @@ class Gathering:
             if is_known or sha256_file(source) == entry["sha256"]:
                 return
         target.parent.mkdir(parents=True, exist_ok=True)
-        with drafted(target) as draft, draft.open("wb") as copy, console.Progress(name, status.st_size) as progress:
+        with drafted(target) as draft, draft.open("wb") as copy, console.progress(name, status.st_size) as progress:
 
             def write(block: bytes) -> None:
-                progress.advance(copy.write(block))
+                progress.update(copy.write(block))
 
             digest = sha256_file(source, on_block=write)
         times = {"modified": target.stat().st_mtime_ns, "source_modified": status.st_mtime_ns}
@@ -95,11 +95,11 @@ class Gathering:
 def check_copy(folder: Path) -> dict[str, dict[str, Any]]:
     """Reads every byte, and refuses a copy that differs from what was gathered. Returns the files."""
     files, problems = gathered.read_manifest(folder)["files"], []
-    with console.Progress("Checking", sum(entry["bytes"] for entry in files.values())) as progress:
+    with console.progress("Checking", sum(entry["bytes"] for entry in files.values())) as progress:
         for name, entry in files.items():
             if problem := gathered.size_problem(folder / name, entry):
                 problems.append(f"{name} {problem}.")
-            elif sha256_file(folder / name, on_block=lambda block: progress.advance(len(block))) != entry["sha256"]:
+            elif sha256_file(folder / name, on_block=lambda block: progress.update(len(block))) != entry["sha256"]:
                 problems.append(f"{name} has another checksum than was gathered.")
     if problems:
         raise UserError("\n  ".join([f"{folder} is not whole. Copy it again, with `rsync -a --checksum`:", *problems]))

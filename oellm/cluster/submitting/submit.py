@@ -18,8 +18,7 @@ from oellm.cluster.submitting.script import Queued, training_script
 from oellm.cluster.submitting.submission import FOLDER, Submission
 from oellm.config.job import Job
 from oellm.errors import UserError
-from oellm.files import locked
-from oellm.owners import OwnedError, owning
+from oellm.locks import OwnedError, locked, owning
 from oellm.run.branching import secure_parent
 from oellm.run.folder import RunFolder
 

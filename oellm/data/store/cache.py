@@ -14,7 +14,8 @@ from oellm.data.store.manifest import CACHE_FOLDER
 from oellm.data.store.mapping import map_file
 from oellm.data.store.output import explaining_full_disk
 from oellm.errors import UserError
-from oellm.files import FORMAT_VERSION, aside, locked, remove_stale_drafts, sha256_json, sync, user_cache
+from oellm.files import FORMAT_VERSION, aside, remove_stale_drafts, sha256_json, sync, user_cache
+from oellm.locks import locked
 
 Arrays = dict[str, np.ndarray]
 

@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
-from oellm.console import Progress
+from oellm import console
 from oellm.data.store.cache import cache_folders, make_cache_folder, own_name
 from oellm.data.store.indexed import bin_path, idx_path, read_index, stat_pair
 from oellm.data.store.manifest import MANIFEST
@@ -24,7 +25,8 @@ from oellm.data.store.output import explaining_full_disk
 from oellm.data.store.prefixes import find_files
 from oellm.data.store.splits import ALL_SPLITS, TRAIN
 from oellm.errors import UserError
-from oellm.files import locked, read_record, sha256_file, sha256_json, write_record
+from oellm.files import read_record, sha256_file, sha256_json, write_record
+from oellm.locks import locked
 from oellm.processes import usable_cores
 
 MAX_SCAN_THREADS = 8
@@ -136,7 +138,7 @@ def _scan_all(prefixes: list[Path]) -> Iterator[tuple[Path, dict[str, Any] | Use
             return error
 
     total = sum(bin_path(prefix).stat().st_size for prefix in prefixes if bin_path(prefix).exists())
-    with Progress("checking token files", total) as progress:
+    with console.progress("checking token files", total) as progress:
         pool = ThreadPoolExecutor(min(usable_cores(), MAX_SCAN_THREADS))
         try:
             yield from zip(prefixes, pool.map(attempt, prefixes))
@@ -144,7 +146,7 @@ def _scan_all(prefixes: list[Path]) -> Iterator[tuple[Path, dict[str, Any] | Use
             pool.shutdown(cancel_futures=True)
 
 
-def _scan(prefix: Path, progress: Progress) -> dict[str, Any]:
+def _scan(prefix: Path, progress: tqdm) -> dict[str, Any]:
     index = read_index(prefix)
     highest = -1
 
@@ -154,7 +156,7 @@ def _scan(prefix: Path, progress: Progress) -> dict[str, Any]:
         highest = max(highest, int(ids.max()))
         if ids.dtype.kind == "i" and ids.min() < 0:
             raise UserError(f"{bin_path(prefix)} holds the negative id {ids.min()}. Tokenize it again.")
-        progress.advance(len(block))
+        progress.update(len(block))
 
     bin_sha256 = sha256_file(bin_path(prefix), on_block=look)
     return {

@@ -11,7 +11,8 @@ from typing import Any
 
 from oellm.data.store.manifest import WORK_FOLDER
 from oellm.errors import RunError, UserError
-from oellm.files import locked, read_record, write_record
+from oellm.files import read_record, write_record
+from oellm.locks import locked
 
 
 def refusal(output: Path, holds: str) -> UserError:

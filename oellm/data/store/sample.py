@@ -11,7 +11,8 @@ import numpy as np
 
 from oellm.data.store.indexed import IndexedWriter, token_type
 from oellm.data.tokenizer.byte_tokenizer import EOS_ID, write_byte_tokenizer
-from oellm.files import aside, locked
+from oellm.files import aside
+from oellm.locks import locked
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ from oellm.data.store.manifest import MANIFEST, WORK_FOLDER, chunk_name, read_ma
 from oellm.data.store.output import claim, refusal, require_same
 from oellm.data.store.permutation import permute
 from oellm.errors import UserError
-from oellm.files import locked, read_record, sync, write_record
+from oellm.files import read_record, sync, write_record
+from oellm.locks import locked
 
 _BYTES_PER_DOCUMENT = 96  # Positions, lengths and the sort's own arrays.
 _BATCH_BYTES = 1 << 20
@@ -159,7 +160,7 @@ class _Sort:
         home, done = self._work / f"piles-{self._memory_bytes}", 0
         for other in set(self._work.glob("piles-*")) - {home}:
             shutil.rmtree(other)
-        with console.Progress("shuffle, pass 1 of 2", self._bytes) as progress:
+        with console.progress("shuffle, pass 1 of 2", self._bytes) as progress:
             for parts in self._parts_of_piles():
                 folder, count = home / str(len(self._piles)), sum(len(part.lengths) for part in parts)
                 if not folder.exists():
@@ -167,7 +168,7 @@ class _Sort:
                     _write_pile(folder, _read(parts, positions, self._dtype))
                 self._piles.append(folder)
                 done += count
-                progress.advance(sum(int(part.lengths.sum()) for part in parts) * self._width)
+                progress.update(sum(int(part.lengths.sum()) for part in parts) * self._width)
 
     def _parts_of_piles(self) -> Iterator[list[_Part]]:
         parts: list[_Part] = []
@@ -187,7 +188,7 @@ class _Sort:
 
     def write_chunks(self, output: Path, count: int) -> list[dict[str, Any]]:
         chunks = []
-        with console.Progress("shuffle, pass 2 of 2", self._bytes) as progress:
+        with console.progress("shuffle, pass 2 of 2", self._bytes) as progress:
             for number in range(count):
                 name = chunk_name(number)
                 draft, receipt = self._work / name, self._work / f"{name}.json"
@@ -201,7 +202,7 @@ class _Sort:
                         path_of(draft).replace(path_of(output / name))
                     write_record(receipt, entry)
                 chunks.append(read_record(receipt))
-                progress.advance(chunks[-1]["tokens"] * self._width)
+                progress.update(chunks[-1]["tokens"] * self._width)
         return chunks
 
     def _copy(self, first: int, end: int, writer: IndexedWriter) -> int:

@@ -19,7 +19,8 @@ from oellm.data.text.readers import is_misread
 from oellm.data.text.skipped import list_skipped, paths_with_skips
 from oellm.data.text.workers import make_chunks
 from oellm.errors import UserError
-from oellm.files import locked, read_record, sha256_file
+from oellm.files import read_record, sha256_file
+from oellm.locks import locked
 
 _OPTIONS = ("text_key", "text_unit", "validation_fraction", "chunk_bytes", "inner_choices")
 

@@ -14,12 +14,13 @@ from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
-from oellm.console import Progress, note
+from oellm import console
+from oellm.console import note
 from oellm.data.text import codec
 from oellm.data.text.chunk import ChunkMaker, Settings, read_receipt
 from oellm.data.text.inputs import Span
 from oellm.errors import RunError
-from oellm.files import locked
+from oellm.locks import locked
 from oellm.processes import end_with_parent
 
 STREAM_CORES = 3  # About as many as one stream of text keeps busy.
@@ -88,7 +89,7 @@ def make_chunks(settings: Settings, chunks: dict[str, list[Span]], cores: int) -
     _mention_slow_stream(chunks, sum(sizes.values()), cores)
     arguments = (os.getpid(), settings, cores, chunks_left, bytes_done)
     with (
-        Progress("tokenize", sum(sizes.values())) as progress,
+        console.progress("tokenize", sum(sizes.values())) as progress,
         ProcessPoolExecutor(min(cores, len(chunks)), context, _start_worker, arguments) as pool,
     ):
         # The largest first, so that no archive is left to run alone at the end.
@@ -100,7 +101,7 @@ def make_chunks(settings: Settings, chunks: dict[str, list[Span]], cores: int) -
                 for future in finished:
                     future.result()
                 done = bytes_done.get_obj().value
-                progress.advance(done - reported)
+                progress.update(done - reported)
                 reported = done
         except BrokenProcessPool:
             raise RunError(

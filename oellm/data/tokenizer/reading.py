@@ -10,7 +10,7 @@ from oellm.data.tokenizer import classes
 from oellm.data.tokenizer.files import SETTINGS_FILES, VOCABULARY_FILES, Spec, read_settings, vocabulary, written_spec
 from oellm.errors import UserError
 from oellm.files import read_record, sha256_file, sha256_json, user_cache, write_record
-from oellm.transformers_process import REQUIREMENTS, has_transformers, run_with_transformers
+from oellm.hub.transformers_process import REQUIREMENTS, has_transformers, run_with_transformers
 
 _SCRIPT = Path(__file__).with_name("script.py")
 

@@ -1,4 +1,4 @@
-"""Who holds a lock or writes a draft, and whether they still live.
+"""Locks that end with their process, and that hold across the nodes of a cluster.
 
 `flock` is missing on some cluster file systems, and holds on one node only on others. So the holder of a lock also
 creates an owner file. On its own machine an owner is alive as long as its process. Elsewhere only its heartbeat shows.
@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import hashlib
+import errno
+import fcntl
 import json
 import os
 import platform
@@ -18,49 +19,83 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from oellm.errors import UserError
+from oellm.processes import Process
+
 BEAT_SECONDS = 3.0
 DEAD_AFTER_SECONDS = 60.0
 _POLL_SECONDS = 0.1
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EBADF)
 _MOMENT_SECONDS = 5.0  # Between two system calls that follow each other, on a slow file system.
 
 
-@dataclass(frozen=True)
-class Process:
-    machine: str  # Equal for processes that share their process ids.
-    pid: int
-    started: int  # Tells it from a later process with the same id. 0 where the system does not say.
+@contextlib.contextmanager
+def locked(path: Path, busy: str | None = None) -> Iterator[None]:
+    """Hold a lock that ends with its process. Waits for it, unless `busy` gives a refusal to raise.
 
-    @classmethod
-    def this(cls) -> Process:
-        return cls(_this_machine(), os.getpid(), _start_of(os.getpid()) or 0)
-
-    def is_alive(self) -> bool | None:
-        """None for a process of another machine."""
-        if self.machine != _this_machine():
-            return None
+    It is both `flock` on `path` and an owner file beside it, for file systems on which other nodes see no `flock`.
+    """
+    with contextlib.ExitStack() as stack:
+        if (descriptor := _open_lock(path)) is not None:
+            stack.callback(os.close, descriptor)
+            if not busy:
+                _flock(descriptor, fcntl.LOCK_EX)
+            elif not _flock_at_once(descriptor):
+                raise UserError(busy)
         try:
-            os.kill(self.pid, 0)
-        except (ProcessLookupError, OverflowError):
-            return False
-        except PermissionError:  # It is another user's.
-            pass
-        return _start_of(self.pid) in (None, self.started)
+            stack.enter_context(owning(owner_file(path), wait=not busy))
+        except OwnedError:
+            raise UserError(busy) from None
+        yield
 
 
-def _this_machine() -> str:
-    facts = [platform.node()]
-    with contextlib.suppress(OSError):
-        facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
-    return hashlib.sha256(" ".join(facts).encode()).hexdigest()[:10]
+def owner_file(lock: Path) -> Path:
+    return lock.with_name(f"{lock.name}.owner")
 
 
-def _start_of(pid: int) -> int | None:
-    """In ticks since the boot. -1 for a process that has ended and waits for its parent, None for a hidden one."""
+def is_locked(path: Path) -> bool:
+    """Whether a living process is inside `locked(path)`. Asking needs no right to write."""
+    if (owner := read_owner(owner_file(path))) and owner.is_alive():
+        return True
     try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except (OSError, ValueError):
-        return None
-    return -1 if state in (b"Z", b"X") else int(fields[18])
+        with path.open("rb") as file:  # A job in an older image holds `flock` alone.
+            return not _flock(file.fileno(), fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError:
+        return False
+
+
+def _open_lock(path: Path) -> int | None:
+    """None for a colleague's file that is closed to us."""
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    except PermissionError:
+        if not path.exists():
+            raise
+        return os.open(path, os.O_RDONLY) if os.access(path, os.R_OK) else None
+    with contextlib.suppress(OSError):  # The file is empty, and serves all who share the folder, whatever the umask.
+        os.fchmod(descriptor, 0o600 | (path.parent.stat().st_mode & 0o066))
+    return descriptor
+
+
+def _flock(descriptor: int, operation: int) -> bool:
+    """False if another process holds it. A file system without `flock` never objects."""
+    try:
+        fcntl.flock(descriptor, operation)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+    return True
+
+
+def _flock_at_once(descriptor: int) -> bool:
+    """`is_locked` holds it for an instant, which is no reason to refuse."""
+    for _ in range(5):
+        if _flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            return True
+        time.sleep(0.05)
+    return False
 
 
 @dataclass(frozen=True)
