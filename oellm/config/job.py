@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import enum
 import functools
 import glob
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +17,7 @@ import tomli_w
 
 from oellm.config.key import NONE, Key
 from oellm.config.placeholders import require_filled_in, require_plain_path
-from oellm.config.schema import KEYS
+from oellm.config.schema import DECLARED_LATER, KEYS
 from oellm.config.toml_lines import Lines
 from oellm.errors import UserError
 from oellm.files import FORMAT_VERSION
@@ -23,27 +25,82 @@ from oellm.hub.cache import folder_to_bind
 
 Settings = TypeVar("Settings")
 COMMAND_LINE = "command line"
+
+
+class Project(enum.Enum):
+    """The project that a job file was written for. The keys that the file leaves open have its defaults."""
+
+    OELLM = "oellm"
+    TITAN_OELLM = "Titan-OELLM"
+    TORCHTITAN = "TorchTitan"
+
+
+@dataclass(frozen=True)
+class Source:
+    """What kind of file a job was read from."""
+
+    project: Project = Project.OELLM
+    has_stock_model: bool = False  # It names a model of TorchTitan, as a file of Titan-OELLM may too.
+    lists_every_key: bool = False  # oellm wrote it, so that a key stands in it says nothing of what the user wants.
+    lies_in_a_run: bool = False  # It is a run's config.toml or its submitted job, so it may be anybody's.
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.project is not Project.OELLM
+
+    @property
+    def is_titan_oellm(self) -> bool:
+        return self.project is Project.TITAN_OELLM
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """What a job takes from the checkpoint that it resumes or branches from."""
+
+    path: Path | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)  # All that the checkpoint stores.
+    is_resuming: bool = False  # The checkpoint is the run's own, and not a parent's.
+    keys: frozenset[str] = frozenset()  # Those that the job leaves open, and that have the checkpoint's value.
+
+
 MARKS = ("is_titan_oellms", "is_stock", "lies_in_a_run")  # What a frozen copy must say of its original.
 
 
+def _view(group: str, name: str) -> Any:
+    def put(job: Job, value: Any) -> None:
+        setattr(job, group, replace(getattr(job, group), **{name: value}))
+
+    return property(lambda job: getattr(getattr(job, group), name), put)
+
+
+class _Kept(set[str]):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job.inherited.keys)
+        self.job = job
+
+    def add(self, name: str) -> None:
+        self.job.kept = {*self, name}
+
+    def remove(self, name: str) -> None:
+        self.job.kept = {*self} - {name}
+
+
+@dataclass
 class Job:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.keys = dict(KEYS)  # A plug-in adds its own. Until then, `values` holds them unchecked.
-        self.values: dict[str, Any] = {name: copy.deepcopy(key.default) for name, key in KEYS.items()}
-        self.origins: dict[str, str] = {}  # Only the keys that the user wrote, under whichever name.
-        self.kept: set[str] = set()  # Keys that the job leaves open, and that have a checkpoint's value.
-        self.stored: dict[str, Any] = {}  # All settings of that checkpoint.
-        self.kept_from: Path | None = None  # That checkpoint.
-        self.has_begun = False  # That checkpoint is the run's own, and not a parent's.
-        self.lines = Lines()
-        self.is_titan_oellms = False  # It has that project's wiring lines.
-        self.is_stock = False  # It is a file of stock TorchTitan.
-        self.is_resolved = False  # oellm wrote it, as it writes a run's config.toml: it lists every key.
-        self.lies_in_a_run = False  # It is a run's config.toml or its frozen job, so it may be anybody's.
-        self.unsettled: set[str] | None = None  # After the plan, the open keys that only the image can settle.
-        self.differences: list[str] = []  # Where the project that the file was written for did something else.
-        self.warnings: list[str] = []
+    """A job's settings. Every `with_...` method returns a new job."""
+
+    path: Path
+    # A plug-in adds its own keys. Until then, `values` holds them unchecked.
+    keys: dict[str, Key] = field(default_factory=lambda: dict(KEYS))
+    values: dict[str, Any] = field(default_factory=lambda: {name: copy.copy(key.default) for name, key in KEYS.items()})
+    origins: dict[str, str] = field(default_factory=dict)  # Of the keys that the user wrote: the file or COMMAND_LINE.
+    source: Source = Source()
+    inherited: Inherited = Inherited()
+    notes: tuple[str, ...] = ()  # The warnings that loading gave.
+    unsettled: Collection[str] | None = None  # After the plan, the open keys that only the image can settle.
+    lines: Lines = field(default_factory=Lines)
+    differences: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
@@ -54,21 +111,118 @@ class Job:
 
     def with_values(self, values: Mapping[str, Any]) -> Job:
         """This job with values that oellm has settled. They do not count as written by the user."""
-        changed = copy.deepcopy(self)
-        for name, value in values.items():
-            changed[name] = value
+        assert values.keys() <= self.values.keys(), sorted(values.keys() - self.values.keys())
+        return self._with(values)
+
+    def with_defaults(self, names: Collection[str]) -> Job:
+        """This job with these keys at their defaults, and no longer inherited."""
+        defaults = {name: self.keys[name].default for name in names}
+        inherited = replace(self.inherited, keys=self.inherited.keys - set(names))
+        return self._with(defaults, inherited=inherited)
+
+    def with_checkpoint(self, path: Path, settings: Mapping[str, Any], is_resuming: bool) -> Job:
+        """This job as one that resumes or branches from that checkpoint. `with_inherited` takes values from it."""
+        inherited = Inherited(path, copy.deepcopy(dict(settings)), is_resuming, self.inherited.keys)
+        return self._with({}, inherited=inherited)
+
+    def with_inherited(self, values: Mapping[str, Any]) -> Job:
+        """This job with a checkpoint's values. No default is chosen for these keys any more."""
+        inherited = replace(self.inherited, keys=self.inherited.keys | set(values))
+        return self._with(values, inherited=inherited)
+
+    def with_keys(self, keys: Iterable[Key]) -> Job:
+        """This job with the keys that a plug-in or a layer declares: each value is checked, or takes its default."""
+        declared = {key.name: key for key in keys}
+        values = {}
+        for name, key in declared.items():
+            value = self.values.get(name, key.default)
+            try:  # A flag's value stays text until its kind is known.
+                values[name] = key.parse([value]) if isinstance(value, str) else key.convert(value)
+            except ValueError as error:
+                raise self.error(name, str(error)) from None
+        return self._with(values, keys={**self.keys, **declared})
+
+    def without(self, names: Collection[str]) -> Job:
+        """This job without these keys of a plug-in or a layer."""
+        inherited = replace(self.inherited, keys=self.inherited.keys - set(names))
+        return replace(
+            self,
+            keys={name: key for name, key in self.keys.items() if name not in names},
+            values={name: value for name, value in self.values.items() if name not in names},
+            origins={name: origin for name, origin in self.origins.items() if name not in names},
+            inherited=inherited,
+        )
+
+    def with_absolute_paths(self) -> Job:
+        """The tokenizer is left alone: it may be a name on the hub."""
+        changed = self._with({})
+        changed.make_paths_absolute()
         return changed
 
-    def settings(self, kind: type[Settings], section: str) -> Settings:
-        """The dataclass `kind`, with each field filled from the key of that name in `section`."""
-        return kind(**{field.name: self[f"{section}.{field.name}"] for field in dataclasses.fields(kind)})  # type: ignore[arg-type]
+    def as_planned(self, unsettled: Collection[str] = ()) -> Job:
+        """This job with every key settled, but for those that only the image can settle."""
+        return self._with({}, unsettled=frozenset(unsettled))
+
+    def _with(self, values: Mapping[str, Any], **fields: Any) -> Job:
+        fields = {"keys": dict(self.keys), "origins": dict(self.origins), **fields}
+        return replace(self, values={**self.values, **copy.deepcopy(dict(values))}, **fields)
+
+    def settings(self, kind: type[Settings], section: str, **others: Any) -> Settings:
+        """The dataclass `kind`. Each field has the key of that name in `section`, unless `others` gives it."""
+        names = [field.name for field in dataclasses.fields(kind) if field.name not in others]  # type: ignore[arg-type]
+        return kind(**{name: self[f"{section}.{name}"] for name in names}, **others)
+
+    def is_inherited(self, name: str) -> bool:
+        return name in self.inherited.keys
+
+    def unused(self, name: str, reason: str) -> list[str]:
+        """The warning about a key that other settings leave without effect. There is none at its default."""
+        if self[name] == self.keys[name].default or self.is_inherited(name):
+            return []
+        return [self.about(name, f"has no effect {reason}.")]
+
+    # BEGIN of what goes once no caller changes a job.
+    @property
+    def kept(self) -> Any:
+        return _Kept(self)
+
+    @kept.setter
+    def kept(self, names: Any) -> None:
+        self.inherited = replace(self.inherited, keys=frozenset(names))
+
+    stored = _view("inherited", "settings")
+    kept_from = _view("inherited", "path")
+    has_begun = _view("inherited", "is_resuming")
+    is_resolved = _view("source", "lists_every_key")
+    lies_in_a_run = _view("source", "lies_in_a_run")
+
+    @property
+    def is_titan_oellms(self) -> bool:
+        return self.source.is_titan_oellm
+
+    @is_titan_oellms.setter
+    def is_titan_oellms(self, value: bool) -> None:
+        if value:
+            self.source = replace(self.source, project=Project.TITAN_OELLM)
+
+    @property
+    def is_stock(self) -> bool:
+        return self.source.has_stock_model
+
+    @is_stock.setter
+    def is_stock(self, value: bool) -> None:
+        if value:
+            project = self.source.project if self.source.is_foreign else Project.TORCHTITAN
+            self.source = replace(self.source, project=project, has_stock_model=True)
+
+    # END of it.
 
     def wrote(self, name: str) -> bool:
         return name in self.origins
 
     def is_open(self, name: str) -> bool:
         """Whether a default may still be chosen. A run that has begun keeps the value that it began with."""
-        return not self.wrote(name) and name not in self.kept
+        return not self.wrote(name) and not self.is_inherited(name)
 
     def is_flag(self, name: str) -> bool:
         return self.origins.get(name) == COMMAND_LINE
@@ -89,7 +243,7 @@ class Job:
     def require_filled_in(self) -> None:
         """Refuse what is left of a template. Not on loading, because a launcher may still replace it."""
         for name, key in self.keys.items():
-            if not name.startswith(("job.description", "plugin.", *self._idle_sections())):
+            if not name.startswith(("job.description", *DECLARED_LATER, *self._idle_sections())):
                 try:
                     for text, is_path in _texts(key, self[name]):
                         require_filled_in(text)
@@ -140,11 +294,11 @@ class Job:
 
     def warn_if_changed(self, name: str, reason: str) -> None:
         """For a key that other settings leave without effect."""
-        if self[name] != self.keys[name].default and name not in self.kept:
+        if self[name] != self.keys[name].default and not self.is_inherited(name):
             self.warn(name, f"has no effect {reason}.")
 
     def about(self, name: str, problem: str) -> str:
-        if name in self.kept and self.kept_from and not self.wrote(name):
+        if self.is_inherited(name) and self.kept_from and not self.wrote(name):
             return f"{self.path}: {name}, which is kept from {self.kept_from}, {problem}"
         return f"{self.origins.get(name, self.path)}: {name} {problem}"
 

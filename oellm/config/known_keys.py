@@ -8,7 +8,7 @@ from oellm.config.schema import KEYS
 from oellm.errors import UserError, suggestion
 
 ALL_KEYS = {**FOREIGN_KEYS, **KEYS}
-SECTIONS = {name.rsplit(".", depth)[0] for name in ALL_KEYS for depth in (1, 2, 3)} | {"plugin"}
+SECTIONS = {name.rsplit(".", depth)[0] for name in ALL_KEYS for depth in (1, 2, 3)} | {"plugin", "layer"}
 
 
 def find_key(name: str, origin: str, line: str = "") -> Key:
@@ -16,7 +16,8 @@ def find_key(name: str, origin: str, line: str = "") -> Key:
     if name in ALL_KEYS:
         return WIDER_KEYS.get(name, ALL_KEYS[name])
     section, _, leaf = name.rpartition(".")
-    if section == "plugin" or optimizer_table(name):
+    is_of_a_layer = section.startswith("layer.") and section.count(".") == 1
+    if section == "plugin" or is_of_a_layer or optimizer_table(name):
         return Key(name, "any", None)
     misplaced = [known for known in KEYS if known.endswith(f".{leaf}")]
     siblings = {known.rpartition(".")[2] for known in KEYS if known.rpartition(".")[0] == section}

@@ -12,6 +12,7 @@ from oellm.config.key import EntryError, Key
 from oellm.config.known_keys import ALL_KEYS, SECTIONS, find_key
 from oellm.config.overrides import split_arguments
 from oellm.config.run_place import settle_run_folder
+from oellm.config.schema import DECLARED_LATER
 from oellm.config.toml_file import read_settings
 from oellm.errors import UserError
 from oellm.files import require_known_format
@@ -36,11 +37,12 @@ def job_from_arguments(arguments: Sequence[str]) -> Job:
     written = _checked_values(job, document)
     job.origins = {**dict.fromkeys(written, str(job.path)), **dict.fromkeys(flags, COMMAND_LINE)}
     written.update(flags)
-    ours = {name: value for name, value in written.items() if name in job.keys or name.startswith("plugin.")}
+    ours = {name: value for name, value in written.items() if name in job.keys or name.startswith(DECLARED_LATER)}
     job.values.update(ours)
     absorb(job, {name: value for name, value in written.items() if name not in ours})
     _reopen(job, frozen)
     settle_run_folder(job)
+    job.notes = tuple(job.warnings)
     return job
 
 

@@ -46,6 +46,8 @@ _VALIDATION_SET = (
     *(_unset(name, "int", "", minimum=-1) for name in ("max_eval_samples", "steps", "local_batch_size")),
 )
 FLOAT8 = "quantize.linear.float8"
+# A plug-in or a layer declares the keys that start with these, so they are loaded unchecked.
+DECLARED_LATER = ("plugin.", "layer.")
 
 # fmt: off
 _KEYS = (
@@ -77,6 +79,9 @@ _KEYS = (
            choices=("causal", "block_causal")),
     Key("model.layer_types", "list[str]", [],
         "`full_attention` or `sliding_attention` for each block. The list repeats. Empty: all full.", optional=True),
+    Key("model.mlp_layer_types", "list[str]", [],
+        "The MLP of each block: `dense`, `sparse` or a registered name. The list repeats. "
+        "Empty: as `moe_enabled` says.", optional=True),
     Key("model.sliding_window", "int", 4096, "Tokens that a `sliding_attention` block sees, with the query's own.",
         minimum=1),
     Key("model.attention_bias", "bool", False, "Attention's four projections have biases."),

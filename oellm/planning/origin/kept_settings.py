@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from oellm.config.job import Job
+from oellm.config.schema import DECLARED_LATER
 from oellm.run.allocations import allocation_of_step, read_allocations
 from oellm.run.checkpoint_folder import Saved
 from oellm.run.folder import RunFolder
@@ -58,7 +59,7 @@ def keep_settings(job: Job, saved: Saved, is_branch: bool, ranks: int | None) ->
     # A key that is younger than the checkpoint has a default that does what was done without it.
     stored = {**{name: key.default for name, key in job.keys.items()}, **saved.settings}
     for name, value in stored.items():
-        is_known = name in job.keys or name.startswith("plugin.")
+        is_known = name in job.keys or name.startswith(DECLARED_LATER)
         if is_known and not job.wrote(name) and not name.startswith(left_out):
             job.values[name] = copy.deepcopy(value)
             job.kept.add(name)

@@ -1,0 +1,22 @@
+"""Keys that count only once another key switches their feature on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from oellm.config.job import Job
+
+
+def check_unused_key(job: Job, name: str, switches: Sequence[str], reason: str) -> list[str]:
+    """Refuse or warn of the key `name`, which has no effect at the values that `switches` have.
+
+    Whoever writes it and none of the switches expects a feature that the run would lack, so that is refused. Whoever
+    has switched the feature off gets the run that was asked for, as do other projects' files, which list such keys.
+    """
+    if not job.wrote(name):
+        return []
+    is_switched_off = any(job.wrote(switch) for switch in switches)
+    may_only_be_listed = job.source.lists_every_key or job.source.is_foreign
+    if is_switched_off or may_only_be_listed or job.inherited.is_resuming:
+        return job.unused(name, reason)
+    raise job.error(name, f"has no effect {reason}. Set {' or '.join(switches)}, or remove the key.")
