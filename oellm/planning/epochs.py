@@ -13,7 +13,7 @@ TINY_PARAMETERS_ON_CPUS = 1_000_000
 
 def rows_read(plan: Plan) -> dict[str, int]:
     """Of each source, by the end of the run."""
-    rows = plan.dataset.rows_given(
+    rows = plan.dataset.sequences_given(
         plan.timeline().cursor_after(max(plan.job["training.steps"], plan.start.cursor.step))
     )
     return {name: rows.get(name, 0) for name in plan.dataset.sources}

@@ -222,7 +222,7 @@ class Trainer(titan.Trainer):
         self.optimizers.zero_grad()
         rows, shares = job["training.local_batch_size"], []
         for first in range(0, len(batch.inputs), rows):
-            part = batch.rows(first, rows)
+            part = batch.sequences(first, rows)
             if first == 0 or first + rows == len(batch.inputs):
                 postpone_reduction(self.model_parts[0], job, first + rows < len(batch.inputs))
             shares.append(self.forward_backward_step({"input": part.inputs, "positions": part.positions}, part.labels))

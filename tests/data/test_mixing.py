@@ -19,7 +19,7 @@ def drawn(timeline, first, count):
     """The source of each row, and its number there."""
     rows = {}
     for draw in timeline.draws(first + np.arange(count)):
-        rows.update({which: (draw.source, row) for which, row in zip(draw.which.tolist(), draw.rows.tolist())})
+        rows.update({which: (draw.source, row) for which, row in zip(draw.which.tolist(), draw.sequences.tolist())})
     return [rows[number] for number in range(count)]
 
 

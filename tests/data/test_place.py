@@ -156,7 +156,7 @@ def test_a_later_epoch_goes_on_too_and_the_next_has_a_new_order(runs):
     assert set(times.values()) == {2, 3}
     branch = runs.plan("branch", WEB, branch_of("parent"), {"data.seed": 42, "training.seq_len": 32})
     assert_comes_first(branch, {token for token, count in times.items() if count == 2})
-    rows = branch.dataset.rows_given(branch.start.cursor)["train"]
+    rows = branch.dataset.sequences_given(branch.start.cursor)["train"]
     assert rows == pytest.approx(110 * 4 * 17 / 33, abs=2)
 
 
@@ -181,7 +181,7 @@ def test_a_resumed_run_refuses_other_tokens_under_a_name_unless_the_old_ones_hav
     with pytest.raises(UserError, match="is not what"):
         runs.plan("run", sources(a="web math"))
     plan = runs.plan("run", sources(a="math", b="web"))
-    assert plan.dataset.rows_given(plan.start.cursor) == {"a": 0, "b": 12}
+    assert plan.dataset.sequences_given(plan.start.cursor) == {"a": 0, "b": 12}
 
 
 def record_allocation(plan):

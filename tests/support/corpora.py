@@ -10,10 +10,11 @@ import time
 import pytest
 
 from oellm.config.load import load_job
-from oellm.data.loading.dataset import open_dataset
 from oellm.data.loading.loader import Loader
 from oellm.data.loading.mixing import Cursor, Timeline
 from oellm.data.tokenizer.tokenizer import find_tokenizer
+from oellm.planning.data.agreement import FRESH
+from oellm.planning.data.opening import open_dataset
 from tests.support.commands import OELLM, environment, run
 from tests.support.jobs import write_job
 
@@ -57,7 +58,7 @@ def dataset_of(folder, tokenizer, settings, vocab_size=2**31):
     job = load_job(write_job(folder / "data.toml", settings))
     # These tests tell tokens apart by their ids, so the tokenizer claims to have them all.
     tokenizer = dataclasses.replace(find_tokenizer(str(tokenizer)), vocab_size=vocab_size)
-    return open_dataset(job, tokenizer, vocab_size)
+    return open_dataset(job, tokenizer, vocab_size, FRESH, [])
 
 
 def loader_of(dataset, rows, start=None, rank=0, ranks=1):

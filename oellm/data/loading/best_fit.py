@@ -1,7 +1,7 @@
-"""Best-fit packing: no document is cut unless it is longer than a row.
+"""Best-fit packing: no document is cut unless it is longer than a sequence.
 
 Pieces of equal length are interchangeable, so the plan is made on the histogram of lengths: a few
-thousand patterns, each repeated for many rows. An epoch permutes the rows, and deals the pieces
+thousand patterns, each repeated for many sequences. An epoch permutes the sequences, and deals the pieces
 of each length to their slots anew, which gives every document new neighbours.
 """
 
@@ -20,25 +20,25 @@ from oellm.data.store.permutation import hashed, permute
 MAX_STRIDE = 1 << 20  # Its product with the number of a piece fits in int64.
 
 
-def cached_plan(cache: list[Path], index: Path, row_tokens: int) -> Path:
+def cached_plan(cache: list[Path], index: Path, sequence_tokens: int) -> Path:
     """The folder of the plan for the documents of `index`."""
-    key = [index.name, row_tokens]
-    return cached_arrays(cache, "best-fit", key, lambda: plan(open_array(index, "length"), row_tokens))
+    key = [index.name, sequence_tokens]
+    return cached_arrays(cache, "best-fit", key, lambda: plan(open_array(index, "length"), sequence_tokens))
 
 
-def plan(lengths: np.ndarray, row_tokens: int) -> Arrays:
-    """A long document gives whole rows and then a rest, which ends in its EOS and is packed with others."""
-    whole_rows, rests = np.divmod(lengths, row_tokens)
-    small = np.uint16 if row_tokens < 1 << 16 else np.int32  # NumPy sorts 16-bit keys by radix.
-    counts = np.bincount(rests, minlength=row_tokens + 1)
+def plan(lengths: np.ndarray, sequence_tokens: int) -> Arrays:
+    """A long document gives whole sequences and then a rest, which ends in its EOS and is packed with others."""
+    whole_sequences, rests = np.divmod(lengths, sequence_tokens)
+    small = np.uint16 if sequence_tokens < 1 << 16 else np.int32  # NumPy sorts 16-bit keys by radix.
+    counts = np.bincount(rests, minlength=sequence_tokens + 1)
     by_rest = np.argsort(rests.astype(small), kind="stable")[counts[0] :]
-    long = np.flatnonzero(whole_rows)
-    owner, nth = spread(whole_rows[long])
-    counts[0], counts[row_tokens] = 0, len(owner)
+    long = np.flatnonzero(whole_sequences)
+    owner, nth = spread(whole_sequences[long])
+    counts[0], counts[sequence_tokens] = 0, len(owner)
 
-    patterns = _patterns(counts, row_tokens)
+    patterns = _patterns(counts, sequence_tokens)
     used = np.zeros_like(counts)
-    slots = []  # length, place in the row, and the first of that length's pieces that the slot takes
+    slots = []  # length, place in the sequence, and the first of that length's pieces that the slot takes
     for pattern, repeats in patterns:
         place = 0
         for length in pattern:
@@ -51,7 +51,7 @@ def plan(lengths: np.ndarray, row_tokens: int) -> Arrays:
         "document": np.concatenate([by_rest, long[owner]], dtype=np.uint32, casting="unsafe")
         if len(lengths) < 1 << 32
         else np.concatenate([by_rest, long[owner]]),
-        "rows_before": np.concatenate([whole_rows[by_rest], nth], dtype=np.int32, casting="unsafe"),
+        "rows_before": np.concatenate([whole_sequences[by_rest], nth], dtype=np.int32, casting="unsafe"),
         "count_of_length": counts,
         "slots": np.array(slots, np.int64),
         "pattern_slots": np.cumsum([0] + [len(pattern) for pattern, _ in patterns]),
@@ -59,13 +59,13 @@ def plan(lengths: np.ndarray, row_tokens: int) -> Arrays:
     }
 
 
-def _patterns(counts: np.ndarray, row_tokens: int) -> list[tuple[list[int], int]]:
-    """Start a row with the longest piece left, fill it, and repeat that row while its lengths last."""
+def _patterns(counts: np.ndarray, sequence_tokens: int) -> list[tuple[list[int], int]]:
+    """Start a sequence with the longest piece left, fill it, and repeat that sequence while its lengths last."""
     left, patterns = counts.copy(), []
     for longest in np.flatnonzero(counts)[::-1].tolist():
         while left[longest]:
             pattern, length = [], longest
-            gap = row_tokens
+            gap = sequence_tokens
             while length:
                 pattern.append(length)
                 left[length] -= 1
@@ -100,28 +100,35 @@ def _next_length(left: np.ndarray, gap: int, longest: int) -> int:
 
 
 class BestFit:
-    def __init__(self, folder: Path, row_tokens: int, seed: int) -> None:
-        self._row_tokens, self._seed = row_tokens, seed
-        self._document, self._rows_before, self._counts, self._slots, self._pattern_slots, self._pattern_rows = (
+    def __init__(self, folder: Path, sequence_tokens: int, seed: int) -> None:
+        self._sequence_tokens, self._seed = sequence_tokens, seed
+        (
+            self._document,
+            self._sequences_before,
+            self._counts,
+            self._slots,
+            self._pattern_slots,
+            self._pattern_sequences,
+        ) = (
             open_array(folder, name)
             for name in ("document", "rows_before", "count_of_length", "slots", "pattern_slots", "pattern_rows")
         )
         self._first_of_length = np.cumsum(self._counts) - self._counts
-        self.rows_per_epoch = int(self._pattern_rows[-1])
+        self.sequences_per_epoch = int(self._pattern_sequences[-1])
         self._deal = lru_cache(2)(self._deal_epoch)
 
-    def epoch_of(self, row: int) -> int:
-        return row // self.rows_per_epoch
+    def epoch_of(self, sequence: int) -> int:
+        return sequence // self.sequences_per_epoch
 
     def start_of_epoch(self, epoch: int) -> tuple[int, int]:
-        """Its first row, and how many tokens of that row belong to the epoch before: none."""
-        return epoch * self.rows_per_epoch, 0
+        """Its first sequence, and how many tokens of that sequence belong to the epoch before: none."""
+        return epoch * self.sequences_per_epoch, 0
 
-    def pieces(self, rows: np.ndarray, places: np.ndarray) -> Pieces:
-        """`rows` ascend. Each begins at its entry of `places`."""
-        epochs, rows = np.divmod(rows, self.rows_per_epoch)
+    def pieces(self, sequences: np.ndarray, places: np.ndarray) -> Pieces:
+        """`sequences` ascend. Each begins at its entry of `places`."""
+        epochs, sequences = np.divmod(sequences, self.sequences_per_epoch)
         found = [
-            self._epoch_pieces(epoch, rows[epochs == epoch], places[epochs == epoch])
+            self._epoch_pieces(epoch, sequences[epochs == epoch], places[epochs == epoch])
             for epoch in np.unique(epochs).tolist()
         ]
         return Pieces(*map(np.concatenate, zip(*found)))
@@ -137,14 +144,14 @@ class BestFit:
             strides += shares_factor
         return strides, hashed(lengths, "shift", self._seed, epoch) % counts
 
-    def _epoch_pieces(self, epoch: int, rows: np.ndarray, places: np.ndarray) -> Pieces:
-        planned = permute(rows, self.rows_per_epoch, "rows", self._seed, epoch)
-        pattern = np.searchsorted(self._pattern_rows, planned, side="right") - 1
-        row, nth = spread(self._pattern_slots[pattern + 1] - self._pattern_slots[pattern])
-        length, place, first = self._slots[self._pattern_slots[pattern][row] + nth].T
-        repeat = (planned - self._pattern_rows[pattern])[row]
+    def _epoch_pieces(self, epoch: int, sequences: np.ndarray, places: np.ndarray) -> Pieces:
+        planned = permute(sequences, self.sequences_per_epoch, "rows", self._seed, epoch)
+        pattern = np.searchsorted(self._pattern_sequences, planned, side="right") - 1
+        sequence, nth = spread(self._pattern_slots[pattern + 1] - self._pattern_slots[pattern])
+        length, place, first = self._slots[self._pattern_slots[pattern][sequence] + nth].T
+        repeat = (planned - self._pattern_sequences[pattern])[sequence]
         strides, shifts = self._deal(epoch)
         dealt = ((first + repeat) * strides[length] + shifts[length]) % self._counts[length]
         piece = self._first_of_length[length] + dealt
-        offset = self._rows_before[piece].astype(np.int64) * self._row_tokens
-        return Pieces(places[row] + place, self._document[piece].astype(np.int64), offset, length)
+        offset = self._sequences_before[piece].astype(np.int64) * self._sequence_tokens
+        return Pieces(places[sequence] + place, self._document[piece].astype(np.int64), offset, length)

@@ -1,8 +1,8 @@
-"""Packing by concatenation: the epochs form one endless stream, which is cut into rows.
+"""Packing by concatenation: the epochs form one endless stream, which is cut into sequences.
 
 An epoch permutes blocks of documents and then shuffles the documents within each window of blocks.
-The rows of a window are shuffled too, or one long document would fill whole batches by itself.
-Finding a row takes one search over the windows and one over that window's documents.
+The sequences of a window are shuffled too, or one long document would fill whole batches by itself.
+Finding a sequence takes one search over the windows and one over that window's documents.
 """
 
 from __future__ import annotations
@@ -18,50 +18,50 @@ WINDOW_BLOCKS = 64
 
 
 class Concatenation:
-    def __init__(self, documents: Lengths, row_tokens: int, seed: int) -> None:
-        self._documents, self._row_tokens, self._seed = documents, row_tokens, seed
-        self.rows_per_epoch = documents.tokens / row_tokens
+    def __init__(self, documents: Lengths, sequence_tokens: int, seed: int) -> None:
+        self._documents, self._sequence_tokens, self._seed = documents, sequence_tokens, seed
+        self.sequences_per_epoch = documents.tokens / sequence_tokens
         self._epoch = lru_cache(2)(self._shuffle_epoch)
         self._window = lru_cache(3)(self._shuffle_window)
 
-    def epoch_of(self, row: int) -> int:
-        """That of the row's first token, from 0."""
-        return row * self._row_tokens // self._documents.tokens
+    def epoch_of(self, sequence: int) -> int:
+        """That of the sequence's first token, from 0."""
+        return sequence * self._sequence_tokens // self._documents.tokens
 
     def start_of_epoch(self, epoch: int) -> tuple[int, int]:
-        """Its first row, and how many tokens of that row belong to the epoch before."""
-        return divmod(epoch * self._documents.tokens, self._row_tokens)
+        """Its first sequence, and how many tokens of that sequence belong to the epoch before."""
+        return divmod(epoch * self._documents.tokens, self._sequence_tokens)
 
-    def pieces(self, rows: np.ndarray, places: np.ndarray) -> Pieces:
-        """`rows` ascend. Each begins at its entry of `places`."""
-        found, rows = [], self._scatter(rows)
-        order = np.argsort(rows)
-        rows, places = rows[order], places[order]
-        # What is left of each row, as the stretch [begin, end) of the stream.
-        begin, end = rows * self._row_tokens, (rows + 1) * self._row_tokens
+    def pieces(self, sequences: np.ndarray, places: np.ndarray) -> Pieces:
+        """`sequences` ascend. Each begins at its entry of `places`."""
+        found, sequences = [], self._scatter(sequences)
+        order = np.argsort(sequences)
+        sequences, places = sequences[order], places[order]
+        # What is left of each sequence, as the stretch [begin, end) of the stream.
+        begin, end = sequences * self._sequence_tokens, (sequences + 1) * self._sequence_tokens
         shift = places - begin
         while len(begin):
             documents, edges = self._window_at(int(begin[0]))
             count = np.searchsorted(begin, edges[-1])
             low, high = begin[:count], np.minimum(end[:count], edges[-1])
             first = np.searchsorted(edges, low, side="right") - 1
-            row, nth = spread(np.searchsorted(edges, high) - first)
-            slot = first[row] + nth
-            start, stop = np.maximum(edges[slot], low[row]), np.minimum(edges[slot + 1], high[row])
-            found.append((start + shift[row], documents[slot], start - edges[slot], stop - start))
+            sequence, nth = spread(np.searchsorted(edges, high) - first)
+            slot = first[sequence] + nth
+            start, stop = np.maximum(edges[slot], low[sequence]), np.minimum(edges[slot + 1], high[sequence])
+            found.append((start + shift[sequence], documents[slot], start - edges[slot], stop - start))
             begin[:count] = high
             unfinished = begin < end
             begin, end, shift = begin[unfinished], end[unfinished], shift[unfinished]
         return Pieces(*map(np.concatenate, zip(*found)))
 
-    def _scatter(self, rows: np.ndarray) -> np.ndarray:
-        """The rows' places in the stream. One that spans two windows keeps its place, so epochs stay in order."""
-        width, scattered, done = self._row_tokens, rows.copy(), 0
-        while done < len(rows) and self._documents.tokens >= 2 * width:
-            _, edges = self._window_at(int(rows[done]) * width)
+    def _scatter(self, sequences: np.ndarray) -> np.ndarray:
+        """The sequences' places in the stream. One that spans two windows keeps its place, so epochs stay in order."""
+        width, scattered, done = self._sequence_tokens, sequences.copy(), 0
+        while done < len(sequences) and self._documents.tokens >= 2 * width:
+            _, edges = self._window_at(int(sequences[done]) * width)
             first, end = -(-int(edges[0]) // width), int(edges[-1]) // width
-            inside = slice(done, int(np.searchsorted(rows, end)))
-            scattered[inside] = first + permute(rows[inside] - first, end - first, "rows", self._seed, first)
+            inside = slice(done, int(np.searchsorted(sequences, end)))
+            scattered[inside] = first + permute(sequences[inside] - first, end - first, "rows", self._seed, first)
             done = max(inside.stop, done + 1)
         return scattered
 

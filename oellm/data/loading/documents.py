@@ -21,7 +21,7 @@ BLOCK_DOCUMENTS = 256
 
 
 class Pieces(NamedTuple):
-    """Stretches of documents, each with its place in a batch of rows laid end to end."""
+    """Stretches of documents, each with its place in a batch of sequences laid end to end."""
 
     place: np.ndarray
     document: np.ndarray

@@ -33,7 +33,7 @@ def without(source: Source, numbers: np.ndarray) -> Source:
     if not len(numbers):
         return source
     index = _part(source, np.delete, numbers)
-    plan = best_fit.cached_plan(source.corpus.cache, index, source.row_tokens) if source.plan else None
+    plan = best_fit.cached_plan(source.corpus.cache, index, source.sequence_tokens) if source.plan else None
     return replace(source, index=index, plan=plan, held_out=len(numbers))
 
 

@@ -75,17 +75,17 @@ def _histogram(documents_of_length: Counter[int]) -> list[dict[str, int]]:
 
 
 def describe_step(dataset: Dataset, timeline: Timeline, step: int) -> list[dict[str, Any]]:
-    """The rows of the global batch as the model gets them, and where each piece of them is stored."""
+    """The sequences of the global batch as the model gets them, and where each piece of them is stored."""
     loader, width = Loader(dataset, timeline), dataset.seq_len + 1
-    rows: list[dict[str, Any]] = [{"row": number} for number in range(timeline.global_batch_size)]
+    sequences: list[dict[str, Any]] = [{"row": number} for number in range(timeline.global_batch_size)]
     for draw, pieces in loader.pieces(step):
         (documents, packing), files = loader.sources[draw.source], dataset.sources[draw.source].corpus.files
-        for number, source_row in zip(draw.which.tolist(), draw.rows.tolist()):
-            rows[number].update(source=draw.source, epoch=packing.epoch_of(source_row) + 1, pieces=[])
+        for number, source_sequence in zip(draw.which.tolist(), draw.sequences.tolist()):
+            sequences[number].update(source=draw.source, epoch=packing.epoch_of(source_sequence) + 1, pieces=[])
         located = (pieces.place, pieces.length, *documents.locate(pieces))
         for place, length, file, start, stored in sorted(zip(*(column.tolist() for column in located))):
             piece = {"file": str(bin_path(files[file].prefix)), "first_token": start, "tokens": stored}
-            rows[place // width]["pieces"].append({**piece, "eos_added": stored < length})
-    for row, inputs, labels, positions in zip(rows, *(array.tolist() for array in loader.read(step))):
-        row.update(inputs=inputs, labels=labels, positions=positions)
-    return rows
+            sequences[place // width]["pieces"].append({**piece, "eos_added": stored < length})
+    for sequence, inputs, labels, positions in zip(sequences, *(array.tolist() for array in loader.read(step))):
+        sequence.update(inputs=inputs, labels=labels, positions=positions)
+    return sequences

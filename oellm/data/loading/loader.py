@@ -1,4 +1,4 @@
-"""The loader. Global row i is a pure function of the seed and i; a rank takes its slice last."""
+"""The loader. Global sequence i is a pure function of the seed and i; a rank takes its slice last."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ QUICK_READ_SECONDS = 0.005  # A slower read, as of a tiny source with thousands 
 
 
 class Batch(NamedTuple):
-    """Each is int32 of shape (rows, seq_len)."""
+    """Each is int32 of shape (sequences, seq_len)."""
 
     inputs: np.ndarray
     labels: np.ndarray  # IGNORED where the loss leaves a position out.
-    positions: np.ndarray  # 0 wherever a document, a row or the padding begins: these are the boundaries.
+    positions: np.ndarray  # 0 wherever a document, a sequence or the padding begins: these are the boundaries.
 
-    def rows(self, first: int, count: int) -> Batch:
+    def sequences(self, first: int, count: int) -> Batch:
         return Batch(*(array[first : first + count] for array in self))
 
 
@@ -36,22 +36,25 @@ class Loader:
         assert timeline.global_batch_size % ranks == 0
         self._dataset, self._timeline = dataset, timeline
         self._share = timeline.global_batch_size // ranks
-        self._own_rows = rank * self._share + np.arange(self._share)
-        self._row_tokens = dataset.seq_len + 1
+        self._own_sequences = rank * self._share + np.arange(self._share)
+        self._sequence_tokens = dataset.seq_len + 1
         files = sum(len(source.corpus.files) for source in dataset.sources.values())
-        self.sources = {n: s.open(MAX_MAPS * len(s.corpus.files) // files) for n, s in dataset.sources.items()}
+        self.sources = {
+            name: (source.documents(MAX_MAPS * len(source.corpus.files) // files), source.packing())
+            for name, source in dataset.sources.items()
+        }
         self._names = {dataset.key_of(name): name for name in dataset.sources}
 
     def __iter__(self) -> Iterator[Batch]:
-        """This rank's rows of each step after the timeline's start, without end."""
+        """This rank's sequences of each step after the timeline's start, without end."""
         with contextlib.closing(ahead(self._growing_reads())) as batches:
             for batch in batches:
                 for first in range(0, len(batch.inputs), self._share):
-                    yield batch.rows(first, self._share)
+                    yield batch.sequences(first, self._share)
 
     def _growing_reads(self) -> Iterator[Batch]:
         step, steps = self._timeline.start.step + 1, 1  # The first batch waits for no other.
-        most_steps = max(1, READ_AHEAD_TOKENS // (self._share * self._row_tokens))
+        most_steps = max(1, READ_AHEAD_TOKENS // (self._share * self._sequence_tokens))
         while True:
             began = time.thread_time()
             batch, step = self.read(step, steps), step + steps
@@ -60,32 +63,35 @@ class Loader:
             yield batch
 
     def pieces(self, step: int, steps: int = 1) -> Iterator[tuple[Draw, Pieces]]:
-        first_rows = self._timeline.rows_after(step - 1) + np.arange(steps) * self._timeline.global_batch_size
-        for draw in self._timeline.draws((first_rows[:, None] + self._own_rows).ravel()):
+        first_sequences = self._timeline.sequences_after(step - 1) + np.arange(steps) * self._timeline.global_batch_size
+        for draw in self._timeline.draws((first_sequences[:, None] + self._own_sequences).ravel()):
             name = self._names[draw.source]
             _, packing = self.sources[name]
-            yield Draw(name, draw.which, draw.rows), packing.pieces(draw.rows, draw.which * self._row_tokens)
+            yield (
+                Draw(name, draw.which, draw.sequences),
+                packing.pieces(draw.sequences, draw.which * self._sequence_tokens),
+            )
 
     def read(self, step: int, steps: int = 1) -> Batch:
-        """This rank's rows of `steps` steps from `step` on, counting from 1."""
-        rows, width = steps * self._share, self._row_tokens
-        tokens, positions = np.zeros((2, rows * width), np.int32)
-        filled, masked_id = np.zeros(rows, np.int64), np.full(rows, IGNORED, np.int32)
+        """This rank's sequences of `steps` steps from `step` on, counting from 1."""
+        sequences, width = steps * self._share, self._sequence_tokens
+        tokens, positions = np.zeros((2, sequences * width), np.int32)
+        filled, masked_id = np.zeros(sequences, np.int64), np.full(sequences, IGNORED, np.int32)
         ramp = np.arange(width, dtype=np.int32)
         for draw, pieces in self.pieces(step, steps):
             documents, _ = self.sources[draw.source]
             documents.copy(pieces, tokens)
             for place, length in zip(pieces.place.tolist(), pieces.length.tolist()):
                 positions[place : place + length] = ramp[:length]
-            filled += np.bincount(pieces.place // width, pieces.length, rows).astype(np.int64)
+            filled += np.bincount(pieces.place // width, pieces.length, sequences).astype(np.int64)
             if (eos_id := self._dataset.sources[draw.source].eos_id) is not None:
                 masked_id[draw.which] = eos_id
 
-        tokens, positions = tokens.reshape(rows, width), positions.reshape(rows, width)
+        tokens, positions = tokens.reshape(sequences, width), positions.reshape(sequences, width)
         labels = tokens[:, 1:].copy()
-        for row in np.flatnonzero(filled < width).tolist():
-            labels[row, filled[row] - 1 :] = IGNORED
-            positions[row, filled[row] :] = ramp[: width - filled[row]]
+        for sequence in np.flatnonzero(filled < width).tolist():
+            labels[sequence, filled[sequence] - 1 :] = IGNORED
+            positions[sequence, filled[sequence] :] = ramp[: width - filled[sequence]]
         if self._dataset.mask_eot_loss:
             labels[labels == masked_id[:, None]] = IGNORED
         return Batch(tokens[:, :-1], labels, positions[:, :-1])

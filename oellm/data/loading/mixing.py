@@ -1,4 +1,4 @@
-"""Which source gives each row of a run, in exact proportions and in closed form."""
+"""Which source gives each sequence of a run, in exact proportions and in closed form."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ def whole_weights(weights: Mapping[str, float | Fraction]) -> dict[str, int]:
     return {name: max(1, round(share / total * scale)) for name, share in exact.items()}
 
 
-def _share(rows: np.ndarray, part: int, whole: int) -> np.ndarray:
-    """How many of the first `rows` rows go to `part`: the exact share, rounded."""
-    periods, rest = np.divmod(rows, whole)
+def _share(sequences: np.ndarray, part: int, whole: int) -> np.ndarray:
+    """How many of the first `sequences` sequences go to `part`: the exact share, rounded."""
+    periods, rest = np.divmod(sequences, whole)
     return periods * part + (rest * part + whole // 2) // whole
 
 
@@ -32,54 +32,54 @@ def _halves(weights: Mapping[str, int]) -> tuple[dict[str, int], dict[str, int]]
     return dict(items[: len(items) // 2]), dict(items[len(items) // 2 :])
 
 
-def _deal(weights: Mapping[str, int], rows: np.ndarray, which: np.ndarray) -> Iterator[Draw]:
-    """Split the rows between two halves of the sources, again and again. Each split errs by half a row."""
-    if not len(rows):
+def _deal(weights: Mapping[str, int], sequences: np.ndarray, which: np.ndarray) -> Iterator[Draw]:
+    """Split the sequences between two halves of the sources, again and again. Each split errs by half a sequence."""
+    if not len(sequences):
         return
     if len(weights) == 1:
-        yield Draw(next(iter(weights)), which, rows)
+        yield Draw(next(iter(weights)), which, sequences)
         return
     left, right = _halves(weights)
-    before, after = (_share(n, sum(left.values()), sum(weights.values())) for n in (rows, rows + 1))
+    before, after = (_share(n, sum(left.values()), sum(weights.values())) for n in (sequences, sequences + 1))
     goes_left = after > before
     yield from _deal(left, before[goes_left], which[goes_left])
-    yield from _deal(right, (rows - before)[~goes_left], which[~goes_left])
+    yield from _deal(right, (sequences - before)[~goes_left], which[~goes_left])
 
 
-def _count(weights: Mapping[str, int], rows: int) -> dict[str, int]:
+def _count(weights: Mapping[str, int], sequences: int) -> dict[str, int]:
     if len(weights) == 1:
-        return dict.fromkeys(weights, rows)
+        return dict.fromkeys(weights, sequences)
     left, right = _halves(weights)
-    to_left = int(_share(np.array(rows), sum(left.values()), sum(weights.values())))
-    return {**_count(left, to_left), **_count(right, rows - to_left)}
+    to_left = int(_share(np.array(sequences), sum(left.values()), sum(weights.values())))
+    return {**_count(left, to_left), **_count(right, sequences - to_left)}
 
 
 @dataclass(frozen=True)
 class Draw:
     source: str
-    which: np.ndarray  # Indices into the rows that were asked for.
-    rows: np.ndarray  # The source's own row numbers.
+    which: np.ndarray  # Indices into the sequences that were asked for.
+    sequences: np.ndarray  # The source's own sequence numbers.
 
 
 @dataclass(frozen=True)
 class Phase:
     """A stretch of the run with one set of weights."""
 
-    first_row: int = 0
+    first_row: int = 0  # Its first sequence. Checkpoints store these fields by name.
     weights: dict[str, int] = field(default_factory=dict)
-    positions: dict[str, int] = field(default_factory=dict)  # Rows that each source had given before it.
+    positions: dict[str, int] = field(default_factory=dict)  # Sequences that each source had given before it.
 
-    def positions_at(self, row: int) -> dict[str, int]:
-        given = _count(self.weights, row - self.first_row) if self.weights else {}
+    def positions_at(self, sequence: int) -> dict[str, int]:
+        given = _count(self.weights, sequence - self.first_row) if self.weights else {}
         return {name: self.positions.get(name, 0) + given.get(name, 0) for name in {**self.positions, **given}}
 
 
 @dataclass(frozen=True)
 class Cursor:
-    """The loader's whole state: the rows that finished updates have used, and the mix then in force."""
+    """The loader's whole state: the sequences that finished updates have used, and the mix then in force."""
 
     step: int = 0
-    rows: int = 0
+    rows: int = 0  # Sequences. Checkpoints store these fields by name.
     phase: Phase = field(default_factory=Phase)
 
     @classmethod
@@ -88,7 +88,7 @@ class Cursor:
 
 
 class Timeline:
-    """The rows of a run from `start` on. `mix` lists (first step, weights), beginning with step 1."""
+    """The sequences of a run from `start` on. `mix` lists (first step, weights), beginning with step 1."""
 
     def __init__(self, start: Cursor, mix: Sequence[tuple[int, dict[str, int]]], global_batch_size: int) -> None:
         self.start, self.global_batch_size = start, global_batch_size
@@ -96,20 +96,20 @@ class Timeline:
         current = [weights for step, weights in mix if step <= start.step + 1][-1]
         for step, weights in [(start.step + 1, current), *(m for m in mix if m[0] > start.step + 1)]:
             if weights != self._phases[-1].weights:
-                row = self.rows_after(step - 1)
-                self._phases.append(Phase(row, weights, self._phases[-1].positions_at(row)))
+                sequence = self.sequences_after(step - 1)
+                self._phases.append(Phase(sequence, weights, self._phases[-1].positions_at(sequence)))
 
-    def rows_after(self, step: int) -> int:
+    def sequences_after(self, step: int) -> int:
         return self.start.rows + (step - self.start.step) * self.global_batch_size
 
     def cursor_after(self, step: int) -> Cursor:
-        rows = self.rows_after(step)
-        # A phase that has given no row yet stays out, so that a resumed job may still drop or move it.
-        return Cursor(step, rows, [self._phases[0], *(p for p in self._phases if p.first_row < rows)][-1])
+        sequences = self.sequences_after(step)
+        # A phase that has given no sequence yet stays out, so that a resumed job may still drop or move it.
+        return Cursor(step, sequences, [self._phases[0], *(p for p in self._phases if p.first_row < sequences)][-1])
 
-    def draws(self, rows: np.ndarray) -> Iterator[Draw]:
-        phase_of = np.searchsorted([phase.first_row for phase in self._phases], rows, side="right") - 1
+    def draws(self, sequences: np.ndarray) -> Iterator[Draw]:
+        phase_of = np.searchsorted([phase.first_row for phase in self._phases], sequences, side="right") - 1
         for number in range(phase_of.min(), phase_of.max() + 1):
             phase, which = self._phases[number], np.flatnonzero(phase_of == number)
-            for draw in _deal(phase.weights, rows[which] - phase.first_row, which):
-                yield Draw(draw.source, draw.which, draw.rows + phase.positions.get(draw.source, 0))
+            for draw in _deal(phase.weights, sequences[which] - phase.first_row, which):
+                yield Draw(draw.source, draw.which, draw.sequences + phase.positions.get(draw.source, 0))

@@ -1,4 +1,4 @@
-"""Which tokens a count of rows has read, and which of a source's tokens have been read least."""
+"""Which tokens a count of sequences has read, and which of a source's tokens have been read least."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from oellm.data.loading.unread import UnreadFirst
 from oellm.data.store.cache import Arrays
 
 TOKENS_AT_ONCE = 1 << 30
-ROWS_AT_ONCE = 1 << 20
+SEQUENCES_AT_ONCE = 1 << 20
 
 
 class Read(NamedTuple):
@@ -28,17 +28,18 @@ class Read(NamedTuple):
         return is_read
 
 
-def read_by(source: Source, rows: int) -> Read:
-    """What the first `rows` rows hold. It needs the indexes alone."""
-    documents, packing = source.open()
+def read_by(source: Source, sequences: int) -> Read:
+    """What the first `sequences` sequences hold. It needs the indexes alone."""
+    documents = source.documents()
+    packing = source.packing()
     stretches = []
     if isinstance(packing, UnreadFirst):
-        stretches.append(_pieces(packing, range(min(rows, packing.unread_rows)), source.row_tokens))
-        rows = max(rows - packing.unread_rows, 0)
+        stretches.append(_pieces(packing, range(min(sequences, packing.unread_sequences)), source.sequence_tokens))
+        sequences = max(sequences - packing.unread_sequences, 0)
         packing = packing.epochs
-    epochs = packing.epoch_of(rows)
-    first_row, earlier_tokens = packing.start_of_epoch(epochs)
-    stretches.append(_pieces(packing, range(first_row, rows), source.row_tokens, earlier_tokens))
+    epochs = packing.epoch_of(sequences)
+    first_sequence, earlier_tokens = packing.start_of_epoch(epochs)
+    stretches.append(_pieces(packing, range(first_sequence, sequences), source.sequence_tokens, earlier_tokens))
 
     whole = np.full(len(documents.lengths), epochs, np.int64)
     parts = [Pieces(*np.empty((4, 0), np.int64))]
@@ -50,22 +51,22 @@ def read_by(source: Source, rows: int) -> Read:
     return Read(whole, Pieces(*map(np.concatenate, zip(*parts))))
 
 
-def _pieces(packing: Packing, rows: range, row_tokens: int, earlier_tokens: int = 0) -> Iterator[Pieces]:
-    """The first row may begin with `earlier_tokens` of the epoch before, which are left out."""
-    at_once = max(1, min(ROWS_AT_ONCE, TOKENS_AT_ONCE // row_tokens))
-    for first in range(rows.start, rows.stop, at_once):
-        numbers = np.arange(first, min(first + at_once, rows.stop))
-        pieces = packing.pieces(numbers, (numbers - rows.start) * row_tokens)
+def _pieces(packing: Packing, sequences: range, sequence_tokens: int, earlier_tokens: int = 0) -> Iterator[Pieces]:
+    """The first sequence may begin with `earlier_tokens` of the epoch before, which are left out."""
+    at_once = max(1, min(SEQUENCES_AT_ONCE, TOKENS_AT_ONCE // sequence_tokens))
+    for first in range(sequences.start, sequences.stop, at_once):
+        numbers = np.arange(first, min(first + at_once, sequences.stop))
+        pieces = packing.pieces(numbers, (numbers - sequences.start) * sequence_tokens)
         yield Pieces(*(column[pieces.place >= earlier_tokens] for column in pieces))
 
 
 def least_read(source: Source, earlier: Sequence[tuple[Source, int]]) -> Arrays:
-    """The index of an `Unread`: the stretches of `source` that the `earlier` sources' rows have read least often."""
+    """The index of an `Unread`: the stretches of `source` that the `earlier` sources have read least often."""
     lengths = source.documents().lengths
     edges = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])  # With the documents laid end to end.
     whole, begins, ends = np.zeros(len(lengths), np.int64), [], []
-    for other, rows in earlier:
-        read, number_here = read_by(other, rows), same_documents(other, source)
+    for other, sequences in earlier:
+        read, number_here = read_by(other, sequences), same_documents(other, source)
         np.add.at(whole, number_here[number_here >= 0], read.whole[number_here >= 0])
         parts = Pieces(*(column[number_here[read.parts.document] >= 0] for column in read.parts))
         numbers = number_here[parts.document]
@@ -83,8 +84,11 @@ def least_read(source: Source, earlier: Sequence[tuple[Source, int]]) -> Arrays:
     starts_anew = is_least & ((offset == 0) | ~np.roll(is_least, 1))
     length = np.add.reduceat(np.diff(cuts) * is_least, np.flatnonzero(starts_anew))
     document, offset = document[starts_anew], offset[starts_anew]
-    # Best fit spreads a long document over the whole epoch. Its scraps would give longer rows no long context.
-    if any(other.plan and other.row_tokens < source.row_tokens for other, _ in earlier) and (offset == 0).any():
+    # Best fit spreads a long document over the whole epoch. Its scraps would give longer sequences no long context.
+    if (
+        any(other.plan and other.sequence_tokens < source.sequence_tokens for other, _ in earlier)
+        and (offset == 0).any()
+    ):
         document = document[offset == 0]
         offset, length = np.zeros_like(document), lengths[document]
     columns = {"document": document, "offset": offset, "length": length.astype(np.int32)}

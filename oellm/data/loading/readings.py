@@ -1,8 +1,8 @@
 """What a run and its ancestors have read, as checkpoints record it.
 
-A *reading* is one order of one set of documents. The cursor counts each reading's rows under the reading's key, so a
-source may have any name and lie anywhere. A change that gives a source other rows begins a new reading, and the old
-one stays on record.
+A *reading* is one order of one set of documents. The cursor counts each reading's sequences under the reading's key,
+so a source may have any name and lie anywhere. A change that gives a source other sequences begins a new reading, and
+the old one stays on record.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from oellm.errors import UserError
 from oellm.files import sha256_json
 
 SAMPLE_DOCUMENTS = 32
-ROW_FIELDS = ("seq_len", "packing", "seed")
+SEQUENCE_FIELDS = ("seq_len", "packing", "seed")
 
 
 class FilesGoneError(Exception):
@@ -64,8 +64,8 @@ class Reading:
     files: list[str] = field(default_factory=list)  # Empty for as long as only their digest is known.
     sample: str = ""  # Marks, which show whether other files hold the same text.
     generation: int = 0  # How many readings of the same files came before. Each has an order of its own.
-    follows: dict[str, int] = field(default_factory=dict)  # It begins with what these readings' rows left unread.
-    closed_at: int | None = None  # Its rows, if the cursor does not count them.
+    follows: dict[str, int] = field(default_factory=dict)  # It begins with what these readings' sequences left unread.
+    closed_at: int | None = None  # Its sequences, if the cursor does not count them.
 
     def with_files_of(self, source: Source) -> Reading:
         sample = copies.mark_sample(source, SAMPLE_DOCUMENTS)
@@ -95,11 +95,11 @@ class History:
     def record(self) -> dict[str, Any]:
         return {"by_key": [[key, asdict(reading)] for key, reading in self.readings.items()], "keys": self.keys}
 
-    def rows(self, key: str) -> int:
+    def sequences(self, key: str) -> int:
         return self.readings[key].closed_at or self._positions.get(key, 0)
 
     def begun(self) -> list[str]:
-        return [key for key in self.readings if self.rows(key)]
+        return [key for key in self.readings if self.sequences(key)]
 
     def add(self, name: str, reading: Reading) -> str:
         key, number = name, 1
@@ -131,7 +131,7 @@ class History:
         return open_source(corpus, reading.seq_len, reading.eos_id, reading.packing, reading.seed, reading.min_doc_len)
 
     def source(self, key: str) -> Source:
-        """The source whose rows the reading counts."""
+        """The source whose sequences the reading counts."""
         reading, whole = self.readings[key], self.all_documents(key)
         source = hold_out.without(whole, hold_out.from_the_end(whole, unpack_numbers(reading.left_out)))
         if reading.generation:
@@ -140,10 +140,10 @@ class History:
             return source
 
         def build() -> dict[str, np.ndarray]:
-            return least_read(source, [(self.source(other), rows) for other, rows in reading.follows.items()])
+            return least_read(source, [(self.source(other), sequences) for other, sequences in reading.follows.items()])
 
         index = cached_arrays(source.corpus.cache, "unread", self._signature(key), build)
-        plan = best_fit.cached_plan(source.corpus.cache, index, source.row_tokens) if source.plan else None
+        plan = best_fit.cached_plan(source.corpus.cache, index, source.sequence_tokens) if source.plan else None
         return replace(source, unread=Unread(index, plan))
 
     def source_if_there(self, key: str) -> Source | None:
@@ -156,11 +156,11 @@ class History:
         return [key for key in keys if not own.isdisjoint(self.readings[key].files)]
 
     def _signature(self, key: str) -> str:
-        """Of all that decides the reading's rows."""
+        """Of all that decides the reading's sequences."""
         if key not in self._signatures:
             reading = self.readings[key]
-            names = ("digest", "eos_id", "min_doc_len", *ROW_FIELDS, "generation")
-            followed = sorted([self._signature(other), rows] for other, rows in reading.follows.items())
+            names = ("digest", "eos_id", "min_doc_len", *SEQUENCE_FIELDS, "generation")
+            followed = sorted([self._signature(other), sequences] for other, sequences in reading.follows.items())
             left_out = unpack_numbers(reading.left_out).tolist()
             self._signatures[key] = sha256_json([[getattr(reading, name) for name in names], left_out, followed])
         return self._signatures[key]

@@ -22,32 +22,32 @@ class Unread:
     plan: Path | None  # For best fit.
 
 
-def packing_of(index: Path, plan: Path | None, row_tokens: int, seed: int) -> Concatenation | BestFit:
+def packing_of(index: Path, plan: Path | None, sequence_tokens: int, seed: int) -> Concatenation | BestFit:
     if plan:
-        return BestFit(plan, row_tokens, seed)
-    return Concatenation(Lengths(index), row_tokens, seed)
+        return BestFit(plan, sequence_tokens, seed)
+    return Concatenation(Lengths(index), sequence_tokens, seed)
 
 
 class UnreadFirst:
-    def __init__(self, unread: Unread, epochs: Concatenation | BestFit, row_tokens: int, seed: int) -> None:
-        self.epochs, self.rows_per_epoch = epochs, epochs.rows_per_epoch
+    def __init__(self, unread: Unread, epochs: Concatenation | BestFit, sequence_tokens: int, seed: int) -> None:
+        self.epochs, self.sequences_per_epoch = epochs, epochs.sequences_per_epoch
         # Where all is unread, the same seed would give the next epoch the same order.
-        self._stretches = packing_of(unread.index, unread.plan, row_tokens, seed + 1)
+        self._stretches = packing_of(unread.index, unread.plan, sequence_tokens, seed + 1)
         self._document, self._offset = open_array(unread.index, "document"), open_array(unread.index, "offset")
-        self.unread_rows = math.ceil(self._stretches.rows_per_epoch)
+        self.unread_sequences = math.ceil(self._stretches.sequences_per_epoch)
         self.earlier_epochs = int(open_array(unread.index, "earlier_epochs")[0])
 
-    def epoch_of(self, row: int) -> int:
-        if row < self.unread_rows:
+    def epoch_of(self, sequence: int) -> int:
+        if sequence < self.unread_sequences:
             return self.earlier_epochs
-        return self.earlier_epochs + 1 + self.epochs.epoch_of(row - self.unread_rows)
+        return self.earlier_epochs + 1 + self.epochs.epoch_of(sequence - self.unread_sequences)
 
-    def pieces(self, rows: np.ndarray, places: np.ndarray) -> Pieces:
-        """`rows` ascend. Each begins at its entry of `places`."""
-        found, count = [], int(np.searchsorted(rows, self.unread_rows))
+    def pieces(self, sequences: np.ndarray, places: np.ndarray) -> Pieces:
+        """`sequences` ascend. Each begins at its entry of `places`."""
+        found, count = [], int(np.searchsorted(sequences, self.unread_sequences))
         if count:
-            place, stretch, offset, length = self._stretches.pieces(rows[:count], places[:count])
+            place, stretch, offset, length = self._stretches.pieces(sequences[:count], places[:count])
             found.append(Pieces(place, self._document[stretch], self._offset[stretch] + offset, length))
-        if count < len(rows):
-            found.append(self.epochs.pieces(rows[count:] - self.unread_rows, places[count:]))
+        if count < len(sequences):
+            found.append(self.epochs.pieces(sequences[count:] - self.unread_sequences, places[count:]))
         return Pieces(*map(np.concatenate, zip(*found)))

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from oellm.config.job import Job
-from oellm.data.loading.agreement import FRESH, Earlier
-from oellm.data.loading.dataset import Dataset, source_paths
+from oellm.data.loading.dataset import Dataset
 from oellm.data.loading.mixing import Cursor, Timeline
 from oellm.data.loading.readings import History, Reading, pack_numbers
 from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.files import read_json
+from oellm.planning.data.agreement import FRESH, Earlier
+from oellm.planning.data.opening import source_paths
 from oellm.planning.data.validation import held_out_count
 from oellm.run.allocations import allocation_of_step, read_allocations
 from oellm.run.checkpoint_folder import Saved, read_saved

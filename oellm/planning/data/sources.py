@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from oellm.config.job import Job
-from oellm.data.loading import copies, going_on, hold_out
-from oellm.data.loading.dataset import Dataset, Source, open_dataset, source_paths
+from oellm.data.loading import copies, hold_out, resuming
+from oellm.data.loading.dataset import Dataset, Source
 from oellm.data.loading.mixing import Cursor
 from oellm.data.loading.readings import History, Reading, pack, unpack_numbers
 from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.errors import UserError
 from oellm.evaluation.validation_set import ValidationSet
 from oellm.planning.data import validation
+from oellm.planning.data.opening import open_dataset, source_paths
 from oellm.planning.data.position import (
     NO_READINGS,
     Place,
@@ -44,7 +45,9 @@ def plan_data(
 ) -> DataPlan:
     saved = resumes or parent
     earlier = earlier_use(tokenizer, resumes, parent)
-    dataset = open_dataset(job, tokenizer, vocab_size, earlier)
+    dataset = open_dataset(job, tokenizer, vocab_size, earlier, job.warnings)
+    paths = source_paths(job.values)
+    job["data.sources"] = [{**entry, "path": paths[entry["name"]]} for entry in job["data.sources"]]
     validation.settle_keys(job, dataset, saved)
     restarts = _settle_restart(job, resumes, parent)
 
@@ -110,7 +113,7 @@ class _Fitting:
         for name, source in dataset.sources.items():
             reading = new_reading(job.values, paths[name], source.corpus.digest, source.eos_id)
             self._wanted[name] = replace(reading, files=copies.file_ids(source.corpus))
-        self._keys = going_on.earlier_keys(self._wanted, history)
+        self._keys = resuming.earlier_keys(self._wanted, history)
         for name, key in self._keys.items():  # Files that are listed in another order keep the one that they had.
             was = history.readings[key]
             self._wanted[name] = replace(self._wanted[name], digest=was.digest, files=was.files)
@@ -145,16 +148,16 @@ class _Fitting:
             if len(np.unique(left_out)) == hold_out.count_documents(whole):
                 problem = f'leaves "{name}" nothing to train on: its text is all held out, here or by another source'
                 raise validation.split_error(self._job, f"{problem} or run. Hold out fewer documents, or drop it.")
-            self._wanted[name] = going_on.with_hold_out(self._wanted[name], whole, chosen[name], left_out)
+            self._wanted[name] = resuming.with_hold_out(self._wanted[name], whole, chosen[name], left_out)
         return {name: hold_out.only(whole, chosen[name]) for name, whole in self._wholes.items() if len(chosen[name])}
 
     def key_of(self, name: str, restarts: bool) -> str:
         whole, key = self._wholes[name], self._keys.get(name)
-        if key and not restarts and going_on.go_on(key, self._wanted[name], self._history):
+        if key and not restarts and resuming.resume_reading(key, self._wanted[name], self._history):
             return key
         reading: Reading = self._wanted[name].with_files_of(whole)
         if not restarts:
-            reading = going_on.after_earlier_readings(reading, whole, self._history)
+            reading = resuming.after_earlier_readings(reading, whole, self._history)
         if len(reading.follows) < reading.generation:
             self._job.warnings.append(
                 f'{self._job.path}: some token files that were once read together with "{name}" are gone, so what '
@@ -174,7 +177,7 @@ class _Fitting:
         count, own = validation.held_out_count(self._job.values, name), self._before(name, "held_out")
         if self._is_settled(name) and len(own) == count:
             return own
-        chosen = going_on.choose_held_out(self._wholes[name], count, own, self._history)
+        chosen = resuming.choose_held_out(self._wholes[name], count, own, self._history)
         if len(chosen) < count:
             assert self._saved
             raise validation.split_error(

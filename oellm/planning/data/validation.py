@@ -11,13 +11,13 @@ import numpy as np
 
 from oellm.config.job import Job
 from oellm.data.loading import hold_out
-from oellm.data.loading.agreement import Earlier, settle_validation
 from oellm.data.loading.dataset import Dataset, Source, open_source
 from oellm.data.store.corpus import open_corpus
 from oellm.data.store.manifest import read_manifest
 from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.errors import UserError, suggestion
 from oellm.evaluation.validation_set import ValidationSequences, ValidationSet
+from oellm.planning.data.agreement import Earlier, settle_validation
 from oellm.planning.data.validation_kept import fit_inherited_sets
 from oellm.run.checkpoint_folder import Saved
 
@@ -196,5 +196,5 @@ def _own_files(job: Job, entry: dict[str, Any], dataset: Dataset, tokenizer: Tok
     except UserError as error:
         raise _error(job, entry, "data_prefix", f"cannot be read: {error}") from None
     training = [(source.corpus, source.eos_id) for source in dataset.sources.values()]
-    eos_id = settle_validation(job, corpus, training, tokenizer, job["model.vocab_size"], earlier)
+    eos_id = settle_validation(job, corpus, training, tokenizer, job["model.vocab_size"], earlier, job.warnings)
     return open_source(corpus, dataset.seq_len, eos_id, min_doc_len=job["data.min_doc_len"])

@@ -11,7 +11,7 @@ from oellm.data.loading import copies, hold_out
 from oellm.data.loading.dataset import Source
 from oellm.data.loading.read_tokens import read_by
 from oellm.data.loading.readings import (
-    ROW_FIELDS,
+    SEQUENCE_FIELDS,
     FilesGoneError,
     History,
     Reading,
@@ -27,7 +27,7 @@ TRIES = (1, 8, 64)
 def earlier_keys(wanted: Mapping[str, Reading], history: History) -> dict[str, str]:
     """For each source that has one, the reading of the same documents, whatever its name and the order of its files."""
     keys: dict[str, str] = {}
-    open_keys = [key for key in reversed(history.readings) if _can_go_on(key, history)]
+    open_keys = [key for key in reversed(history.readings) if _can_resume(key, history)]
     own_first = [(name, history.keys[name]) for name in wanted if name in history.keys]
     for name, key in own_first + [(name, key) for name in wanted for key in open_keys]:
         now, was = wanted[name], history.readings[key]
@@ -37,12 +37,12 @@ def earlier_keys(wanted: Mapping[str, Reading], history: History) -> dict[str, s
     return keys
 
 
-def _can_go_on(key: str, history: History) -> bool:
+def _can_resume(key: str, history: History) -> bool:
     """A source that left the job may come back, unless another has read its files since."""
     if key in history.keys.values():
         return True
     keys, files = list(history.readings), set(history.readings[key].files)
-    later = [history.readings[other] for other in keys[keys.index(key) + 1 :] if history.rows(other)]
+    later = [history.readings[other] for other in keys[keys.index(key) + 1 :] if history.sequences(other)]
     return not history.readings[key].closed_at and all(files.isdisjoint(other.files) for other in later)
 
 
@@ -75,7 +75,7 @@ def _read_in_place(whole: Source, history: History) -> np.ndarray:
             is_read |= _suspects(whole, history.readings[key])
         elif key in sharing:
             numbers = copies.same_documents(whole, source)
-            is_read |= (numbers >= 0) & read_by(source, history.rows(key)).documents()[numbers]
+            is_read |= (numbers >= 0) & read_by(source, history.sequences(key)).documents()[numbers]
     return is_read
 
 
@@ -98,7 +98,7 @@ def _without_read_copies(whole: Source, numbers: np.ndarray, history: History) -
     is_read = np.zeros(len(numbers), bool)
     for key in history.begun():
         if (source := history.source_if_there(key)) and len((found := copies.find(marks, source)).documents):
-            texts = found.texts[read_by(source, history.rows(key)).documents()[found.documents]]
+            texts = found.texts[read_by(source, history.sequences(key)).documents()[found.documents]]
             is_read |= np.isin(marks["text"], texts)
     return numbers[~is_read]
 
@@ -108,10 +108,10 @@ def with_hold_out(reading: Reading, whole: Source, held_out: np.ndarray, left_ou
     return replace(reading, held_out=pack_numbers(held_out), left_out=pack_numbers(np.unique(left_out)))
 
 
-def go_on(key: str, wanted: Reading, history: History) -> bool:
-    """Let the reading `key` go on, if it gives the rows that are wanted."""
+def resume_reading(key: str, wanted: Reading, history: History) -> bool:
+    """Let the reading `key` go on, if it gives the sequences that are wanted."""
     was = history.readings[key]
-    if any(getattr(was, name) != getattr(wanted, name) for name in ROW_FIELDS):
+    if any(getattr(was, name) != getattr(wanted, name) for name in SEQUENCE_FIELDS):
         return False
     if not np.array_equal(unpack_numbers(was.left_out), unpack_numbers(wanted.left_out)):
         return False
@@ -126,5 +126,5 @@ def go_on(key: str, wanted: Reading, history: History) -> bool:
 def after_earlier_readings(wanted: Reading, whole: Source, history: History) -> Reading:
     """It begins with what they left unread. Where that cannot be worked out, at least its order is new."""
     earlier = history.sharing_files(whole.corpus, history.begun())
-    follows = {key: history.rows(key) for key in earlier if history.source_if_there(key)}
+    follows = {key: history.sequences(key) for key in earlier if history.source_if_there(key)}
     return replace(wanted, generation=len(earlier), follows=follows)
