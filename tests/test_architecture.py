@@ -90,7 +90,9 @@ def test_only_titan_reaches_torchtitan():
             or any(ast.unparse(target).partition(".")[0] in handed_out for target in changed)
         ):
             reaching.add(module)
-    assert {name for name in reaching if not name.startswith("parallel.titan")} == {"diagnostics.stock_torchtitan"}
+    assert {name for name in reaching if not name.startswith("parallel.titan")} == {
+        "diagnostics.gpu_check.stock_torchtitan"
+    }
 
 
 def test_only_three_places_unpickle():

@@ -15,7 +15,7 @@ from oellm.cli.options import COUNT, TAKES_OVERRIDES, cluster_option, json_optio
 from oellm.cluster.sites.profile import LOCAL, load_profile
 from oellm.cluster.submitting.launched_job import read_job
 from oellm.config.cluster_paths import read_cluster_paths
-from oellm.diagnostics.doctor import login
+from oellm.diagnostics.doctor import login_node as login
 from oellm.diagnostics.finding import FAILED, Finding
 from oellm.places import profile_files
 from oellm.run.layout import Layout, read_layout

@@ -11,7 +11,8 @@ import click
 
 from oellm import console
 from oellm.config.job import Job
-from oellm.diagnostics import agreement, comparison, kernels
+from oellm.diagnostics.gpu_check import agreement, kernels
+from oellm.diagnostics.gpu_check import benchmark as comparison
 from oellm.errors import RunError, UserError
 from oellm.files import write_record
 from oellm.run.device import usable_gpus

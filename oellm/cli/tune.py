@@ -5,7 +5,7 @@ import tomli_w
 
 from oellm import console
 from oellm.cli.options import COUNT, TAKES_OVERRIDES, job_arguments, json_option, print_json
-from oellm.diagnostics.tune import tune
+from oellm.diagnostics.tune.tuning import tune
 
 
 @click.command("tune", context_settings=TAKES_OVERRIDES)

@@ -10,7 +10,7 @@ import pytest
 
 from oellm.cluster.sites.profile import SHIPPED, read_profile
 from oellm.config.cluster_paths import read_cluster_paths
-from oellm.diagnostics.doctor import checks
+from oellm.diagnostics.doctor import compute_node as checks
 from tests.cluster.in_process import in_process
 from tests.system.slurm_cluster import stand_in_image
 

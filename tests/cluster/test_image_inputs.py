@@ -10,7 +10,7 @@ import pytest
 from oellm.cluster.image.package import build_wheel
 from oellm.cluster.image.seal import content_digest
 from oellm.cluster.image.stacks import STACKS, read_lock, transformers_lock
-from oellm.diagnostics.doctor.checks import infiniband
+from oellm.diagnostics.doctor.compute_node import infiniband
 from oellm.errors import UserError
 from oellm.hub import transformers_process
 from tests.support.commands import refusal

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from oellm.diagnostics import agreement, kernels
+from oellm.diagnostics.gpu_check import agreement, kernels
 from oellm.diagnostics.trial import Trial
 from oellm.loss import fused_head as head
 from oellm.models import positions

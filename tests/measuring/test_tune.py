@@ -1,7 +1,7 @@
 import pytest
 import tomli
 
-from oellm.diagnostics.search import ROWS, Search
+from oellm.diagnostics.tune.search import ROWS, Search
 from oellm.planning.choices import Machine, choose
 from oellm.planning.degrees import REPLICATE
 from oellm.planning.estimate import MODE, REDUCE_ONCE, RESHARD

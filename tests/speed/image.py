@@ -6,7 +6,8 @@ import sys
 from oellm.cluster.image.apptainer import working_options
 from oellm.cluster.image.build import build_image
 from oellm.cluster.sites.profile import LOCAL, load_profile
-from oellm.diagnostics import comparison, synthetic
+from oellm.diagnostics import synthetic
+from oellm.diagnostics.gpu_check import benchmark as comparison
 from oellm.diagnostics.trial import run_trial
 from oellm.run.folder import RunFolder
 from tests.speed.measure import Result

@@ -4,7 +4,8 @@ import statistics
 import time
 from collections import defaultdict
 
-from oellm.diagnostics import comparison, synthetic
+from oellm.diagnostics import synthetic
+from oellm.diagnostics.gpu_check import benchmark as comparison
 from tests.speed.measure import Result
 from tests.support.ranks import on_ranks, plan_for, work
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from oellm.diagnostics import comparison
+from oellm.diagnostics.gpu_check import benchmark as comparison
 from tests.speed.measure import Result
 
 

@@ -15,9 +15,9 @@ from typing import Any
 from oellm import console
 from oellm.cluster.submitting.launched_job import read_job
 from oellm.config.job import Job
-from oellm.diagnostics import kernels
-from oellm.diagnostics.search import ROWS, Search, Settings
+from oellm.diagnostics.gpu_check import kernels
 from oellm.diagnostics.trial import OutOfMemory, Trial, train_trial
+from oellm.diagnostics.tune.search import ROWS, Search, Settings
 from oellm.errors import RunError, UserError
 from oellm.files import read_record, write_record
 from oellm.planning.choices import Machine, choose

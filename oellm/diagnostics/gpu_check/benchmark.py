@@ -19,7 +19,7 @@ from oellm.config.overrides import as_flags
 from oellm.config.schema import TITAN_KEYS
 from oellm.data.loading.loader import Loader
 from oellm.diagnostics import synthetic
-from oellm.diagnostics.kernels import in_own_process, matmul_flops
+from oellm.diagnostics.gpu_check.kernels import in_own_process, matmul_flops
 from oellm.diagnostics.trial import OutOfMemory, Trial, own_caches, run_trial, train_trial
 from oellm.errors import RunError
 from oellm.launch.torchrun import allocator_settings
@@ -149,7 +149,9 @@ class Comparison:
             variables |= allocator_settings(self._on_gpus) if contender.tuned_allocator else {}
             launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
             trial = run_trial(
-                [*launcher, "-m", "oellm.diagnostics.stock_torchtitan", str(self._scratch), *flags], run, variables
+                [*launcher, "-m", "oellm.diagnostics.gpu_check.stock_torchtitan", str(self._scratch), *flags],
+                run,
+                variables,
             )
         console.note(f"{contender}: {trial.tokens_per_second:,.0f} tokens/s, {trial.memory_gib:.2f} GiB")
         self._trials[contender].append(trial)

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from oellm.config.schema import FLOAT8
-from oellm.diagnostics import kernels, synthetic
+from oellm.diagnostics import synthetic
+from oellm.diagnostics.gpu_check import kernels
 from oellm.diagnostics.trial import Trial, train_trial
 from oellm.processes import usable_cores
 from oellm.run.folder import RunFolder

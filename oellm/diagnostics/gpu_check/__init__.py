@@ -1,0 +1,1 @@
+"""`gpu-check`: the fast paths against the plain ones, and `train` against stock TorchTitan."""
