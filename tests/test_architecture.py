@@ -90,9 +90,8 @@ def test_only_titan_reaches_torchtitan():
             or any(ast.unparse(target).partition(".")[0] in handed_out for target in changed)
         ):
             reaching.add(module)
-    assert {name for name in reaching if not name.startswith("parallel.titan")} == {
-        "diagnostics.gpu_check.stock_torchtitan"
-    }
+    outside = {name for name in reaching if not name.startswith("parallel.titan")}
+    assert outside == {"diagnostics.gpu_check.stock_torchtitan"}
 
 
 def test_only_three_places_unpickle():

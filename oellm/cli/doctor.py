@@ -69,7 +69,7 @@ def _examine(
 
 
 def _examine_node(arguments: tuple[str, ...], layout: Layout, processes: int | None, cpu: bool) -> Iterator[Finding]:
-    from oellm.diagnostics.doctor import checks  # It needs torch, which a login node lacks.
+    from oellm.diagnostics.doctor import compute_node as checks  # It needs torch, which a login node lacks.
 
     readable, writable = [Path.cwd()], [Path(os.environ.get("TRITON_CACHE_DIR") or tempfile.gettempdir())]
     if arguments:

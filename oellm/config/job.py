@@ -303,7 +303,7 @@ class Job:
         return f"{self.origins.get(name, self.path)}: {name} {problem}"
 
     def tables(self) -> dict[str, Any]:
-        return _nested(self.values)
+        return as_tables(self.values)
 
     def to_toml(self) -> str:
         """A job file that reads back as these settings. What is still to be settled stays open in it."""
@@ -318,7 +318,7 @@ class Job:
             header |= {mark: True for mark in MARKS if getattr(self, mark)}
         elif self.unsettled:
             header["open_keys"] = sorted(self.unsettled)
-        return tomli_w.dumps({**header, **_nested(values)})
+        return tomli_w.dumps({**header, **as_tables(values)})
 
     def _clears_kept_value(self, name: str) -> bool:
         """Left out of the file, the key would take a checkpoint's value."""
@@ -342,7 +342,7 @@ def _texts(key: Key, value: Any) -> Iterator[tuple[str, bool]]:
             yield from _texts(column, item.get(column.name))
 
 
-def _nested(values: dict[str, Any]) -> dict[str, Any]:
+def as_tables(values: dict[str, Any]) -> dict[str, Any]:
     tables: dict[str, Any] = {}
     for name, value in values.items():
         *sections, leaf = name.split(".")

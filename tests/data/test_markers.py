@@ -144,8 +144,6 @@ def test_files_of_the_first_release_still_match_their_folder_and_keep_their_rule
     tokenizer = find_tokenizer(str(shutil.move(folder, tmp_path / "moved")))
     assert (tokenizer.vocab_size, tokenizer.spec()["normalizer"]) == (258, {"type": "NFC"})
     corpus = files("ours", last=[EOS], made_by=record)
-    assert settle_sources(job, [corpus], tokenizer, VOCABULARY, FRESH, warnings) == [
-        EOS
-    ]
+    assert settle_sources(job, [corpus], tokenizer, VOCABULARY, FRESH, warnings) == [EOS]
     assert tokenizer.with_rules_of(record).spec()["normalizer"] == LOWER_CASE["normalizer"]
     assert tokenizer.as_recorded(record["digest"], record["rules_digest"]).vocab_size == 257
