@@ -19,8 +19,10 @@ from torch.utils.tensorboard import summary
 
 
 class EventFile:
+    """Collects events in memory until `flush`."""
+
     def __init__(self, folder: Path, first_step: int) -> None:
-        """What earlier files hold from `first_step` on gives way to this one."""
+        """TensorBoard discards what earlier files hold from `first_step` on."""
         # TensorBoard reads a folder's files in the order of their names.
         self._path = folder / f"events.out.tfevents.{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}.0"
         self._pending = io.BytesIO()
@@ -38,7 +40,7 @@ class EventFile:
         self._add(step, summary=summary.histogram(tag, values, bins))
 
     def flush(self) -> None:
-        """The only call that touches the disk."""
+        """Append the events to the file. No other method touches the disk."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("ab") as file:
             file.write(self._pending.getvalue())

@@ -8,42 +8,54 @@ import logging
 import os
 import uuid
 from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from oellm.errors import first_line
 from oellm.files import read_record, write_record
-from oellm.planning.plan import Plan
 
-START_SECONDS, FINISH_SECONDS = 20, 20
+START_SECONDS = 20
+FINISH_SECONDS = 20
 log = logging.getLogger(__name__)
 
 
-class WandbRun:
-    """`start`, `log` and `finish` may take long or raise, so a `Background` calls them."""
+@dataclass(frozen=True)
+class WandbSettings:
+    run_folder: Path
+    is_online: bool
+    project: str | None
+    config: dict[str, Any]  # The job, as W&B shows it.
 
-    def __init__(self, plan: Plan, is_online: bool) -> None:
-        self._folder, self._is_online = plan.run.path, is_online
-        self._project = plan.job["metrics.wandb_project"] or os.environ.get("WANDB_PROJECT") or "oellm"
-        self._config = plan.job.tables()
+
+class WandbRun:
+    """The calls of the package `wandb`. `start`, `log` and `finish` may hang or raise, so a thread makes them."""
+
+    def __init__(self, settings: WandbSettings) -> None:
+        self._folder = settings.run_folder
+        self._is_online = settings.is_online
+        self._project = settings.project or os.environ.get("WANDB_PROJECT") or "oellm"
+        self._config = settings.config
         self._run: Any = None
-        if not is_online:
+        if not settings.is_online:
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # Offline means that nothing leaves the node.
-        # Not in the thread, beside the trainer's own imports. If it fails, `start` fails again and says so.
+        # In the thread, this import would race with those of training. If it fails, `start` fails again and says so.
         with contextlib.suppress(Exception):
             importlib.import_module("wandb")
 
     def start(self) -> None:
+        if not self._is_online:
+            self._run = self._init("offline")
+            return
         try:
-            self._run = self._init("online" if self._is_online else "offline")
+            self._run = self._init("online")
         except Exception as error:  # No key, no network, or an outage.
-            if not self._is_online:
-                raise
             log.warning(
                 "Weights & Biases cannot start online, so it logs offline (%s). Upload it with `wandb sync %s`.",
                 first_line(error).rstrip("."),
                 self._folder / "wandb/offline-run-*",
             )
-            importlib.import_module("wandb").teardown()  # Its service would go on holding the run's id.
+            importlib.import_module("wandb").teardown()  # Its service would keep holding the run's id.
             self._run = self._init("offline")
 
     def log(self, tags: Mapping[str, Any], step: int) -> None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any
 
 from oellm.config.job import Job
 from oellm.models.shape import Sizes, is_expert
@@ -20,16 +23,37 @@ def suits_muon(name: str, size: tuple[int, ...]) -> bool:
     return is_expert(name) or (name.startswith("layers.") and is_matrix)
 
 
-def settings_of(job: Job, name: str, size: tuple[int, ...]) -> tuple[float, float]:
-    """The factor on the rate, and the weight decay. Later groups beat earlier ones."""
-    is_spared = (name == EMBEDDING and not job["optimizer.decay_embeddings"]) or (
-        _is_vector(name, size) and not job["optimizer.decay_norms"]
-    )
-    settings = {"lr_factor": 1.0, "weight_decay": 0.0 if is_spared else job["optimizer.weight_decay"]}
-    for group in job["optimizer.groups"]:
-        if any(fnmatchcase(name, pattern) for pattern in group["match"]):
-            settings |= group
-    return settings["lr_factor"], settings["weight_decay"]
+@dataclass(frozen=True)
+class GroupSettings:
+    """The keys of `[optimizer]` that tell parameters apart."""
+
+    weight_decay: float
+    decay_norms: bool
+    decay_embeddings: bool
+    groups: Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Group:
+    """What the parameters of one optimizer group have in common."""
+
+    lr_factor: float
+    weight_decay: float
+
+
+def group_of(name: str, size: tuple[int, ...], settings: GroupSettings) -> Group:
+    """A parameter's group. Of the entries of `optimizer.groups` that match it, a later one overrides an earlier one."""
+    lr_factor = 1.0
+    weight_decay = settings.weight_decay
+    if name == EMBEDDING and not settings.decay_embeddings:
+        weight_decay = 0.0
+    if _is_vector(name, size) and not settings.decay_norms:
+        weight_decay = 0.0
+    for entry in settings.groups:
+        if any(fnmatchcase(name, pattern) for pattern in entry["match"]):
+            lr_factor = entry.get("lr_factor", lr_factor)
+            weight_decay = entry.get("weight_decay", weight_decay)
+    return Group(lr_factor, weight_decay)
 
 
 def check_groups(job: Job, weights: Sizes) -> None:

@@ -1,9 +1,14 @@
-"""The optimiser's side of a run: settings come from the job, and only the moments from a checkpoint."""
+"""The optimizers of one rank: AdamW, Muon beside AdamW, or a plug-in's.
+
+Parameters may be plain tensors or DTensors. Settings always come from the job, and only the state from a checkpoint, so
+a setting that changes on resume takes effect.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,166 +17,221 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from oellm.config.job import Job
-from oellm.errors import UserError
 from oellm.models.initial_weights import plain_name
-from oellm.optim import optimizer_state
-from oellm.optim.groups import settings_of, suits_muon
+from oellm.optim.groups import GroupSettings, group_of, suits_muon
 from oellm.optim.muon import Muon
-from oellm.optim.optimizer_state import PluginState
+from oellm.optim.plugin_optimizers import DTensorViews, PluginBuilder, parameters_of
+from oellm.optim.plugin_state import PluginState, has_plugin_state
 from oellm.parallel.shards import local
-from oellm.plugin_loading.plugin_file import Plugin
 from oellm.weights.dcp_files import DcpFiles
+
+_STATE_PREFIX = "optimizer.state."  # TorchTitan's checkpoint keys: optimizer.state.<parameter>.<entry>
+
+
+@dataclass(frozen=True)
+class OptimizerSettings(GroupSettings):
+    """The keys of `[optimizer]`."""
+
+    name: str
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    implementation: str
+    muon_momentum: float
+    muon_ns_steps: int
 
 
 class Optimizers:
-    """Stands where TorchTitan expects its container."""
+    """Updates every trainable parameter of this rank's parts of the model."""
 
-    def __init__(self, parts: Sequence[nn.Module], job: Job, plugin: Plugin | None) -> None:
-        self._job, self._after_step = job, lambda: None
-        self.parameters = {
-            plain_name(name): parameter
-            for part in parts
-            for name, parameter in part.named_parameters()
-            if parameter.requires_grad
-        }
-        self._names: dict[Tensor, str] = {parameter: name for name, parameter in self.parameters.items()}
+    def __init__(
+        self,
+        parts: Sequence[nn.Module],
+        settings: OptimizerSettings,
+        compute_dtype: torch.dtype,
+        plugin: PluginBuilder | None = None,
+    ) -> None:
+        """Muon orthogonalizes in `compute_dtype`. `plugin` is needed where `settings.name` is "plugin"."""
+        self._settings = settings
+        self._after_step: Callable[[], None] = lambda: None
+        self.parameters = _trainable_parameters(parts)
+        self._optimized: Mapping[str, Tensor] = self.parameters  # The parameters as the torch optimizers hold them.
+        self._views: DTensorViews | None = None
         self._plugin_state: PluginState | None = None
-        if plugin and job["optimizer.name"] == "plugin":
-            self._optimizers = self._of_plugin(plugin)
-            self._plugin_state = PluginState(self._optimizers, self.parameters)
+        if settings.name == "plugin":
+            assert plugin
+            self._views = DTensorViews(self.parameters)
+            self._optimized = self._views.parameters
+            self._optimizers = plugin.build(self._groups(self.parameters))
+            self._plugin_state = PluginState(self._optimizers, self._optimized)
         else:
-            self._optimizers = self._built_in()
+            self._optimizers = self._build_own(compute_dtype)
+        self._names = {parameter: name for name, parameter in self._optimized.items()}
 
-    def _groups(self, names: Sequence[str]) -> list[dict[str, Any]]:
+    def _build_own(self, compute_dtype: torch.dtype) -> list[Optimizer]:
+        settings = self._settings
+        for_muon, for_adam = [], []
+        for name, parameter in self.parameters.items():
+            if settings.name == "Muon" and suits_muon(name, parameter.shape):
+                for_muon.append(name)
+            else:
+                for_adam.append(name)
+
+        optimizers: list[Optimizer] = []
+        if for_muon:
+            muon = Muon(self._groups(for_muon), settings.muon_momentum, settings.muon_ns_steps, compute_dtype)
+            optimizers.append(muon)
+        if for_adam:
+            adam_class = torch.optim.Adam if settings.name == "Adam" else torch.optim.AdamW
+            adam = adam_class(
+                self._groups(for_adam),
+                betas=(settings.beta1, settings.beta2),
+                eps=settings.eps,
+                fused=settings.implementation == "fused",
+                foreach=settings.implementation == "foreach",
+            )
+            optimizers.append(adam)
+        return optimizers
+
+    def _groups(self, names: Iterable[str]) -> list[dict[str, Any]]:
+        """torch's parameter groups. Each stays on one device mesh, which the fused kernels require."""
         members = defaultdict(list)
         for name in names:
-            parameter = self.parameters[name]
-            members[settings_of(self._job, name, parameter.shape), getattr(parameter, "device_mesh", None)].append(name)
+            parameter = self._optimized[name]
+            mesh = parameter.device_mesh if isinstance(parameter, DTensor) else None
+            members[group_of(name, parameter.shape, self._settings), mesh].append(name)
         return [
             {
-                "params": [self.parameters[name] for name in group],
-                "names": group,
-                "lr": self._job["optimizer.lr"] * factor,
-                "lr_factor": factor,
-                "weight_decay": decay,
+                "params": [self._optimized[name] for name in member_names],
+                "names": member_names,
+                "lr": self._settings.lr * group.lr_factor,
+                "lr_factor": group.lr_factor,
+                "weight_decay": group.weight_decay,
             }
-            for ((factor, decay), _), group in members.items()
+            for (group, _), member_names in members.items()
         ]
-
-    def _built_in(self) -> list[Optimizer]:
-        keys = self._job.section("optimizer")
-        hidden = [name for name, p in self.parameters.items() if keys["name"] == "Muon" and suits_muon(name, p.shape)]
-        optimizers: list[Optimizer] = []
-        if hidden:
-            dtype = getattr(torch, self._job["training.mixed_precision_param"])
-            optimizers.append(Muon(self._groups(hidden), keys["muon_momentum"], keys["muon_ns_steps"], dtype))
-        if groups := self._groups([name for name in self.parameters if name not in hidden]):
-            kernel = {way: keys["implementation"] == way for way in ("fused", "foreach")}
-            adam = torch.optim.Adam if keys["name"] == "Adam" else torch.optim.AdamW
-            optimizers.append(adam(groups, betas=(keys["beta1"], keys["beta2"]), eps=keys["eps"], **kernel))
-        return optimizers
-
-    def _of_plugin(self, plugin: Plugin) -> list[Optimizer]:
-        with plugin.blamed():
-            built = plugin.get("build_optimizer")(self._groups(list(self.parameters)), self._job)
-            optimizers = list(built) if isinstance(built, (list, tuple)) else [built]
-            if not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
-                raise UserError("build_optimizer must return a torch optimiser, or a list of them.")
-            served = {parameter for optimizer in optimizers for parameter in _members(optimizer)}
-            if left_out := [name for name, parameter in self.parameters.items() if parameter not in served]:
-                raise UserError(f"build_optimizer leaves out {left_out[0]}.")
-        return optimizers
 
     def register_step_post_hook(self, hook: Callable[[], None]) -> None:
         self._after_step = hook
 
     def zero_grad(self) -> None:
-        for parameter in self.parameters.values():
+        for parameter in (*self.parameters.values(), *self._optimized.values()):
             parameter.grad = None
 
     @torch.no_grad()
     def squared_norm_share(self, stage_ranks: int) -> Tensor | float:
-        """Summed over all ranks, this is the square of the whole gradient's norm."""
-        by_copies = defaultdict(list)
-        for gradient in self._gradients():
-            by_copies[stage_ranks // _shards(gradient)].append(local(gradient))
-        norms = {copies: torch.stack(torch._foreach_norm(gradients)) for copies, gradients in by_copies.items()}
-        return sum(each.double().square().sum() / copies for copies, each in norms.items())
+        """This rank's share of the squared gradient norm: the sum over all ranks is the whole.
 
-    def step(self, rate: float, gradient_factor: Tensor, applies: Tensor) -> None:
-        """Where `applies` is false, neither the weights nor the moments change."""
+        `stage_ranks` is the number of ranks in one pipeline stage. What several of them hold is counted once.
+        """
+        by_replicas = defaultdict(list)
+        for gradient in self._gradients():
+            replicas = stage_ranks // _count_shards(gradient)
+            by_replicas[replicas].append(local(gradient))
+        share: Tensor | float = 0.0
+        for replicas, gradients in by_replicas.items():
+            norms = torch.stack(torch._foreach_norm(gradients))
+            share = share + norms.double().square().sum() / replicas
+        return share
+
+    def step(self, lr: float, gradient_factor: Tensor, should_apply: Tensor) -> None:
+        """Scale the gradients and update. If `should_apply` is false, neither weights nor optimizer state change."""
         with torch.no_grad():
-            if gradients := [local(gradient) for gradient in self._gradients()]:
+            gradients = [local(gradient) for gradient in self._gradients()]
+            if gradients:
                 torch._foreach_mul_(gradients, gradient_factor.float())
+        if self._views:
+            self._views.share_gradients()
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = rate * group.get("lr_factor", 1.0)
-            if isinstance(optimizer, Muon) or getattr(optimizer, "_step_supports_amp_scaling", False):
-                optimizer.found_inf = (~applies).float()  # type: ignore[attr-defined]
+                group["lr"] = lr * group.get("lr_factor", 1.0)
+            if _can_skip_on_device(optimizer):
+                optimizer.found_inf = (~should_apply).float()  # type: ignore[attr-defined]
                 optimizer.step()
-            elif applies:  # The host waits for the device here.
+            elif should_apply:  # The host waits for the device here.
                 optimizer.step()
         self._after_step()
 
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
 
-    def moments(self) -> dict[str, Any]:
-        """By TorchTitan's keys. Without the optimisers' settings, a changed one takes effect on resume."""
-        return {
-            f"optimizer.state.{self._names[parameter]}.{key}": value
-            for optimizer in self._optimizers
-            for parameter, state in optimizer.state.items()
-            if parameter in self._names
-            for key, value in state.items()
-        }
+    def state_by_parameter(self) -> dict[str, dict[str, Any]]:
+        """The optimizer state of each parameter that has any, such as `exp_avg`, by the parameter's name."""
+        states: dict[str, dict[str, Any]] = defaultdict(dict)
+        for optimizer in self._optimizers:
+            for parameter, state in optimizer.state.items():
+                if parameter in self._names:
+                    states[self._names[parameter]].update(state)
+        return states
 
     def saved_state(self) -> dict[str, Any]:
-        """All ranks call this together, and the next too."""
-        return self._plugin_state.entries() if self._plugin_state else self.moments()
+        """The optimizers' entries of a checkpoint. All ranks call this together."""
+        if self._plugin_state:
+            return self._plugin_state.entries()
+        return {
+            f"{_STATE_PREFIX}{name}.{entry}": value
+            for name, state in self.state_by_parameter().items()
+            for entry, value in state.items()
+        }
 
     def load_state(self, files: DcpFiles) -> None:
-        if self._plugin_state and any(key.startswith(optimizer_state.PREFIX) for key in files.entries):
+        """Read the optimizer state from a checkpoint of any sharding. All ranks call this together."""
+        if self._plugin_state and has_plugin_state(files):
             self._plugin_state.load(files)
-        else:
-            moments = self._empty_moments(files.entries)
-            files.load(moments, together=True)
-            self._load_moments(moments)
-
-    def _empty_moments(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """Room for this rank's part of the moments that a checkpoint's metadata lists."""
-        moments: dict[str, Any] = {}
-        for key, entry in stored.items():
-            if (parameter := self.parameters.get(_owner(key))) is None:
-                continue
-            moments[key] = None
-            if isinstance(entry, TensorStorageMetadata):
-                like = parameter if entry.size == parameter.shape else torch.empty(entry.size)
-                moments[key] = torch.zeros_like(like, dtype=entry.properties.dtype)
-        return moments
-
-    def _load_moments(self, moments: Mapping[str, Any]) -> None:
+            return
+        entries = self._allocate_entries(files.entries)
+        files.load(entries, together=True)
         states: dict[str, dict[str, Any]] = defaultdict(dict)
-        for key, value in moments.items():
-            states[_owner(key)][key.rpartition(".")[2]] = value
+        for key, value in entries.items():
+            name, entry = _split_key(key)
+            states[name][entry] = value
         for optimizer in self._optimizers:
-            names = [self._names[parameter] for parameter in _members(optimizer)]
+            names = [self._names[parameter] for parameter in parameters_of(optimizer)]
             state = {index: states[name] for index, name in enumerate(names) if name in states}
             optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
 
+    def _allocate_entries(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Room for this rank's part of the optimizer state that a checkpoint lists. None stands for a non-tensor."""
+        entries: dict[str, Any] = {}
+        for key, metadata in stored.items():
+            name, _ = _split_key(key)
+            if not key.startswith(_STATE_PREFIX) or name not in self._optimized:
+                continue
+            parameter = self._optimized[name]
+            if not isinstance(metadata, TensorStorageMetadata):
+                entries[key] = None
+            elif metadata.size == parameter.shape:
+                entries[key] = torch.zeros_like(parameter, dtype=metadata.properties.dtype)
+            else:
+                entries[key] = torch.zeros(metadata.size, dtype=metadata.properties.dtype)
+        return entries
 
-def _members(optimizer: Optimizer) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+def _trainable_parameters(parts: Sequence[nn.Module]) -> dict[str, nn.Parameter]:
+    return {
+        plain_name(name): parameter
+        for part in parts
+        for name, parameter in part.named_parameters()
+        if parameter.requires_grad
+    }
 
 
-def _owner(key: str) -> str:
-    return key.removeprefix("optimizer.state.").rpartition(".")[0] if key.startswith("optimizer.state.") else ""
+def _can_skip_on_device(optimizer: Optimizer) -> bool:
+    """Whether its step obeys a tensor `found_inf`, as torch's fused optimizers do for the gradient scaler."""
+    return isinstance(optimizer, Muon) or getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
-def _shards(tensor: Tensor) -> int:
+def _split_key(key: str) -> tuple[str, str]:
+    """The parameter's name and the entry's name in a checkpoint key."""
+    name, _, entry = key.removeprefix(_STATE_PREFIX).rpartition(".")
+    return name, entry
+
+
+def _count_shards(tensor: Tensor) -> int:
     shards = 1
     if isinstance(tensor, DTensor):
         for axis, placement in enumerate(tensor.placements):
-            shards *= 1 if placement.is_replicate() else tensor.device_mesh.size(axis)
+            if not placement.is_replicate():
+                shards *= tensor.device_mesh.size(axis)
     return shards

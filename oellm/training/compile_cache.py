@@ -5,12 +5,14 @@ from __future__ import annotations
 import logging
 import os
 import stat
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from oellm.config.job import Job
 from oellm.files import sha256_json, user_cache, write_bytes
-from oellm.planning.plan import Plan
 
 KEPT_FILES = 20
 _SHAPES_THE_CODE = (
@@ -20,41 +22,60 @@ _SHAPES_THE_CODE = (
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class CompileSettings:
+    """Whether a job compiles, and what its compiled code depends on."""
+
+    enable: bool
+    code_settings: dict[str, Any]
+    plugin_digest: str | None
+
+    @classmethod
+    def of(cls, job: Job, plugin_digest: str | None) -> CompileSettings:
+        code_settings = {key: value for key, value in job.values.items() if key.startswith(_SHAPES_THE_CODE)}
+        return cls(job["compile.enable"], code_settings, plugin_digest)
+
+
 class CompileCache:
-    def __init__(self, plan: Plan, device_name: str) -> None:
+    """One file of compiled code for each kind of job. Failing to read or write it only costs time."""
+
+    def __init__(self, settings: CompileSettings, device_name: str) -> None:
         # The name only finds a likely file. torch checks each graph in it against the code and the settings.
-        settings = {key: value for key, value in plan.job.values.items() if key.startswith(_SHAPES_THE_CODE)}
-        digest = sha256_json([settings, plan.plugin and plan.plugin.digest, torch.__version__, device_name])
+        digest = sha256_json([settings.code_settings, settings.plugin_digest, torch.__version__, device_name])
         self.path = user_cache() / "compiled" / f"{digest[:24]}.bin"
-        self._is_used = plan.job["compile.enable"]
+        self._is_enabled = settings.enable
 
     def load(self) -> None:
+        if not self._is_enabled:
+            return
         try:
-            if (
-                self._is_used
-                and _is_ours_alone(self.path)
-                and torch.compiler.load_cache_artifacts(self.path.read_bytes())
-            ):
+            if _is_private(self.path) and torch.compiler.load_cache_artifacts(self.path.read_bytes()):
                 log.info("Took compiled code from %s.", self.path)
         except Exception as error:  # Compiling again gives the same.
             log.warning("Cannot use %s (%s).", self.path, error)
 
     def save(self) -> None:
-        """After a step, by a rank that has the head."""
-        if not self._is_used or not (made := torch.compiler.save_cache_artifacts()):
+        """Call this after a step, on a rank that has the head."""
+        if not self._is_enabled:
             return
+        artifacts = torch.compiler.save_cache_artifacts()
+        if not artifacts:
+            return
+        code, _ = artifacts
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_bytes(self.path, made[0])
+            write_bytes(self.path, code)
             for old in sorted(self.path.parent.glob("*.bin"), key=os.path.getmtime)[:-KEPT_FILES]:
                 old.unlink()
         except OSError as error:
             log.warning("Cannot keep compiled code in %s (%s), so a restart compiles again.", self.path, error.strerror)
 
 
-def _is_ours_alone(path: Path) -> bool:
-    """The file is code, and the cache may lie in a project's folder."""
+def _is_private(path: Path) -> bool:
+    """Whether only this user can have written the file. It is code, and the cache may lie in a shared folder."""
     if not path.exists():
         return False
     folder = path.parent.stat()
-    return folder.st_uid == path.stat().st_uid == os.getuid() and not folder.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+    is_own = folder.st_uid == path.stat().st_uid == os.getuid()
+    is_open_to_others = folder.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+    return is_own and not is_open_to_others

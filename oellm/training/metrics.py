@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from oellm.dashboards.boards import Boards, batch_tags
+from oellm.dashboards.dashboards import Dashboards, DashboardSettings
+from oellm.dashboards.tags import batch_tags
 from oellm.data.loading.loader import Batch
 from oellm.parallel.titan.api import NoColor, build_device_memory_monitor
 from oellm.planning.plan import Plan
@@ -42,7 +43,7 @@ class Metrics:
         self._plan, self._writes = plan, dist.get_rank() == 0
         self._pending: list[StepFigures] = []
         self.last_batch: Batch | None = None
-        self.boards: Boards | None = None
+        self.dashboards: Dashboards | None = None
         self._since = time.perf_counter()
 
     def start(self, step: int) -> None:
@@ -50,7 +51,7 @@ class Metrics:
         plan = self._plan
         if self._writes:
             plan.run.rewind_metrics(step)
-            self.boards = Boards(plan, step)
+            self.dashboards = Dashboards(DashboardSettings.of(plan.job, plan.run.path), step)
         self._since = time.perf_counter()
 
     def add_aside(self, step: int, tags: dict[str, Any], line: dict[str, Any] | None = None) -> None:
@@ -59,8 +60,8 @@ class Metrics:
             (kind,) = line.keys() & {"validation", "benchmarks"}
             line = {**line, rounds.SETTINGS: rounds.digest_of_settings(kind, self._plan.job.values)}
             self._plan.run.append_metrics([line])
-        if self.boards:
-            self.boards.draw(step, tags)
+        if self.dashboards:
+            self.dashboards.log_scalars(step, tags)
         self._since = time.perf_counter()
 
     def add(self, figures: StepFigures) -> None:
@@ -93,7 +94,7 @@ class Metrics:
                 self._plan.run.append_metrics([{k: _finite_or_none(v) for k, v in line.items()} for line in lines])
         if self._writes:
             self._show(lines)
-        if self.boards:
+        if self.dashboards:
             self._draw(lines, worst_rank_loss, seconds, memory)
             if (routing := steps[-1].routing) is not None:
                 self._draw_experts(routing, steps[-1].step)
@@ -122,8 +123,8 @@ class Metrics:
         return speed
 
     def close(self) -> None:
-        if self.boards:
-            self.boards.close()
+        if self.dashboards:
+            self.dashboards.close()
 
     def _show(self, lines: list[dict[str, Any]]) -> None:
         line, total = lines[-1], self._plan.job["training.steps"]
@@ -136,7 +137,7 @@ class Metrics:
         )
 
     def _draw(self, lines: list[dict[str, Any]], worst_rank_loss: float, seconds: float, memory: Any) -> None:
-        assert self.boards and self.last_batch
+        assert self.dashboards and self.last_batch
         line, steps = lines[-1], len(lines)
         skipped = sum(line.get("skipped", False) for line in lines)
         rate_per_rank = line["tokens_per_second"] / self._plan.ranks
@@ -166,18 +167,18 @@ class Metrics:
             "moe/max_load": line.get("max_expert_load"),
             "skipped_steps": skipped if self._plan.job["training.skip_spikes"] else None,
         }
-        self.boards.draw(line["step"], {**tags, **batch_tags(self.last_batch, self._plan)})
+        self.dashboards.log_scalars(line["step"], {**tags, **batch_tags(self.last_batch, self._plan.dataset)})
 
     def _draw_experts(self, routing: Tensor, step: int) -> None:
-        assert self.boards
+        assert self.dashboards
         tags: dict[str, float] = {}
         for number, load in _loads(routing).items():
             tags |= {
                 f"moe/layer_{number}/max_load": load.max().item(),
                 f"moe/layer_{number}/min_load": load.min().item(),
             }
-            self.boards.draw_histogram(step, f"moe/layer_{number}/load", load, bins=16)
-        self.boards.draw(step, tags)
+            self.dashboards.log_histogram(step, f"moe/layer_{number}/load", load, bins=16)
+        self.dashboards.log_scalars(step, tags)
 
 
 def _loads(routing: Tensor) -> dict[int, Tensor]:

@@ -17,13 +17,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from oellm.config.key import show
+from oellm.dashboards.tags import log_model
 from oellm.data.loading.loader import Batch, Loader
 from oellm.errors import RunError
 from oellm.evaluation.scorer import Scorer
 from oellm.files import write_text
 from oellm.loss.scores import SCORES
 from oellm.models.decoder import Decoder
-from oellm.optim.optimizers import Optimizers
+from oellm.optim.optimizers import Optimizers, OptimizerSettings
+from oellm.optim.plugin_optimizers import PluginBuilder
 from oellm.parallel.collectives import from_every_rank, on_first_rank
 from oellm.parallel.sharding import mixtures, postpone_reduction
 from oellm.parallel.titan import api as titan
@@ -38,13 +40,14 @@ from oellm.run.device import infiniband_ports
 from oellm.run.heartbeat import beat
 from oellm.run.layout import Layout
 from oellm.run.rounds import missing_rounds
-from oellm.training import statistics
-from oellm.training.checkpoints import Checkpoints, verified
-from oellm.training.compile_cache import CompileCache
+from oellm.training.checkpoints import Checkpoints, CheckpointSettings, RunFacts
+from oellm.training.compile_cache import CompileCache, CompileSettings
 from oellm.training.evaluations import Evaluations
 from oellm.training.guard import Guard
 from oellm.training.metrics import Metrics, StepFigures
 from oellm.training.provenance import record_allocation
+from oellm.training.restoring import restore, verified
+from oellm.training.statistics import ParameterStatistics, StatisticsSettings
 from oellm.training.stopping import REASONS, StopWatch
 from oellm.weights.tokenizer_files import keep_model_files
 
@@ -65,12 +68,25 @@ class Trainer(titan.Trainer):
             plan.parameters,
             plan.flops_per_token,
             model=self._build_model,
-            optimizers=lambda parts: Optimizers(parts, plan.job, self.plan.plugin),
+            optimizers=self._build_optimizers,
             metrics=lambda: Metrics(self.plan),
         )
         super().__init__(build_job_config(plan.job))
-        self._checkpoints = Checkpoints(self.plan, self.model_parts, self.optimizers)
-        self._compile_cache = CompileCache(self.plan, self.metrics_processor.device_memory_monitor.device_name)
+        plan = self.plan
+        job = plan.job
+        self._checkpoints = Checkpoints(
+            job.settings(CheckpointSettings, "checkpoint"),
+            plan.run,
+            RunFacts(job.values, plan.identity, plan.weights, plan.rates.last_step_before("cooldown")),
+            self.model_parts,
+            self.optimizers,
+            timedelta(seconds=job["comm.train_timeout_seconds"]),
+        )
+        self._statistics = ParameterStatistics(
+            job.settings(StatisticsSettings, "parameter_logging"), self.optimizers, plan.degrees.pipeline > 1
+        )
+        compile_settings = CompileSettings.of(job, plan.plugin.digest if plan.plugin else None)
+        self._compile_cache = CompileCache(compile_settings, self.metrics_processor.device_memory_monitor.device_name)
         self._compile_cache.load()
         self._mixtures = [
             (int(number), moe)
@@ -83,7 +99,9 @@ class Trainer(titan.Trainer):
 
     def init_distributed(self) -> Meshes:
         stock = super().init_distributed()
-        self.plan = plan = choices.choose(verified(self.plan), self._least_machine())
+        plan = verified(self.plan)
+        vars(self.plan.job).update(vars(plan.job))  # The parts that TorchTitan will build hold this very job.
+        self.plan = plan = choices.choose(replace(plan, job=self.plan.job), self._least_machine())
         return Meshes.like(replace(stock, dp_replicate=plan.degrees.replicas, dp_shard=plan.degrees.shards))
 
     def _least_machine(self) -> choices.Machine:
@@ -99,9 +117,18 @@ class Trainer(titan.Trainer):
         model.seed = plan.job["debug.seed"] if plan.origin.is_fresh else None
         return model
 
+    def _build_optimizers(self, parts: list[Decoder]) -> Optimizers:
+        job, plugin = self.plan.job, self.plan.plugin
+        return Optimizers(
+            parts,
+            job.settings(OptimizerSettings, "optimizer"),
+            getattr(torch, job["training.mixed_precision_param"]),
+            PluginBuilder(plugin, job) if plugin else None,
+        )
+
     def _start(self) -> None:
         plan = self.plan
-        self._checkpoints.load()
+        restore(plan, self.model_parts, self.optimizers)
         self._progress = start = plan.start
         self.step, self.ntokens_seen = start.cursor.step, start.tokens
         self._guard = Guard(plan.job, self.device, start)
@@ -115,8 +142,8 @@ class Trainer(titan.Trainer):
             self._describe_run()
         if not plan.origin.own_checkpoint:
             stages = from_every_rank({name: weight.numel() for name, weight in self.optimizers.parameters.items()})
-            if boards := self.metrics_processor.boards:
-                boards.describe_model(plan, sum(dict(ChainMap(*stages)).values()), self.step)
+            if dashboards := self.metrics_processor.dashboards:
+                log_model(dashboards, self.step, plan.weights, sum(dict(ChainMap(*stages)).values()))
         for kind in missed:
             self._evaluations.run(kind, self.step)
 
@@ -268,15 +295,15 @@ class Trainer(titan.Trainer):
         self._checkpoints.wait(block=False)
         # A run that is told to stop has no time to evaluate. It does so when it goes on.
         evaluations = self._evaluations.due(step) if step == job["training.steps"] or not self.stop_reason else []
-        if saves or ends or evaluations or statistics.is_due(job, step) or self.metrics_processor.should_log(step):
+        if saves or ends or evaluations or self._statistics.is_due(step) or self.metrics_processor.should_log(step):
             try:
                 self.metrics_processor.flush(self._guard)
             except RunError:
                 self._checkpoints.wait()  # Every rank is here, and the save in flight is of a sound step.
                 raise
             self._report("running")
-        if statistics.is_due(job, step):
-            self.metrics_processor.add_aside(step, statistics.gather_statistics(job, self.optimizers))
+        if self._statistics.is_due(step):
+            self.metrics_processor.add_aside(step, self._statistics.gather())
         if saves:
             cursor = self._timeline.cursor_after(step)
             progress = replace(self._progress, cursor=cursor, tokens=self.ntokens_seen, guard=self._guard.state())

@@ -25,7 +25,7 @@ def build(flavor, ranks):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from oellm.models.decoder import Decoder
-    from oellm.optim.optimizers import Optimizers
+    from oellm.optim.optimizers import Optimizers, OptimizerSettings
     from oellm.parallel.shards import local
     from oellm.parallel.titan import cpu, spec
     from oellm.parallel.titan.meshes import Meshes
@@ -41,7 +41,8 @@ def build(flavor, ranks):
     meshes = Meshes(split.replicas, split.shards, 1, split.tensor, split.pipeline, split.expert, 1, ranks)
     with torch.device("meta"):
         model = Decoder(shape, 4096)
-    parameters = Optimizers([spec.parallelize(job, model, meshes)], job, None).parameters
+    settings = job.settings(OptimizerSettings, "optimizer")
+    parameters = Optimizers([spec.parallelize(job, model, meshes)], settings, torch.float32).parameters
     assert all(local(parameter).is_meta for parameter in parameters.values())
     share = sum(local(parameter).numel() for parameter in parameters.values()) * ranks / shape.parameters
     return time.process_time() - began, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024, share

@@ -214,13 +214,13 @@ def test_compiled_code_survives_a_restart_on_another_node(tiny_job, tmp_path):
     assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "eager"), abs=1e-5)
 
 
-def test_compiled_code_that_others_could_write_is_not_loaded(tiny_job, tmp_path, monkeypatch):
+def test_compiled_code_that_others_could_write_is_not_loaded(tmp_path, monkeypatch):
     import torch
 
-    from oellm.training.compile_cache import CompileCache
+    from oellm.training.compile_cache import CompileCache, CompileSettings
 
     monkeypatch.setenv("OELLM_CACHE_DIR", str(tmp_path))
-    loaded, cache = [], CompileCache(plan_for(tiny_job({"compile.enable": True})), "CPU")
+    loaded, cache = [], CompileCache(CompileSettings(True, {}, None), "CPU")
     monkeypatch.setattr(torch.compiler, "save_cache_artifacts", lambda: (b"code", None))
     monkeypatch.setattr(torch.compiler, "load_cache_artifacts", loaded.append)
     cache.save()

@@ -11,7 +11,7 @@ from oellm.config.schema import FLOAT8, KEYS
 from oellm.data.loading.loader import Loader
 from oellm.errors import UserError
 from oellm.evaluation.validation_set import ValidationSequences
-from oellm.optim.groups import settings_of
+from oellm.optim.groups import GroupSettings, group_of
 from oellm.plugin_loading.plugin_file import build_model
 from tests.support.commands import ROOT
 from tests.support.jobs import losses
@@ -239,7 +239,8 @@ def test_a_key_whose_feature_the_job_forgot_is_refused(tiny_job, key, value, swi
 
 def test_by_default_only_matrices_are_decayed(tiny_job):
     plan = plan_for(tiny_job({**GPT_PLUS, "model.n_layers": 1}))
-    spared = {name for name, size in plan.weights.items() if not settings_of(plan.job, name, size)[1]}
+    settings = plan.job.settings(GroupSettings, "optimizer")
+    spared = {name for name, size in plan.weights.items() if not group_of(name, size, settings).weight_decay}
     assert spared == {name for name in plan.weights if "norm" in name or name.endswith(".bias")}
 
 

@@ -5,7 +5,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from oellm.data.loading.loader import Loader
 from oellm.errors import UserError
 from oellm.models.decoder import Decoder
-from oellm.optim.groups import settings_of, suits_muon
+from oellm.optim.groups import GroupSettings, group_of, suits_muon
 from oellm.optim.muon import Muon
 from tests.support.jobs import metrics
 from tests.support.ranks import plan_for, train
@@ -73,7 +73,8 @@ def test_muon_takes_the_hidden_matrices_and_norms_can_be_spared(tiny_job):
         return {name.removesuffix(".weight").split(".")[-1] for name, size in weights.items() if is_chosen(name, size)}
 
     assert leaves(suits_muon) == {"wq", "wk", "wv", "wo", "w1", "w2", "w3"}
-    spared = leaves(lambda name, size: settings_of(plan.job, name, size)[1] == 0)
+    settings = plan.job.settings(GroupSettings, "optimizer")
+    spared = leaves(lambda name, size: group_of(name, size, settings).weight_decay == 0)
     assert {leaf for leaf in spared if "norm" not in leaf} == {
         "gamma_q",
         "gamma_k",

@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from oellm.dashboards import weights_and_biases
-from oellm.dashboards.boards import Boards
+from oellm.dashboards.dashboards import Dashboards, DashboardSettings
 from oellm.errors import UserError
 from tests.evaluation.support import model_of, results
 from tests.support.commands import ROOT
@@ -142,10 +142,10 @@ class Server(BaseHTTPRequestHandler):
 def log_two_steps(plan, variables):
     os.environ.update(variables)
     weights_and_biases.START_SECONDS = 0.5
-    boards = Boards(plan, 0)
+    dashboards = Dashboards(DashboardSettings.of(plan.job, plan.run.path), 0)
     for step in (1, 2):
-        boards.draw(step, {"loss_metrics/global_avg_loss": 1 / step})
-    boards.close()
+        dashboards.log_scalars(step, {"loss_metrics/global_avg_loss": 1 / step})
+    dashboards.close()
 
 
 @pytest.mark.parametrize("key", ["", "k" * 40], ids=["no key", "no server"])
@@ -175,10 +175,10 @@ def wandb(monkeypatch):
 def draw_two_steps(job):
     plan = plan_for(job)
     plan.run.path.mkdir(exist_ok=True)
-    boards = Boards(plan, 0)
+    dashboards = Dashboards(DashboardSettings.of(plan.job, plan.run.path), 0)
     for step in (1, 2):
-        boards.draw(step, {"loss": 1 / step})
-    boards.close()
+        dashboards.log_scalars(step, {"loss": 1 / step})
+    dashboards.close()
     return plan.run.path
 
 
@@ -206,7 +206,7 @@ def test_wandb_neither_ends_nor_holds_a_run(tiny_job, wandb, monkeypatch, caplog
     call = getattr(wandb if place == "init" else wandb.init.return_value, place)
     call.side_effect = (lambda *_, **__: released.wait()) if hangs else RuntimeError("The service is gone.")
     if hangs:
-        monkeypatch.setattr("oellm.dashboards.boards.WANDB_CLOSE_SECONDS", 0.05)
+        monkeypatch.setattr("oellm.dashboards.dashboards.WANDB_CLOSE_SECONDS", 0.05)
     run = draw_two_steps(tiny_job(ONLINE))
     released.set()
     reason = "it did not finish" if hangs else "The service is gone."
