@@ -18,7 +18,7 @@ from oellm.config.job import Job
 from oellm.dashboards.event_file import EventFile
 from oellm.dashboards.weights_and_biases import FINISH_SECONDS, START_SECONDS, WandbRun, WandbSettings
 from oellm.errors import first_line
-from oellm.planning.watching import wandb_mode
+from oellm.planning.dashboards import wandb_mode
 from oellm.run.heartbeat import beat
 
 TENSORBOARD_CLOSE_SECONDS = 20

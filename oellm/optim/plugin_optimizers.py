@@ -52,7 +52,7 @@ class DTensorViews:
         if self._plain:
             device = next(iter(self._plain.values())).device
             this_rank = dist.new_group([dist.get_rank()], use_local_synchronization=True)
-            self._mesh = DeviceMesh.from_group(this_rank, device.type)  # type: ignore[arg-type]
+            self._mesh = DeviceMesh.from_group(this_rank, device.type)
         for name, parameter in self._plain.items():
             self.parameters[name] = nn.Parameter(self._view(parameter))
 

@@ -31,11 +31,6 @@ def keep_wandb_offline(job: Job, cluster: str) -> None:
         job[_MODE] = "offline"
 
 
-def is_watched(job: Job, name: str) -> bool:
-    include, exclude = (job[f"parameter_logging.{kind}_patterns"] for kind in ("include", "exclude"))
-    return (not include or any(part in name for part in include)) and not any(part in name for part in exclude)
-
-
 def check_watching(job: Job, weights: Sizes) -> None:
     if job["metrics.enable_wandb"] and not job.wrote(_MODE) and _mode_of_shell() == "online":
         job[_MODE] = "online"
@@ -44,8 +39,8 @@ def check_watching(job: Job, weights: Sizes) -> None:
             job.warn_if_changed(f"metrics.{name}", "without metrics.enable_wandb")
     elif not find_spec("wandb"):
         if find_spec("torchtitan"):
-            raise job.error("metrics.enable_wandb", "needs the package wandb. See docs/evaluation.md.")
-        job.warn("metrics.enable_wandb", "needs the package wandb where the job trains. See docs/evaluation.md.")
+            raise job.error("metrics.enable_wandb", "needs the package wandb. See docs/dashboards.md.")
+        job.warn("metrics.enable_wandb", "needs the package wandb where the job trains. See docs/dashboards.md.")
     if not job["parameter_logging.enabled"]:
         for name in job.section("parameter_logging") if not job.wrote("parameter_logging.enabled") else ():
             job.warn_if_changed(f"parameter_logging.{name}", "without parameter_logging.enabled")

@@ -29,35 +29,32 @@ def verified(plan: Plan) -> Plan:
     If that is an older one than was planned for, the run's length, learning rates and data are all planned again.
     """
     newest, damaged = _newest_intact(plan.run.checkpoints)
+    planned = plan.origin.own_checkpoint
     if not newest:
-        if plan.resumes:
-            raise UserError(f"{plan.resumes.path} disappeared while the job was starting.")
+        if planned:
+            raise UserError(f"{planned.path} disappeared while the job was starting.")
         return plan
-    if plan.resumes and plan.resumes.path == newest.path:
+    if planned and planned.path == newest.path:
         return plan
     return make_plan(copy.deepcopy(plan.asked), plan.ranks, known_damaged=damaged)
 
 
 def restore(plan: Plan, parts: Sequence[nn.Module], optimizers: Optimizers) -> None:
     """Load the run's own checkpoint, or else its parent's, or else imported weights. A fresh run loads nothing."""
-    if plan.resumes:
-        _load(plan.resumes, parts, optimizers)
-        log.info("Resumed from %s.", plan.resumes.path)
-    elif plan.parent:
-        if problem := _damage(plan.parent):
-            raise plan.job.error("checkpoint.initial_load_path", f"is damaged: {problem}. Take another step.")
-        _load(plan.parent, parts, None if plan.job["checkpoint.initial_load_model_only"] else optimizers)
-        log.info("Started from %s.", plan.parent.path)
-    elif plan.imported:
-        fill_initial(plan.imported, plan.shape, model_state(parts))
-        log.info("Started from the %s weights in %s.", plan.imported.kind, plan.imported.path)
-
-
-def _load(saved: Saved, parts: Sequence[nn.Module], optimizers: Optimizers | None) -> None:
-    files = DcpFiles(saved.path)
+    origin = plan.origin
+    if origin.imported:
+        fill_initial(origin.imported, plan.shape, model_state(parts))
+        log.info("Started from the %s weights in %s.", origin.imported.kind, origin.imported.path)
+        return
+    if not origin.checkpoint:
+        return
+    if origin.parent_checkpoint and (problem := _damage(origin.parent_checkpoint)):  # `verified` checks the run's own.
+        raise plan.job.error("checkpoint.initial_load_path", f"is damaged: {problem}. Take another step.")
+    files = DcpFiles(origin.checkpoint.path)
     files.load(model_state(parts), together=True)
-    if optimizers:
+    if origin.restores_optimizer:
         optimizers.load_state(files)
+    log.info("Resumed from %s." if origin.is_resume else "Started from %s.", origin.checkpoint.path)
 
 
 def _newest_intact(checkpoints: Path) -> tuple[Saved | None, list[Path]]:
