@@ -1,9 +1,10 @@
-"""What a run folder says about its run. It may be written to while it is read."""
+"""What a run folder says about its run. The run may write to it while it is read."""
 
 from __future__ import annotations
 
 import bisect
 import math
+from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -14,84 +15,109 @@ from oellm.report.curve import Curve
 from oellm.run.allocations import read_allocations
 from oellm.run.folder import RunFolder
 
+Record = dict[str, Any]
+ScoresByStep = dict[int, dict[str, Any]]
+
 _ROUNDING_SECONDS = 1  # An allocation's start is recorded in whole seconds.
-_DRAWN = ("loss", "lr", "grad_norm", "tokens_per_second", "mfu")
+_DRAWN_METRICS = ("loss", "lr", "grad_norm", "tokens_per_second", "mfu")
 
 
 @dataclass(frozen=True)
 class Restart:
-    step: int  # The run went on after it.
+    """An allocation that resumed the run, and what the interruption cost. A time of None is unknown."""
+
+    step: int  # Of the checkpoint that it resumed from.
     started: str
     repeated_steps: int
-    # From the end of `step` to the last step that was then lost, and from there to the restart. None: unknown.
-    repeated_seconds: float | None
-    idle_seconds: float | None
-    changed: dict[str, list[Any]]
+    repeated_seconds: float | None  # From the end of `step` to the last step that was then lost.
+    waiting_seconds: float | None  # From there to the restart.
+    changed: dict[str, list[Any]]  # By key, the old and the new value.
 
     @property
     def lost_seconds(self) -> float:
-        return (self.repeated_seconds or 0) + (self.idle_seconds or 0)
+        return (self.repeated_seconds or 0) + (self.waiting_seconds or 0)
 
 
 class History:
+    """All that the report shows of one run."""
+
     def __init__(self, run: RunFolder, name: str) -> None:
-        self.run, self.name, self.status = run, name, run.read_status()
+        self.run = run
+        self.name = name
+        self.status = run.read_status()
         self.allocations = read_allocations(run)
         if not self.allocations and not self.status:
             raise UserError(f"{run.path} holds no run. Name the job.dump_folder of one that has started.")
-        self.settings: dict[str, Any] = self.allocations[-1]["settings"] if self.allocations else {}
-        self.curves = {key: Curve() for key in _DRAWN}
-        self.last_step: dict[str, Any] = {}
-        # When each step ended after which the run was restarted. None where the run has no times.
-        self._ends: dict[int, float] | None = None
-        lines, records = self._read_metrics(), read_records(run)
+        self.settings: Record = self.allocations[-1]["settings"] if self.allocations else {}
+
+        self.curves = {key: Curve() for key in _DRAWN_METRICS}
+        self.last_step: Record = {}
+        self._has_times = False
+        self._end_times: dict[int, float] = {}  # Of the steps that the run resumed from.
+        evaluations = self._read_metrics()
+
+        records = read_records(run)
         self.samples = [record for record in records if "samples" in record]
-        self.validation = _by_name(lines, "validation")
-        self.benchmarks = _by_name([*lines, *records], "benchmarks")
+        self.validation = _scores_by_name(evaluations, "validation")
+        self.benchmarks = _scores_by_name([*evaluations, *records], "benchmarks")
         self.restarts = self._restarts()
 
-    def _read_metrics(self) -> list[dict[str, Any]]:
-        """Returns the rounds of validation and benchmarks. The lines of steps are too many to keep."""
-        restarted_after, rounds = {entry["cursor"]["step"] for entry in self.allocations}, []
+    def _read_metrics(self) -> list[Record]:
+        """Add the training steps to the curves, and return the lines of validation and benchmarks."""
+        resumed_from = {allocation["cursor"]["step"] for allocation in self.allocations}
+        evaluations = []
         for line in self.run.read_metrics():
             if "loss" not in line:
-                rounds.append(line)
+                evaluations.append(line)
                 continue
             self.last_step = line
             for key, curve in self.curves.items():
                 if is_number(line.get(key)):
                     curve.add(line["step"], line[key])
             if "time" in line:
-                self._ends = self._ends or {}
-                if line["step"] in restarted_after:
-                    self._ends[line["step"]] = line["time"]
-        return rounds
+                self._has_times = True
+                if line["step"] in resumed_from:
+                    self._end_times[line["step"]] = line["time"]
+        return evaluations
 
     def _restarts(self) -> list[Restart]:
-        starts = [_start_time(entry) for entry in self.allocations]
-        last_lost: dict[int, dict[str, Any]] = {}  # By allocation, its last step that was trained again.
-        for line in self.run.read_superseded_metrics():
-            if "loss" in line and "time" in line:
-                last_lost[bisect.bisect_right(starts, line["time"] - _ROUNDING_SECONDS) - 1] = line
+        starts = [datetime.fromisoformat(allocation["started"]).timestamp() for allocation in self.allocations]
+        last_lost = self._last_lost_steps(starts)
+        has_times = self._has_times or bool(last_lost)
         restarts = []
-        for number, entry in enumerate(self.allocations[1:]):
-            step, earlier, started = entry["cursor"]["step"], starts[number], starts[number + 1]
-            # What lies before `earlier` counts for an earlier restart.
-            saved = max(earlier, (self._ends or {}).get(step, earlier))
-            lost = last_lost.get(number, {"step": step, "time": saved})
-            lost_work: float | None = lost["time"] - saved
-            idle: float | None = max(0.0, started - lost["time"])
-            if self._ends is None and not last_lost:
-                lost_work = idle = None
-            restarts.append(Restart(step, entry["started"], lost["step"] - step, lost_work, idle, entry["changed"]))
+        for previous, allocation in enumerate(self.allocations[1:]):
+            step = allocation["cursor"]["step"]
+            # Time before the previous allocation's start counts for an earlier restart.
+            saved_at = max(starts[previous], self._end_times.get(step, 0))
+            lost = last_lost.get(previous, {"step": step, "time": saved_at})
+            waiting_seconds = max(0.0, starts[previous + 1] - lost["time"])
+            restart = Restart(
+                step=step,
+                started=allocation["started"],
+                repeated_steps=lost["step"] - step,
+                repeated_seconds=lost["time"] - saved_at if has_times else None,
+                waiting_seconds=waiting_seconds if has_times else None,
+                changed=allocation["changed"],
+            )
+            restarts.append(restart)
         return restarts
 
+    def _last_lost_steps(self, starts: list[float]) -> dict[int, Record]:
+        """Return, by the number of an allocation, the line of its last step that had to be trained again."""
+        lines = {}
+        for line in self.run.read_superseded_metrics():
+            if "loss" in line and "time" in line:
+                allocation = bisect.bisect_right(starts, line["time"] - _ROUNDING_SECONDS) - 1
+                lines[allocation] = line
+        return lines
+
     @property
-    def inputs(self) -> dict[str, Any]:
-        """The settings, and what decides a run's result beside them."""
+    def inputs(self) -> Record:
+        """The settings, and whatever else decides a run's result."""
         if not self.allocations:
             return {}
         latest = self.allocations[-1]
+        versions = {name: latest[name] for name in ("oellm", "torch", "torchtitan")}
         digests = {
             "the plug-in's text": (latest["plugin"] or {}).get("sha256"),
             "oellm's sources": latest["code"]["sha256"],
@@ -99,28 +125,28 @@ class History:
             "the tokenizer": latest["tokenizer"]["digest"],
             **{f'the data "{name}"': source["digest"] for name, source in latest["data"].items()},
         }
-        versions = {name: latest[name] for name in ("oellm", "torch", "torchtitan")}
-        return {**self.settings, **versions, **{name: digest and digest[:12] for name, digest in digests.items()}}
+        short_digests = {name: digest[:12] for name, digest in digests.items() if digest}
+        return {**self.settings, **versions, **short_digests}
 
 
 def is_number(value: Any) -> bool:
     return isinstance(value, (int, float)) and math.isfinite(value)
 
 
-def _start_time(allocation: dict[str, Any]) -> float:
-    return datetime.fromisoformat(allocation["started"]).timestamp()
-
-
-def _by_name(lines: list[dict[str, Any]], kind: str) -> dict[str, dict[int, dict[str, Any]]]:
-    """By set or benchmark, then by step. Of two results for one step, the later stands.
+def _scores_by_name(lines: list[Record], kind: str) -> dict[str, ScoresByStep]:
+    """Return the scores of each validation set or benchmark. Of two results for one step, the later stands.
 
     Scores on another number of items are not comparable, so they get a curve of their own.
     """
-    found: dict[tuple[str, int | None], dict[int, dict[str, Any]]] = {}
+    curves: dict[tuple[str, int | None], ScoresByStep] = {}
     for line in sorted(lines, key=lambda line: line["step"]):
         for name, scores in line.get(kind, {}).items():
-            found.setdefault((name, scores.get("items")), {})[line["step"]] = scores
-    names = [name for name, _ in found]
-    return {
-        name if names.count(name) == 1 else f"{name} ({items:,} items)": each for (name, items), each in found.items()
-    }
+            by_step = curves.setdefault((name, scores.get("items")), {})
+            by_step[line["step"]] = scores
+
+    curves_per_name = Counter(name for name, _ in curves)
+    named = {}
+    for (name, items), by_step in curves.items():
+        label = name if curves_per_name[name] == 1 else f"{name} ({items:,} items)"
+        named[label] = by_step
+    return named

@@ -1,45 +1,55 @@
-"""The page. It has no script and loads nothing. Every text is escaped, by `_table` or where it is placed."""
+"""The report's HTML page. It has no script and loads nothing. Every text is escaped where it is placed."""
 
 from __future__ import annotations
 
 import os
 import statistics
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from html import escape
 from pathlib import Path
-from typing import Any
 
 from oellm import __version__
 from oellm.config.key import show
 from oellm.evaluation.metrics import UNITS, with_error
-from oellm.report.chart import Line, chart, run_class, short
-from oellm.report.history import History, is_number
+from oellm.report.chart import Line, chart, colour_of, is_dotted, short
+from oellm.report.curve import Point
+from oellm.report.history import History, ScoresByStep, is_number
 from oellm.run.folder import RunFolder, now
 
-MARK = '<!doctype html>\n<html lang="en" data-oellm-report'
+MARK = '<!doctype html>\n<html lang="en" data-oellm-report'  # A file that begins so may be overwritten.
 _VALIDATION_UNITS = {
     "loss": "nats per token",
     "perplexity": "per token",
     "bits_per_byte": "bits per UTF-8 byte",
     "accuracy": "share of the tokens",
 }
-_NONE = "\N{EN DASH}"
+_DRAWN_FOR_VALIDATION = ("loss", "accuracy")
+_DRAWN_FOR_BENCHMARKS = ("accuracy", "accuracy_norm", "perplexity", "word_perplexity", "bits_per_byte")
+_UNKNOWN = "\N{EN DASH}"
+
+
+@dataclass(frozen=True)
+class _Row:
+    cells: Sequence[object]
+    run: int | None = None  # A row about one run begins with that run's colour.
 
 
 def read_histories(paths: Sequence[Path]) -> list[History]:
-    """Each run is named by as much of its path as tells it from the others."""
-    runs = [RunFolder(path) for path in dict.fromkeys(path.expanduser().resolve() for path in paths)]
-    common = os.path.commonpath([run.path.parent for run in runs])
-    return [History(run, str(run.path.relative_to(common))) for run in runs]
+    """Read each run once, and name it by as much of its path as tells it from the others."""
+    folders = dict.fromkeys(path.expanduser().resolve() for path in paths)
+    common = os.path.commonpath([folder.parent for folder in folders])
+    return [History(RunFolder(folder), str(folder.relative_to(common))) for folder in folders]
 
 
 def page(runs: Sequence[History]) -> str:
     title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
+    validation = [run.validation for run in runs]
+    benchmarks = [run.benchmarks for run in runs]
     sections = {
         "Training": _training(runs),
-        "Validation": _evaluations(runs, "validation", "Set", _VALIDATION_UNITS, ("loss", "accuracy")),
-        "Benchmarks": _evaluations(runs, "benchmarks", "Benchmark", UNITS, tuple(UNITS.keys() - {"byte_perplexity"})),
+        "Validation": _evaluations(runs, validation, "Set", _VALIDATION_UNITS, _DRAWN_FOR_VALIDATION),
+        "Benchmarks": _evaluations(runs, benchmarks, "Benchmark", UNITS, _DRAWN_FOR_BENCHMARKS),
         "Restarts": _restarts(runs),
         "Settings that differ": _differences(runs),
         "Samples": _samples(runs),
@@ -53,120 +63,180 @@ def page(runs: Sequence[History]) -> str:
     )
 
 
-def _table(header: Sequence[str], rows: Sequence[tuple[int | None, Sequence[Any]]]) -> str:
-    """A row of a run begins with that run's colour."""
-    lines = ["".join(f"<th>{escape(cell)}</th>" for cell in header)]
-    for number, cells in rows:
-        texts = [escape(str(cell)) for cell in cells]
-        texts[0] = ("" if number is None else f'<i class="{run_class(number)}"></i>') + texts[0]
-        lines.append("".join(f"<td>{text}</td>" for text in texts))
-    return f'<div class="wide"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>' if rows else ""
-
-
-def _duration(seconds: float | None) -> str:
-    if seconds is None:
-        return _NONE
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
-
-
 def _summary(runs: Sequence[History]) -> str:
-    rows, notes = [], []
-    for number, run in enumerate(runs):
-        last, speeds = run.last_step, [speed for _, speed in run.curves["tokens_per_second"].points]
-        hardware = run.allocations[-1]["hardware"] if run.allocations else None
-        cells = [
-            run.name,
-            run.status.get("state", _NONE) + (f" ({run.status['reason']})" if run.status.get("reason") else ""),
-            f"{last.get('step', 0):,} of {run.settings.get('training.steps', run.status.get('steps', 0)):,}",
-            short(last.get("tokens", 0)),
-            f"{last['loss']:.4f}" if is_number(last.get("loss")) else "not finite" if last else _NONE,
-            short(statistics.median(speeds)) if speeds else _NONE,
-            f"{hardware['ranks']} \N{MULTIPLICATION SIGN} {hardware['device']}" if hardware else _NONE,
-            len(run.restarts),
-            _duration(sum(restart.lost_seconds for restart in run.restarts)),
-        ]
-        rows.append((number, cells))
-        for note in (run.settings.get("job.description"), run.status.get("error", {}).get("message")):
-            notes += [f"<p><b>{escape(run.name)}</b>: {escape(note)}</p>"] if note and note != "default job" else []
     header = ["Run", "State", "Step", "Tokens", "Last loss", "Median tokens/s", "Ranks", "Restarts", "Lost to them"]
+    rows = [_Row(_summary_cells(run), number) for number, run in enumerate(runs)]
+    notes = []
+    for run in runs:
+        description = run.settings.get("job.description")
+        error = run.status.get("error", {}).get("message")
+        for note in (description, error):
+            if note and note != "default job":  # That is TorchTitan's default description.
+                notes.append(f"<p><b>{escape(run.name)}</b>: {escape(note)}</p>")
     return _table(header, rows) + "".join(notes)
 
 
-def _grid(charts: Sequence[str]) -> str:
-    return f'<div class="charts">{"".join(charts)}</div>' if any(charts) else ""
+def _summary_cells(run: History) -> list[object]:
+    last = run.last_step
+    state = run.status.get("state", _UNKNOWN)
+    if run.status.get("reason"):
+        state += f" ({run.status['reason']})"
+    steps = run.settings.get("training.steps", run.status.get("steps", 0))
+    loss = _UNKNOWN
+    if is_number(last.get("loss")):
+        loss = f"{last['loss']:.4f}"
+    elif last:
+        loss = "not finite"
+    speeds = [point.value for point in run.curves["tokens_per_second"].points]
+    speed = short(statistics.median(speeds)) if speeds else _UNKNOWN
+    ranks = _UNKNOWN
+    if run.allocations:
+        hardware = run.allocations[-1]["hardware"]
+        ranks = f"{hardware['ranks']} \N{MULTIPLICATION SIGN} {hardware['device']}"
+    progress = f"{last.get('step', 0):,} of {steps:,}"
+    lost = _duration(sum(restart.lost_seconds for restart in run.restarts))
+    return [run.name, state, progress, short(last.get("tokens", 0)), loss, speed, ranks, len(run.restarts), lost]
 
 
 def _training(runs: Sequence[History]) -> str:
-    def curves(key: str) -> list[Line]:
-        lines = []
-        for number, run in enumerate(runs):
-            curve, restarts = run.curves[key], [each.step for each in run.restarts]
-            lines.append(Line(number, run.name, curve.points, restarts, extremes=curve.extremes))
-        return lines
+    def lines(metric: str) -> list[Line]:
+        return [
+            Line(number, run.name, run.curves[metric].points, [restart.step for restart in run.restarts])
+            for number, run in enumerate(runs)
+        ]
 
-    # The first fall hides the differences that matter. All runs are cut at the same step.
-    cut = int(min((line.points[-1][0] for line in curves("loss") if line.points), default=0)) // 5
-    later = [replace(line, points=[point for point in line.points if point[0] > cut]) for line in curves("loss")]
     charts = [
-        chart("Loss", "nats per token", curves("loss"), may_be_log=True),
-        chart(f"Loss after step {cut:,}", "nats per token", later) if cut >= 10 else "",
-        chart("Learning rate", "", curves("lr"), from_zero=True),
-        chart("Gradient norm", "before clipping", curves("grad_norm"), may_be_log=True),
-        chart("Throughput", "tokens per second", curves("tokens_per_second"), from_zero=True),
-        chart("MFU", "share of the cards' peak", curves("mfu"), from_zero=True),
+        chart("Loss", "nats per token", lines("loss"), may_be_log=True),
+        _later_loss(lines("loss")),
+        chart("Learning rate", "", lines("lr"), from_zero=True),
+        chart("Gradient norm", "before clipping", lines("grad_norm"), may_be_log=True),
+        chart("Throughput", "tokens per second", lines("tokens_per_second"), from_zero=True),
+        chart("MFU", "share of the GPUs' peak", lines("mfu"), from_zero=True),
     ]
-    key = "<p>A dashed line marks a restart. A long curve is averaged, inside a band of its extremes.</p>"
-    return _grid(charts) + key if any(charts) else "<p>No step has been logged yet.</p>"
+    if not any(charts):
+        return "<p>No step has been logged yet.</p>"
+    caption = "<p>A dashed line marks a restart. A long curve is averaged, inside a band of its extremes.</p>"
+    return _grid(charts) + caption
 
 
-def _evaluations(runs: Sequence[History], kind: str, noun: str, units: dict[str, str], drawn: Sequence[str]) -> str:
-    rows, charts = [], []
-    for name in dict.fromkeys(name for run in runs for name in getattr(run, kind)):
-        results = {number: found for number, run in enumerate(runs) if (found := getattr(run, kind).get(name))}
-        for number, by_step in results.items():
-            step, scores = max(by_step.items(), key=lambda pair: pair[0])
-            measures = ", ".join(f"{key} {with_error(scores, key)}" for key in units if key in scores)
-            size = f"{scores['items']:,} items" if "items" in scores else f"{scores['tokens']:,} tokens"
-            rows.append((number, [runs[number].name, name, f"{step:,}", size, measures]))
-        for key in (key for key in units if key in drawn):
-            lines = [_scores_line(number, runs[number].name, by_step, key) for number, by_step in results.items()]
-            charts.append(chart(f"{name}: {key}", units[key], lines, may_be_log="perplexity" in key))
+def _later_loss(lines: Sequence[Line]) -> str:
+    """The loss's first fall hides the differences that matter. This leaves out a fifth of the shortest run."""
+    last_steps = [line.points[-1].step for line in lines if line.points]
+    cut = int(min(last_steps, default=0)) // 5
+    if cut < 10:
+        return ""
+    later = []
+    for line in lines:
+        points = [point for point in line.points if point.step > cut]
+        restarts = [step for step in line.restarts if step > cut]
+        later.append(replace(line, points=points, restarts=restarts))
+    return chart(f"Loss after step {cut:,}", "nats per token", later)
+
+
+def _evaluations(
+    runs: Sequence[History],
+    results: Sequence[dict[str, ScoresByStep]],
+    noun: str,
+    units: dict[str, str],
+    drawn: Sequence[str],
+) -> str:
+    """`results` has an entry for each run: its scores by the name of a validation set or benchmark."""
+    rows = []
+    charts = []
+    for name in dict.fromkeys(name for by_name in results for name in by_name):
+        by_run = {number: by_name[name] for number, by_name in enumerate(results) if name in by_name}
+        for number, by_step in by_run.items():
+            rows.append(_Row([runs[number].name, name, *_latest_scores(by_step, units)], number))
+        for metric in drawn:
+            lines = [Line(number, runs[number].name, _points(by_step, metric)) for number, by_step in by_run.items()]
+            charts.append(chart(f"{name}: {metric}", units[metric], lines, may_be_log="perplexity" in metric))
     return _table(["Run", noun, "Step", "Size", "Latest scores"], rows) + _grid(charts)
 
 
-def _scores_line(number: int, name: str, by_step: dict[int, dict[str, Any]], key: str) -> Line:
-    points = [(float(step), scores[key]) for step, scores in by_step.items() if is_number(scores.get(key))]
-    errors = {step: by_step[int(step)].get(f"{key}_stderr") or 0.0 for step, _ in points}
-    # A bar that reaches below zero says only that the score is unsure, and would not fit a logarithmic axis.
-    return Line(number, name, points, errors={step: errors[step] for step, value in points if errors[step] < value})
+def _latest_scores(by_step: ScoresByStep, units: dict[str, str]) -> list[str]:
+    step = max(by_step)
+    scores = by_step[step]
+    counted = "items" if "items" in scores else "tokens"
+    values = ", ".join(f"{metric} {with_error(scores, metric)}" for metric in units if metric in scores)
+    return [f"{step:,}", f"{scores[counted]:,} {counted}", values]
+
+
+def _points(by_step: ScoresByStep, metric: str) -> list[Point]:
+    points = []
+    for step, scores in by_step.items():
+        value = scores.get(metric, float("nan"))
+        if not is_number(value):
+            continue
+        error = scores.get(f"{metric}_stderr") or 0.0
+        if error >= value:  # A bar down to zero says only that the score is unsure, and fits no logarithmic axis.
+            error = 0.0
+        points.append(Point(step, value, value - error, value + error))
+    return points
 
 
 def _restarts(runs: Sequence[History]) -> str:
     rows = []
     for number, run in enumerate(runs):
-        for each in run.restarts:
-            changes = "; ".join(f"{key}: {show(old)} to {show(new)}" for key, (old, new) in each.changed.items())
-            times = map(_duration, (each.repeated_seconds, each.idle_seconds))
-            rows.append((number, [run.name, f"{each.step:,}", each.started, each.repeated_steps, *times, changes]))
-    return _table(["Run", "After step", "Went on at", "Steps lost", "Their time", "Not training", "Changed"], rows)
+        for restart in run.restarts:
+            changes = "; ".join(f"{key}: {show(old)} to {show(new)}" for key, (old, new) in restart.changed.items())
+            times = [_duration(restart.repeated_seconds), _duration(restart.waiting_seconds)]
+            cells = [run.name, f"{restart.step:,}", restart.started, restart.repeated_steps, *times, changes]
+            rows.append(_Row(cells, number))
+    return _table(["Run", "After step", "Resumed at", "Steps lost", "Their time", "Not training", "Changed"], rows)
 
 
 def _differences(runs: Sequence[History]) -> str:
-    rows, inputs = [], [run.inputs for run in runs]
-    for key in dict.fromkeys(key for own in inputs for key in own if key != "job.dump_folder"):
-        values = [show(own.get(key)) if own else _NONE for own in inputs]
-        if len(set(values) - {_NONE}) > 1:
-            rows.append((None, [key, *values]))
-    return _table(["Key", *(run.name for run in runs)], rows) or ("<p>None.</p>" if len(runs) > 1 else "")
+    if len(runs) == 1:
+        return ""
+    inputs = [run.inputs for run in runs]
+    rows = []
+    for key in dict.fromkeys(key for own in inputs for key in own):
+        values = [show(own.get(key)) if own else _UNKNOWN for own in inputs]
+        if key != "job.dump_folder" and len(set(values) - {_UNKNOWN}) > 1:
+            rows.append(_Row([key, *values]))
+    return _table(["Key", *(run.name for run in runs)], rows) or "<p>None.</p>"
 
 
 def _samples(runs: Sequence[History]) -> str:
-    return "".join(
-        f'<p><i class="{run_class(number)}"></i>{escape(run.name)}, step {record["step"]:,}</p>'
-        f"<pre><b>{escape(record['prompt'])}</b>{escape(sample['text'])}</pre>"
-        for number, run in enumerate(runs)
-        for record in run.samples
-        for sample in record["samples"]
-    )
+    parts = []
+    for number, run in enumerate(runs):
+        for record in run.samples:
+            for sample in record["samples"]:
+                parts.append(f"<p>{_swatch(number)}{escape(run.name)}, step {record['step']:,}</p>")
+                parts.append(f"<pre><b>{escape(record['prompt'])}</b>{escape(sample['text'])}</pre>")
+    return "".join(parts)
+
+
+def _table(header: Sequence[str], rows: Sequence[_Row]) -> str:
+    if not rows:
+        return ""
+    lines = ["".join(f"<th>{escape(cell)}</th>" for cell in header)]
+    for row in rows:
+        texts = [escape(str(cell)) for cell in row.cells]
+        if row.run is not None:
+            texts[0] = _swatch(row.run) + texts[0]
+        lines.append("".join(f"<td>{text}</td>" for text in texts))
+    body = "".join(f"<tr>{line}</tr>" for line in lines)
+    return f'<div class="wide"><table>{body}</table></div>'
+
+
+def _swatch(run: int) -> str:
+    """A short line in the colour of a run."""
+    pattern = "dotted" if is_dotted(run) else "solid"
+    return f'<i style="border-top: 3px {pattern} {colour_of(run)}"></i>'
+
+
+def _grid(charts: Sequence[str]) -> str:
+    if not any(charts):
+        return ""
+    return f'<div class="charts">{"".join(charts)}</div>'
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return _UNKNOWN
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"

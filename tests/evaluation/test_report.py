@@ -4,11 +4,13 @@ import re
 import shutil
 from datetime import datetime, timezone
 from html.parser import HTMLParser
+from xml.etree import ElementTree
 
+import matplotlib
 import pytest
 
 from oellm.report.chart import Line, chart
-from oellm.report.curve import Curve
+from oellm.report.curve import Curve, Point
 from oellm.report.history import History
 from oellm.report.page import page, read_histories
 from oellm.run.folder import RunFolder
@@ -47,6 +49,7 @@ def test_runs_are_shown_together_escaped_and_without_torch(trained, tiny_job, tm
     on_login_node("report", run, shutil.copytree(trained(), tmp_path / "other"), "--output", tmp_path / "page.html")
     page = Page(tmp_path / "page.html")
     assert not page.tags & {"script", "link", "img"} and not page.attributes & {"src", "href"}
+    assert all(link.startswith("#") for link in re.findall('href="(.*?)"', (tmp_path / "page.html").read_text()))
     shown = {"Loss", "Learning rate", "Gradient norm", "Throughput", "validation: loss", "<b>exam: accuracy", "3 of 3"}
     shown |= {HOSTILE, f"</pre>{HOSTILE}", f": note {HOSTILE}", f"{HOSTILE}: restart at 2", "training.steps: 2 to 3"}
     assert shown | {"other", "optimizer.lr", "0.003", "0.02"} <= set(page.texts)
@@ -68,7 +71,7 @@ def test_the_time_lost_to_each_restart_is_counted_once(tmp_path):
     (tmp_path / "logs").mkdir()
     write_lines(tmp_path / "logs/metrics-superseded.jsonl", steps((3, 1030), (4, 1040), (3, 1110)))
     restarts = History(RunFolder(tmp_path), "run").restarts
-    assert [(r.repeated_steps, r.repeated_seconds, r.idle_seconds) for r in restarts] == [(2, 20, 60), (1, 10, 190)]
+    assert [(r.repeated_steps, r.repeated_seconds, r.waiting_seconds) for r in restarts] == [(2, 20, 60), (1, 10, 190)]
 
 
 def test_scores_on_fewer_items_get_a_curve_of_their_own(tmp_path):
@@ -79,18 +82,41 @@ def test_scores_on_fewer_items_get_a_curve_of_their_own(tmp_path):
     assert {name: list(steps) for name, steps in found.items()} == {"piqa (9 items)": [1, 2], "piqa (1,838 items)": [2]}
 
 
+def line_of(values, name="run", number=0):
+    return Line(number, name, [Point(step, value, value, value) for step, value in enumerate(values, 1)])
+
+
+def texts_in(picture):
+    return [element.text for element in ElementTree.fromstring(picture).iterfind(".//{*}text")]
+
+
 def test_a_long_curve_stays_small_and_keeps_its_spike():
-    points = [(step, 9.0 if step == 31_337 else 2.0) for step in range(1, 100_001)]
-    picture = chart("Loss", "", [Line(0, "run", points)])
-    band, mean = (re.search(rf'<{tag} points="(.*?)"', picture)[1].split() for tag in ("polygon", "polyline"))
-    top_of_band, top_of_mean = (min(float(point.split(",")[1]) for point in line) for line in (band, mean))
-    assert len(picture) < 30_000 and top_of_band < 30 and top_of_mean > 200
+    curve = Curve()
+    for step in range(1, 100_001):
+        curve.add(step, 9.0 if step == 31_337 else 2.0 + step % 7 / 100)
+    picture = chart("Loss", "", [Line(0, "run", curve.points)])
+    assert max(point.value for point in curve.points) < 2.1
+    assert len(picture) < 40_000 and "9" in texts_in(picture)  # The axis reaches up to the spike.
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("options", [{"may_be_log": True}, {"from_zero": True}])
 @pytest.mark.parametrize("values", [[0.0], [5.0, 5.0], [1e-12, 1e300], [-1.0, 1.0], [1.0, 1.0 + 1e-15]])
-def test_odd_curves_are_drawn_inside_the_picture(values):
-    picture = chart("Odd", "", [Line(0, "run", list(enumerate(values, 1)))], may_be_log=True)
-    assert [0 < float(y) < 270 for y in re.findall('cy="(.*?)"', picture)] == [True] * len(values)
+def test_odd_curves_are_drawn_inside_the_picture(values, options):
+    root = ElementTree.fromstring(chart("Odd", "", [line_of(values)], **options))
+    height = float(root.get("viewBox").split()[3])
+    markers = root.findall(".//{*}use[{*}title]")
+    assert [0 < float(marker.get("y")) < height for marker in markers] == [True] * len(values)
+    assert [marker[0].text for marker in markers] == [f"run, step {n}: {v:.6g}" for n, v in enumerate(values, 1)]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_chart_stands_alone_and_keeps_names_as_text():
+    names = ["$\\frac$ and $x^2$", "_hidden", "学習率", HOSTILE, "bell\a"]
+    lines = [line_of([1.0, 2.0], name, number) for number, name in enumerate(names)]
+    with matplotlib.rc_context({"text.usetex": True, "svg.fonttype": "path"}):  # As a user's matplotlibrc may say.
+        picture = chart("$5 or $6", "", lines)
+    assert {"$5 or $6", *names[:-1], "bell\N{REPLACEMENT CHARACTER}"} <= set(texts_in(picture))
 
 
 def test_a_run_that_has_just_begun_is_shown_and_other_files_are_spared(tmp_path):
@@ -122,5 +148,5 @@ def test_a_long_curve_keeps_its_mean_and_its_spike_in_few_points():
     curve = Curve()
     for step in range(1, 64_001):
         curve.add(step, 1000.0 if step == 12_345 else step % 2)
-    assert len(curve.points) == 4000 and curve.points[0] == (8.5, 0.5)
-    assert max(high for _, high in curve.extremes.values()) == 1000
+    assert len(curve.points) == 500 and curve.points[0] == Point(step=64.5, value=0.5, low=0, high=1)
+    assert max(point.high for point in curve.points) == 1000
