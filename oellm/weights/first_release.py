@@ -16,12 +16,13 @@ from oellm.data.tokenizer.tokenizer import Tokenizer, find_tokenizer
 from oellm.errors import UserError
 from oellm.run.checkpoint_folder import Saved
 from oellm.weights import hugging_face
+from oellm.weights.model_types import MODEL_TYPES
 from oellm.weights.usage import Usage, declared_usage, filled_from, generation_in, trained_usage
 
 
 def imported_context(saved: Saved, tokenizer_copy: Path) -> int:
     config = optional_json(tokenizer_copy / "config.json") if _is_imported(saved) else {}
-    return hugging_face.context_of(config) if config.get("model_type") in hugging_face.ARCHITECTURES else 0
+    return hugging_face.context_of(config) if config.get("model_type") in MODEL_TYPES else 0
 
 
 def usage_of(

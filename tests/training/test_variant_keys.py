@@ -50,7 +50,7 @@ def test_a_key_that_would_not_count_is_refused(tmp_path, keys, message):
 @pytest.mark.parametrize(
     ("flavor", "keys", "reason"),
     [
-        ("125M", BIASES, "its Qwen3 has no such biases"),
+        ("125M", BIASES, "model.mlp_bias is true, and its Qwen3 has only false"),
         ("125M", {**WINDOWS, "qk_norm": False}, "its Llama has none"),
         ("30BA3B", {**WINDOWS, **EXPERTS}, "in all or in none"),
     ],

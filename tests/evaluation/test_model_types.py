@@ -1,0 +1,52 @@
+"""Export accepts only what a model type claims."""
+
+from dataclasses import dataclass, field, fields, replace
+
+import pytest
+
+from oellm.config.schema import KEYS
+from oellm.models.shape import Shape
+from oellm.weights.hugging_face import config_of, inexpressible, shape_of
+from oellm.weights.model_types import MODEL_TYPES
+
+SHAPES = {name: shape_of({"model_type": name, "num_hidden_layers": 2}) for name in MODEL_TYPES}
+each_type = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+
+
+@dataclass(frozen=True)
+class LaterShape(Shape):
+    logit_cap: float = 0.0
+    logit_scale: float | None = None
+    options: dict = field(default_factory=dict)
+
+
+@each_type
+def test_a_shape_survives_its_config(shape):
+    assert shape_of(config_of(shape, 64, "float32")) == shape
+
+
+@each_type
+@pytest.mark.parametrize(("name", "value"), [("logit_cap", 30.0), ("logit_scale", 0.5), ("options", {"taps": 4})])
+def test_a_field_that_nobody_mapped_must_have_its_default(shape, name, value):
+    later = LaterShape(**{each.name: getattr(shape, each.name) for each in fields(shape)})
+    assert inexpressible(later) is None
+    assert f"model.{name} is " in inexpressible(replace(later, **{name: value}))
+
+
+@each_type
+@pytest.mark.parametrize("name", ["name", "layer_types", "hidden_act", "rope_scaling_type"])
+def test_a_kind_that_nobody_mapped_is_refused(shape, name):
+    value = ("full_attention", "made_up") if name == "layer_types" else "made_up"
+    reason = inexpressible(replace(shape, **{name: value}))
+    assert f"model.{name}" in reason and '"made_up"' in reason
+
+
+def test_what_has_no_effect_on_the_logits_does_not_stop_an_export():
+    shape = replace(SHAPES["qwen3"], init_scheme="torchtitan", moe_top_k=2, attn_gate_bias=False, sliding_window=7)
+    assert config_of(shape, 64, "float32") == config_of(SHAPES["qwen3"], 64, "float32")
+    assert "model.moe_route_scale" in inexpressible(replace(SHAPES["qwen3_moe"], moe_route_scale=2.0))
+
+
+def test_each_activation_of_a_job_is_exported():
+    for name in KEYS["model.hidden_act"].choices:
+        assert config_of(replace(SHAPES["llama"], hidden_act=name), 64, "float32")["hidden_act"] == name
