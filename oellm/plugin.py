@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from oellm.config.job import Job
-from oellm.config.key import Key
+from oellm.config.key import Key, MayChange
 from oellm.models.attention import Attention, attend
 from oellm.models.decoder import Block, Decoder
 from oellm.models.feed_forward import FeedForward
@@ -33,4 +33,5 @@ def key(name: str, default: Any, help: str = "", kind: str | None = None, **limi
     kind = kind or type(default).__name__
     if kind not in ("bool", "int", "float", "str", "list[int]", "list[float]", "list[str]"):
         raise TypeError(f'the key {name} needs a kind, such as kind="int" or kind="list[int]"')
+    limits = {"may_change": MayChange.ON_RESUME, "is_chosen_later": True, **limits}
     return Key(f"plugin.{name}", kind, default, help, optional=default is None, **limits)

@@ -22,13 +22,19 @@ def _values(key: Key) -> str:
     return f"{_KINDS.get(key.kind, 'path' if key.path else key.kind)} {bounds}".strip()
 
 
+def _meaning(key: Key) -> str:
+    if key.model and not key.shared_by:
+        return f"Only {key.model}. {key.help}"
+    return key.help
+
+
 def key_tables() -> str:
     lines = []
     for section, keys in itertools.groupby(KEYS.values(), lambda key: key.name.rpartition(".")[0]):
         lines += ["", f"### [{section}]", "", "| Key | Values | Default | Meaning |", "|---|---|---|---|"]
         for key in keys:
             default = "unset" if key.default is None else f"`{show(key.default)}`"
-            lines.append(f"| `{key.name.rpartition('.')[2]}` | {_values(key)} | {default} | {key.help} |")
+            lines.append(f"| `{key.name.rpartition('.')[2]}` | {_values(key)} | {default} | {_meaning(key)} |")
     return "\n".join([*lines, "", ""])
 
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from oellm.config.key import Key
-from oellm.config.schema import CURVES, KEYS, TITAN_KEYS
+from oellm.config.schema import CURVES, KEYS
+from oellm.config.titan_keys import TITAN_KEYS
 
 LOADERS = {
     "MMapDataset": "concat",

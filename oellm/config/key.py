@@ -1,11 +1,12 @@
-"""One job key: the values it admits, from TOML and from the command line."""
+"""A job key: the values that it admits, from TOML and from the command line, and the rules that hold for it."""
 
 from __future__ import annotations
 
+import enum
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,22 +42,77 @@ class EntryError(ValueError):
 
 def show(value: Any) -> str:
     """A value as the user would type it."""
-    return NONE if value is None else json.dumps(value, default=str, ensure_ascii=False)
+    if value is None:
+        return NONE
+    return json.dumps(value, default=str, ensure_ascii=False)
 
 
 def spelt_as(word: str, names: Iterable[str]) -> str:
     """The name that `word` is but for its letter case, or else `word`."""
-    return next((name for name in names if name.casefold() == word.casefold()), word)
+    for name in names:
+        if name.casefold() == word.casefold():
+            return name
+    return word
+
+
+class Affects(enum.Enum):
+    """What a key has a bearing on."""
+
+    RESULT = enum.auto()  # What the model learns.
+    INITIAL_WEIGHTS = enum.auto()  # The same, but only in a run that loads no weights.
+    LENGTH = enum.auto()  # How long the run is.
+    MACHINE = enum.auto()  # Speed and memory. It changes at most the order of sums.
+    RECORDS = enum.auto()  # What is saved, scored and shown.
+
+
+class MayChange(enum.Enum):
+    """When a key may have another value than in the checkpoint that a job starts from. Each includes those below."""
+
+    ON_RESUME = enum.auto()
+    IN_A_BRANCH = enum.auto()
+    WITH_WEIGHTS_ALONE = enum.auto()  # In a branch that takes nothing but the weights.
+    NEVER = enum.auto()
+
+
+class Kept(enum.Enum):
+    """When a key that a job leaves open takes its value from the checkpoint that the job starts from."""
+
+    ALWAYS = enum.auto()
+    WITH_THE_STEP = enum.auto()  # It counts from the parent's first step, so a branch of weights alone starts anew.
+    ON_RESUME = enum.auto()  # It concerns the run's own folder or dashboards.
+    IN_A_BRANCH_THAT_FITS = enum.auto()  # It splits the model, and a branch may have the ranks for the same split.
+    NEVER = enum.auto()
+
+
+@dataclass(frozen=True)
+class Switch:
+    """The key that turns a feature on. While it is off, the feature's own keys have no effect."""
+
+    key: str
+    reason: str  # It ends the sentence "... has no effect".
+    on: tuple[Any, ...] = ()  # The values that turn it on. Empty: any that is true, and not in `off`.
+    off: tuple[Any, ...] = ()
+
+    def is_on(self, value: Any) -> bool:
+        if self.on:
+            return value in self.on
+        return bool(value) and value not in self.off
 
 
 @dataclass(frozen=True)
 class Key:
-    """`convert` and `parse` raise ValueError with the rest of a sentence that starts with the key."""
+    """A key of the job file.
+
+    The defaults of the rules are the strictest, so a new key that states none is never changed or ignored unnoticed.
+    `convert` and `parse` raise ValueError with the rest of a sentence that starts with the key.
+    """
 
     name: str
     kind: str
     default: Any
     help: str = ""
+
+    # Its values.
     optional: bool = False
     choices: tuple[str, ...] = ()
     minimum: float | None = None
@@ -66,6 +122,34 @@ class Key:
     path: bool = False  # It names files or folders.
     columns: tuple[Key, ...] = ()  # The keys of each table, for the kind "tables".
     refused: dict[str, str] = field(default_factory=dict, compare=False)  # Another project's choices, with remedies.
+
+    # Its default.
+    is_chosen_later: bool = False  # Unset, it gets its value from the flavor, the device or the number of ranks.
+    by_device: Mapping[str, Any] | None = field(default=None, compare=False)  # Its value on "cuda" and on "cpu".
+    first_default: Any = None  # Its default in format version 1, where that was another.
+
+    # When it counts.
+    model: str | None = None  # The only `model.name` that has it.
+    shared_by: str | None = None  # The other model has it too, once that key is set.
+    needs: tuple[Switch, ...] = ()
+    is_demand: bool = False  # Writing it asks for its feature, so a job that forgets the switch is refused.
+
+    # What it does to a run.
+    affects: Affects = Affects.RESULT
+    may_change: MayChange = MayChange.NEVER
+    kept: Kept = Kept.ALWAYS
+    replaced_by: tuple[str, ...] = ()  # A job that writes one of these keys does not keep this one.
+    shapes_compiled_code: bool = True
+    is_replayed: bool = True  # `oellm reproduce` gives it the run's value, and not its default.
+
+    @property
+    def decides_result(self) -> bool:
+        """The run's length does not count here, since it may grow."""
+        return self.affects in (Affects.RESULT, Affects.INITIAL_WEIGHTS)
+
+    @property
+    def names_files(self) -> bool:
+        return self.path or any(column.path for column in self.columns)
 
     def convert(self, value: Any) -> Any:
         if self.optional and value in (None, NONE):
@@ -79,10 +163,7 @@ class Key:
         if self.refused and converted in self.refused:
             raise ValueError(f"= {show(value)} is not supported. {self.refused[converted]}")
         if self.choices:
-            converted = spelt_as(converted, self.choices)
-        if self.choices and converted not in self.choices:
-            allowed = ", ".join(self.choices)
-            raise ValueError(f"must be one of {allowed}, not {show(value)}.{suggestion(value, self.choices)}")
+            return self._choose(converted)
         if self.kind in ("int", "float"):
             self._check_range(converted)
         return converted
@@ -100,7 +181,16 @@ class Key:
             return self.convert([_number(item) for item in text.replace(",", " ").split()])
         if self.kind == "bool":
             return self.convert(_TRUTH.get(text.lower(), text))
-        return self.convert(_number(text) if self.kind in ("int", "float") else text)
+        if self.kind in ("int", "float"):
+            return self.convert(_number(text))
+        return self.convert(text)
+
+    def _choose(self, word: str) -> str:
+        choice = spelt_as(word, self.choices)
+        if choice not in self.choices:
+            allowed = ", ".join(self.choices)
+            raise ValueError(f"must be one of {allowed}, not {show(word)}.{suggestion(word, self.choices)}")
+        return choice
 
     def _advice(self, value: Any) -> str:
         if self.kind == "str" and type(value) in (int, float):
@@ -126,7 +216,8 @@ class Key:
         converted = {}
         for spelling, value in table.items():
             name = spelling.replace("-", "_")
-            place, entry = f"{number}.{name}", f"entry {number}"
+            place = f"{number}.{name}"
+            entry = f"entry {number}"
             if name not in columns:
                 raise EntryError(place, f"{entry} has the unknown key {name}. Its keys are {', '.join(columns)}.")
             if name in converted:
@@ -151,22 +242,29 @@ def _number(text: str) -> int | float | str:
 
 
 def _as_kind(kind: str, value: Any) -> Any:
+    """`value` as that kind. Raises TypeError if it is of another."""
     is_number = type(value) in (int, float) and abs(value) < _LARGEST and math.isfinite(value)
+    if kind == "any":
+        return value
     if kind == "int" and is_number and value == int(value):  # 1e4 is a float to TOML and a count to people.
         return int(value)
     if kind == "float" and is_number:
         return float(value)
-    if (kind == "bool" and isinstance(value, bool)) or (kind == "table" and isinstance(value, dict)):
+    if kind == "bool" and isinstance(value, bool):
         return value
     if kind == "str" and isinstance(value, str) and not _NOT_TEXT.search(value):
         return value
-    if kind in ("paths", "patterns"):
-        paths = _as_kind("list[str]", [value] if isinstance(value, str) else value)
-        return [path for path in paths if path]
-    if kind == "any":
+    if kind == "table" and isinstance(value, dict):
         return value
+    if kind in ("paths", "patterns"):
+        if isinstance(value, str):
+            value = [value]
+        return [text for text in _as_kind("list[str]", value) if text]
     if kind == "weights":
         return {name: _as_kind("float", weight) for name, weight in _as_kind("table", value).items()}
-    if isinstance(value, list) and (kind == "tables" or kind.startswith("list[")):
-        return [_as_kind("table" if kind == "tables" else kind[5:-1], item) for item in value]
+    if kind == "tables":
+        return _as_kind("list[table]", value)
+    if kind.startswith("list[") and isinstance(value, list):
+        item_kind = kind.removeprefix("list[").removesuffix("]")
+        return [_as_kind(item_kind, item) for item in value]
     raise TypeError

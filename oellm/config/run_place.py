@@ -86,9 +86,11 @@ def _folder_by_name(job: Job) -> str:
 
 
 def _was_chosen(name: str, settings: dict[str, Any]) -> bool:
-    """Whether that run's job wrote the key. The two that are excepted have no fixed default."""
-    is_default = name in KEYS and settings[name] == KEYS[name].default
-    return not is_default and name not in ("optimizer.decay_norms", "lr_scheduler.warm_steps")
+    """Whether that run's job wrote the key, as far as its value tells."""
+    if name not in KEYS:
+        return True
+    has_one_default = KEYS[name].first_default is None and name != "lr_scheduler.warm_steps"
+    return has_one_default and settings[name] != KEYS[name].default
 
 
 def _refuse_namesake(job: Job, folder: str, allocation: dict[str, Any]) -> None:

@@ -1,335 +1,467 @@
-"""The keys that take effect. TorchTitan's keep their type and default unless stated here."""
+"""Every key of a job file that takes effect, with its values and its rules. `Key` explains the rules.
+
+To add a key, add a line here, and run scripts/job_file_doc.py to bring the manual up to date.
+"""
 
 from __future__ import annotations
 
-import json
-from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from oellm.config.key import Key
+from oellm.config.key import Affects, Kept, Key, MayChange, Switch
 
-TITAN_KEYS = {
-    name: Key(name, **{**facts, "choices": tuple(facts.get("choices", ()))})
-    for name, facts in json.loads(Path(__file__).with_name("titan_keys.json").read_text()).items()
-}
 CURVES = ("linear", "cosine", "sqrt", "1-sqrt", "exp")
-
-
-def _titan(name: str, help: str, **changes: Any) -> Key:
-    return replace(TITAN_KEYS[name], help=help, **changes)
-
-
-def _unset(name: str, kind: str, help: str, **limits: Any) -> Key:
-    return Key(name, kind, None, help, optional=True, **limits)
-
-
-_SOURCE = (
-    Key("name", "str", None),
-    Key("path", "paths", None, path=True),
-    _unset("weight", "float", "", minimum=0),
-)
-_MIX_CHANGE = (Key("step", "int", None, minimum=1), Key("weights", "weights", None))
-_GROUP = (
-    Key("match", "patterns", None),
-    _unset("lr_factor", "float", "", minimum=0),
-    _unset("weight_decay", "float", "", minimum=0),
-)
-_MODES, _ORIGINS = ("concatenated", "document"), ("offline", "split")
-_VALIDATION_SET = (
-    _unset("name", "str", ""),
-    _unset("data_prefix", "paths", "", path=True),
-    _unset("data_source", "str", "", choices=_ORIGINS),
-    _unset("source", "str", ""),
-    _unset("split_samples", "int", "", minimum=0),
-    _unset("eval_mode", "str", "", choices=_MODES),
-    *(_unset(name, "int", "", minimum=-1) for name in ("max_eval_samples", "steps", "local_batch_size")),
-)
 FLOAT8 = "quantize.linear.float8"
 # A plug-in or a layer declares the keys that start with these, so they are loaded unchecked.
 DECLARED_LATER = ("plugin.", "layer.")
 
+
+def _key(name: str, kind: str, default: Any, help: str = "", **rules: Any) -> Key:
+    """A key with the strictest rules. One whose default is None may be left unset."""
+    return Key(name, kind, default, help, **{"optional": default is None, **rules})
+
+
+# The usual sets of rules. A key may override any of them.
+_shape = partial(_key, is_chosen_later=True)  # The weights depend on it. Unset, it has the flavor's value.
+_branch_shape = partial(_shape, may_change=MayChange.IN_A_BRANCH)  # Trained weights keep their meaning well enough.
+_free_shape = partial(_shape, may_change=MayChange.ON_RESUME)
+_recipe = partial(_key, may_change=MayChange.ON_RESUME, shapes_compiled_code=False)  # How the model is trained.
+_data_order = partial(_recipe, may_change=MayChange.IN_A_BRANCH)  # Another value gives other batches.
+_start = partial(_recipe, kept=Kept.NEVER, is_replayed=False)  # What a new run starts from.
+_machine = partial(_key, affects=Affects.MACHINE, may_change=MayChange.ON_RESUME)
+_planned = partial(_machine, kept=Kept.NEVER)  # It is chosen anew for the machine at hand.
+_split = partial(_machine, kept=Kept.IN_A_BRANCH_THAT_FITS)
+_record = partial(_recipe, affects=Affects.RECORDS, is_replayed=False)
+_validation = partial(_record, is_replayed=True)  # A replay must hold the same documents out of training.
+
 # fmt: off
-_KEYS = (
-    _titan("job.dump_folder", "The run folder. Unset: `outputs/` and the job file's name.", path=True),
-    _unset("job.plugin", "str", "A Python file with your own layers or optimiser. Its keys go in `[plugin]`.",
-           path=True),
-    _titan("job.description", "A note for yourself, kept in the run folder."),
-    _titan("job.print_config", "Print the resolved job at the start."),
+_JOB = (
+    _record("job.dump_folder", "str", "./outputs", "The run folder. Unset: `outputs/` and the job file's name.",
+            path=True, kept=Kept.NEVER),
+    # It is code, which runs only with the user's consent, so `keep_plugin` has a rule of its own for keeping it.
+    _recipe("job.plugin", "str", None, "A Python file with your own layers or optimizer. Its keys go in `[plugin]`.",
+            path=True, kept=Kept.NEVER),
+    _record("job.description", "str", "default job", "A note for yourself, kept in the run folder.",
+            kept=Kept.ON_RESUME, is_replayed=True),
+    _record("job.print_config", "bool", False, "Print the resolved job at the start.", kept=Kept.NEVER),
+)
 
-    _titan("model.name",
-           "The architecture. `qwen3` and `llama3` mark [TorchTitan's files](titan-oellm.md#stock-torchtitan).",
-           default="qwen3_custom", choices=("qwen3_custom", "gpt_plus")),
-    _titan("model.flavor", "A named shape. The keys below override it where you write them."),
-    _titan("model.tokenizer_path", "A tokenizer folder, or a hub name that is already in the cache.", path=True),
-    _unset("model.vocab_size", "int", "Unset: the tokenizer's.", minimum=1),
-    _unset("model.dim", "int", "Width of the residual stream.", minimum=1),
-    _unset("model.n_layers", "int", "Transformer blocks.", minimum=1, maximum=10_000),
-    _unset("model.n_heads", "int", "Query heads.", minimum=1),
-    _unset("model.n_kv_heads", "int", "Key and value heads.", minimum=1),
-    _unset("model.head_dim", "int", "Width of a head.", minimum=2),
-    _unset("model.hidden_dim", "int", "Width of the feed-forward layer.", minimum=1),
-    _unset("model.enable_weight_tying", "bool", "One matrix for the embedding and the output."),
-    _unset("model.rope_theta", "float", "Base of the rotary embedding.", above=0),
-    _unset("model.norm_eps", "float", "Epsilon of every RMS norm.", above=0),
-    _unset("model.depth_init", "bool", "Scale a block's output weights by its depth, not the model's."),
-    Key("model.init_scheme", "str", "oellm", "`torchtitan`: [its initial weights](models.md#initial-weights).",
-        choices=("oellm", "torchtitan")),
-    _unset("model.attn_mask_type", "str", "`block_causal` keeps attention and positions inside each document.",
-           choices=("causal", "block_causal")),
-    Key("model.layer_types", "list[str]", [],
-        "`full_attention` or `sliding_attention` for each block. The list repeats. Empty: all full.", optional=True),
-    Key("model.mlp_layer_types", "list[str]", [],
-        "The MLP of each block: `dense`, `sparse` or a registered name. The list repeats. "
-        "Empty: as `moe_enabled` says.", optional=True),
-    Key("model.sliding_window", "int", 4096, "Tokens that a `sliding_attention` block sees, with the query's own.",
-        minimum=1),
-    Key("model.attention_bias", "bool", False, "Attention's four projections have biases."),
-    Key("model.mlp_bias", "bool", False, "The MLP's projections have biases. Not for experts."),
-    Key("model.hidden_act", "str", "silu", "The MLP's nonlinearity, by Transformers' name. Experts have `silu`.",
-        choices=("silu", "gelu", "gelu_pytorch_tanh", "relu", "relu2")),
-    _titan("model.converters", f'`["{FLOAT8}"]` runs the linear layers of the blocks in float8.'),
+_MODEL = (
+    _key("model.name", "str", "qwen3_custom",
+         "The architecture. `qwen3` and `llama3` mark [TorchTitan's files](titan-oellm.md#stock-torchtitan).",
+         choices=("qwen3_custom", "gpt_plus")),
+    _free_shape("model.flavor", "str", "debugmodel", "A named shape. The keys below override it where you write them."),
+    # Tokenizers are compared by their contents, so the folder may move.
+    _free_shape("model.tokenizer_path", "str", None, "A tokenizer folder, or a hub name that is already in the cache.",
+                path=True),
+    _shape("model.dim", "int", None, "Width of the residual stream.", minimum=1),
+    _shape("model.n_layers", "int", None, "Transformer blocks.", minimum=1, maximum=10_000),
+    _shape("model.n_heads", "int", None, "Query heads.", minimum=1),
+    _shape("model.n_kv_heads", "int", None, "Key and value heads.", minimum=1),
+    _shape("model.head_dim", "int", None, "Width of a head.", minimum=2),
+    _shape("model.hidden_dim", "int", None, "Width of the MLP.", minimum=1),
+    _shape("model.vocab_size", "int", None, "Size of the vocabulary. Unset: the tokenizer's.", minimum=1),
+    _shape("model.enable_weight_tying", "bool", None, "One matrix for the embedding and the output."),
+    _branch_shape("model.rope_theta", "float", None, "Base of the rotary embedding (RoPE).", above=0),
+    _branch_shape("model.norm_eps", "float", None, "Epsilon of every RMSNorm.", above=0),
+    _branch_shape("model.depth_init", "bool", None,
+                  "Scale a block's initial output weights by its own depth, not the model's.",
+                  affects=Affects.INITIAL_WEIGHTS),
+    _branch_shape("model.init_scheme", "str", "oellm",
+                  "`torchtitan`: [its initial weights](models.md#initial-weights).",
+                  choices=("oellm", "torchtitan"), affects=Affects.INITIAL_WEIGHTS),
+    _free_shape("model.attn_mask_type", "str", None,
+                "`block_causal` keeps attention and positions inside each document.",
+                choices=("causal", "block_causal")),
+    _branch_shape("model.layer_types", "list[str]", [],
+                  "The token mixer of each block: `full_attention`, `sliding_attention` or a registered name. "
+                  "The list repeats. Empty: all full.", optional=True),
+    _shape("model.mlp_layer_types", "list[str]", [],
+           "The MLP of each block: `dense`, `sparse` or a registered name. The list repeats. "
+           "Empty: as `moe_enabled` says.", optional=True),
+    _branch_shape("model.sliding_window", "int", 4096,
+                  "Tokens that a `sliding_attention` block sees, counting the query's own.", minimum=1),
+    _shape("model.attention_bias", "bool", False, "Attention's four projections have biases."),
+    _shape("model.mlp_bias", "bool", False, "The MLP's projections have biases. Not for experts."),
+    _shape("model.hidden_act", "str", "silu", "The MLP's activation, by Transformers' name. Experts have `silu`.",
+           choices=("silu", "gelu", "gelu_pytorch_tanh", "relu", "relu2")),
+    _free_shape("model.converters", "list[str]", [],
+                f'`["{FLOAT8}"]` runs the linear layers of the blocks in float8.'),
+)
 
-    _unset("model.qk_norm", "bool", "qwen3_custom: RMS-normalise queries and keys, before RoPE."),
-    _unset("model.moe_enabled", "bool", "qwen3_custom: a mixture of experts in place of every MLP."),
-    _unset("model.moe_num_experts", "int", "Routed experts in a block.", minimum=1),
-    _unset("model.moe_inter_dim", "int", "Width of an expert.", minimum=1),
-    _unset("model.moe_top_k", "int", "Experts for each token.", minimum=1),
-    _unset("model.moe_num_shared_experts", "int", "Experts that every token meets.", minimum=0),
-    _unset("model.moe_score_func", "str", "From the router's logits to scores.", choices=("softmax", "sigmoid")),
-    _unset("model.moe_score_before_experts", "bool", "Scores scale an expert's input, not its output."),
-    _unset("model.moe_route_norm", "bool", "The chosen experts' scores sum to 1. Unset: never for a single one."),
-    _unset("model.moe_route_scale", "float", "Factor on those scores.", above=0),
-    _unset("model.moe_aux_loss_coeff", "float",
-           "Weight of each block's balance loss. Unset: 0.001, or 0 beside `moe_bias_rate`.", minimum=0),
-    _unset("model.moe_bias_rate", "float", "Balance by a bias that moves this far each step. Unset or 0: no bias.",
+_QWEN3 = "qwen3_custom"
+_QWEN3_MODEL = (
+    _shape("model.qk_norm", "bool", None, "RMSNorm on queries and keys, before RoPE.", model=_QWEN3),
+    _shape("model.moe_enabled", "bool", None, "A mixture of experts in place of every MLP.", model=_QWEN3),
+    _shape("model.moe_num_experts", "int", None, "Routed experts in a block.", minimum=1, model=_QWEN3),
+    _shape("model.moe_inter_dim", "int", None, "Width of an expert.", minimum=1, model=_QWEN3),
+    _branch_shape("model.moe_top_k", "int", None, "Routed experts for each token.", minimum=1, model=_QWEN3),
+    _shape("model.moe_num_shared_experts", "int", None, "Experts that every token goes through.",
+           minimum=0, model=_QWEN3),
+    _shape("model.moe_score_func", "str", None, "Turns the router's logits into scores.",
+           choices=("softmax", "sigmoid"), model=_QWEN3),
+    _shape("model.moe_score_before_experts", "bool", None, "Scores scale an expert's input, not its output.",
+           model=_QWEN3),
+    _branch_shape("model.moe_route_norm", "bool", None,
+                  "The chosen experts' scores sum to 1. Unset: false if `moe_top_k` is 1.", model=_QWEN3),
+    _branch_shape("model.moe_route_scale", "float", None, "Factor on those scores.", above=0, model=_QWEN3),
+    _free_shape("model.moe_aux_loss_coeff", "float", None,
+                "Weight of each block's load-balancing loss. Unset: 0.001, or 0 beside `moe_bias_rate`.",
+                minimum=0, model=_QWEN3),
+    _free_shape("model.moe_bias_rate", "float", None,
+                "Balance the load by a router bias that moves this far each step. Unset or 0: no bias.",
+                minimum=0, model=_QWEN3),
+    _planned("model.moe_use_grouped_mm", "bool", None,
+             "One grouped bf16 matmul for all experts. Unset: on GPUs in bf16.",
+             needs=(Switch("model.moe_enabled", "without model.moe_enabled"),)),
+)
+
+_GPT_PLUS = "gpt_plus"
+_GPT_PLUS_MODEL = (
+    _shape("model.qk_norm_type", "str", "QKNormPlus", "The norm of queries and keys, after RoPE.",
+           choices=("QKNormPlus", "RMSNorm", "None"), model=_GPT_PLUS),
+    _shape("model.mlp_layers", "int", 2, "Depth of the MLP. Its width keeps the parameter count about equal.",
+           minimum=2, maximum=4, model=_GPT_PLUS),
+    _shape("model.mlp_activation", "str", "swiglu", "The MLP with or without a gate.",
+           choices=("swiglu", "silu"), model=_GPT_PLUS),
+    _shape("model.attn_gate_type", "str", "none", "A gate on each head, or each channel, before `wo`.",
+           choices=("none", "scalar", "elementwise_dense", "elementwise_lowrank"), model=_GPT_PLUS),
+    _shape("model.attn_gate_input", "str", "x", "The gate reads the block's input, or the values.",
+           choices=("x", "xv"), model=_GPT_PLUS),
+    _shape("model.attn_gate_activation", "str", "sigmoid", "The gate's activation.",
+           choices=("sigmoid", "tanh_sq"), model=_GPT_PLUS),
+    _shape("model.attn_gate_lowrank_dim", "int", 64, "Rank of a low-rank gate.", minimum=1, model=_GPT_PLUS),
+    _shape("model.attn_gate_bias", "bool", True, "The gate has a bias.", model=_GPT_PLUS),
+)
+
+_llama3_rope = partial(_branch_shape, model=_GPT_PLUS, shared_by="model.rope_scaling_type")
+_ROPE_SCALING = (
+    _branch_shape("model.rope_scaling_type", "str", None,
+                  "[How RoPE is scaled](models.md#rope-scaling). Unset: `llama3` for gpt_plus, none for qwen3_custom.",
+                  choices=("llama3", "linear", "yarn", "dynamic")),
+    _llama3_rope("model.rope_scaling_factor", "float", 8.0, "How far RoPE is scaled. 1 without a type: no scaling.",
+                 above=0),
+    _llama3_rope("model.rope_low_freq_factor", "float", 1.0,
+                 "llama3: frequencies with fewer rotations than this over the original length are scaled.", above=0),
+    _llama3_rope("model.rope_high_freq_factor", "float", 4.0, "llama3: those with more rotations than this are kept.",
+                 above=0),
+    _llama3_rope("model.rope_original_max_position_embeddings", "int", 8192, "The context length before scaling.",
+                 minimum=1),
+    _branch_shape("model.rope_beta_slow", "float", 1.0, "yarn: frequencies with fewer rotations than this are scaled.",
+                  above=0),
+    _branch_shape("model.rope_beta_fast", "float", 32.0, "yarn: those with more rotations than this are kept.",
+                  above=0),
+    _branch_shape("model.rope_truncate", "bool", True, "yarn: round those two bounds outwards to whole channels."),
+    _branch_shape("model.rope_attention_factor", "float", None,
+                  "yarn: factor on queries and keys. Unset: 1 + 0.1 ln(factor).", above=0),
+)
+
+_NAME_THE_DATA = ("data.chunks_dir", "data.data_prefix", "data.sources")
+_SOURCE = (Key("name", "str", None), Key("path", "paths", None, path=True), _key("weight", "float", None, minimum=0))
+_MIX_CHANGE = (Key("step", "int", None, minimum=1), Key("weights", "weights", None))
+_DATA = (
+    _recipe("data.chunks_dir", "paths", [], "Folders or patterns of token files, pooled as one source.",
+            path=True, replaced_by=_NAME_THE_DATA),
+    _recipe("data.data_prefix", "paths", [], "Token files, each named without `.bin` or `.idx`, or patterns of them.",
+            path=True, replaced_by=_NAME_THE_DATA),
+    _recipe("data.sources", "tables", [], "Sources to mix: `name`, `path`, `weight`.",
+            columns=_SOURCE, replaced_by=_NAME_THE_DATA),
+    _recipe("data.mix", "tables", [], "Changes of the mix: `step`, `weights`.",
+            columns=_MIX_CHANGE, replaced_by=_NAME_THE_DATA),
+    _data_order("data.packing", "str", "concat", "How documents are packed into sequences.",
+                choices=("concat", "best_fit")),
+    _data_order("data.seed", "int", 42, "Seed of the data order.", minimum=0),
+    _data_order("data.min_doc_len", "int", 1, "Skip documents with fewer stored tokens.", minimum=0),
+    _recipe("data.eos_id", "int", -1, "Ends documents that lack it. -1: the tokenizer's. `None`: add nothing.",
+            optional=True, minimum=-1),
+    _recipe("data.mask_eot_loss", "bool", False, "Leave positions whose label is the EOS out of the loss."),
+    _planned("data.cache_dir", "str", None, "Where indexes go. Unset: beside the data, else the user's cache.",
+             path=True, shapes_compiled_code=False),
+)
+
+_SKIP_SPIKES = (Switch("training.skip_spikes", "while no spike is skipped"),)
+_TRAINING = (
+    _recipe("training.steps", "int", 10_000, "Optimizer steps in all.",
+            minimum=1, affects=Affects.LENGTH, replaced_by=("training.tokens",)),
+    _recipe("training.tokens", "int", None, "The length in tokens, padding included, in place of `steps`. Rounded up.",
+            minimum=1, affects=Affects.LENGTH, replaced_by=("training.steps",), is_replayed=False),
+    _record("training.max_epochs", "float", None,
+            "The most epochs over a source that you intend. Unset: `submit` refuses more than 20.",
+            above=0, is_replayed=True),
+    _data_order("training.seq_len", "int", 2048, "Tokens in a sequence.",
+                minimum=1, maximum=1 << 24, shapes_compiled_code=True),
+    _machine("training.local_batch_size", "int", 8, "Sequences in one rank's micro-batch.", minimum=1),
+    _recipe("training.global_batch_size", "int", -1, "Sequences in a step. -1: one micro-batch on every rank.",
+            minimum=-1, is_chosen_later=True),
+    _recipe("training.max_norm", "float", 1.0, "Gradients are clipped to this norm.", above=0),
+    _recipe("training.z_loss", "float", 0.0, "Weight of the squared log of the softmax's denominator.", minimum=0),
+    _recipe("training.skip_spikes", "bool", False,
+            "Skip an update whose loss or gradient norm jumps, or is not finite."),
+    _recipe("training.spike_window", "int", 128, "Earlier steps that a step is compared with.",
+            minimum=4, needs=_SKIP_SPIKES, is_demand=True),
+    _recipe("training.spike_sigmas", "float", 6.0, "Standard deviations above their mean that make a spike.",
+            above=0, needs=_SKIP_SPIKES, is_demand=True),
+    _planned("training.device", "str", "auto", "`auto` fails if the job has GPUs that it cannot use.",
+             choices=("auto", "cuda", "cpu"), shapes_compiled_code=False),
+    _recipe("training.mixed_precision_param", "str", None, "The compute dtype. Unset: bf16 on GPUs, float32 on CPUs.",
+            choices=("bfloat16", "float32"), is_chosen_later=True, by_device={"cuda": "bfloat16", "cpu": "float32"},
+            shapes_compiled_code=True),
+    _recipe("training.mixed_precision_reduce", "str", "float32", "The dtype in which ranks sum gradients.",
+            choices=("float32",), shapes_compiled_code=True),
+    _machine("training.loss_chunk_tokens", "int", None,
+             "Tokens whose logits exist at once. Unset: 4,096 on GPUs, 256 on CPUs.",
+             minimum=1, by_device={"cuda": 4096, "cpu": 256}),
+    _machine("training.gc_freq", "int", 50, "Steps between Python's garbage collections.",
+             minimum=1, shapes_compiled_code=False),
+)
+
+_MUON = (Switch("optimizer.name", "without Muon", on=("Muon",)),)
+_GROUP = (
+    Key("match", "patterns", None),
+    _key("lr_factor", "float", None, minimum=0),
+    _key("weight_decay", "float", None, minimum=0),
+)
+_OPTIMIZER = (
+    _recipe("optimizer.name", "str", "AdamW",
+            "`plugin`: the one that `job.plugin` builds. Unset: that one if there is one, else AdamW.",
+            choices=("AdamW", "Adam", "Muon", "plugin"), may_change=MayChange.WITH_WEIGHTS_ALONE),
+    _recipe("optimizer.lr", "float", 8e-4, "The peak learning rate.", above=0),
+    _recipe("optimizer.beta1", "float", 0.9, "Decay of Adam's first moment.", minimum=0, below=1),
+    _recipe("optimizer.beta2", "float", 0.95, "Decay of Adam's second moment.", minimum=0, below=1),
+    _recipe("optimizer.eps", "float", 1e-8, "Added to Adam's denominator.", minimum=0),
+    _recipe("optimizer.weight_decay", "float", 0.1, "For every parameter that the next three keys do not exempt.",
+            minimum=0),
+    _recipe("optimizer.decay_norms", "bool", False, "Decay norms, biases and other vectors too.", first_default=True),
+    _recipe("optimizer.decay_embeddings", "bool", True, "Decay the embedding too, and so a head that is tied to it."),
+    _recipe("optimizer.groups", "tables", [], "Exceptions by parameter name: `match`, `lr_factor`, `weight_decay`.",
+            columns=_GROUP),
+    _recipe("optimizer.muon_momentum", "float", 0.95, "Muon's Nesterov momentum.",
+            minimum=0, below=1, needs=_MUON, is_demand=True),
+    _recipe("optimizer.muon_ns_steps", "int", 5, "Muon's Newton-Schulz iterations.",
+            minimum=1, needs=_MUON, is_demand=True),
+    _machine("optimizer.implementation", "str", "fused", "Which of torch's kernels to use.",
+             choices=("for-loop", "foreach", "fused"), shapes_compiled_code=False,
+             needs=(Switch("optimizer.name", "on a plug-in's optimizer", off=("plugin",)),)),
+)
+
+_SCHEDULE = (
+    _recipe("lr_scheduler.warm_steps", "int", 0,
+            "Length of the warm-up. A job with no key of this table [gets a short one](schedule.md#the-default).",
+            minimum=0, replaced_by=("lr_scheduler.warm_ratio",)),
+    _recipe("lr_scheduler.warm_ratio", "float", 0.0, "The same as a share of the schedule.",
+            minimum=0, maximum=1, replaced_by=("lr_scheduler.warm_steps",)),
+    _recipe("lr_scheduler.warm_direction", "str", "up", "From the floor up, or down from `warm_start_ratio`.",
+            choices=("up", "down")),
+    _recipe("lr_scheduler.warm_type", "str", "linear", "Curve of the warm-up.", choices=(*CURVES, "proportional")),
+    _recipe("lr_scheduler.warm_start_ratio", "float", 2.0, "For `down`: the first learning rate over the peak.",
+            minimum=0),
+    _recipe("lr_scheduler.main_decay_type", "str", "const", "Curve of the main phase.", choices=("const", *CURVES)),
+    _recipe("lr_scheduler.main_decay_ratio", "float", 0.2,
+            "The last learning rate of a decaying main phase, over the peak.", minimum=0),
+    _recipe("lr_scheduler.cooldown_steps", "int", 0, "Length of the cooldown.",
+            minimum=0, replaced_by=("lr_scheduler.cooldown_ratio",)),
+    _recipe("lr_scheduler.cooldown_ratio", "float", 0.0, "The same as a share of the schedule.",
+            minimum=0, maximum=1, replaced_by=("lr_scheduler.cooldown_steps",)),
+    _recipe("lr_scheduler.cooldown_type", "str", "cosine", "Curve of the cooldown.", choices=CURVES),
+    _recipe("lr_scheduler.min_lr_factor", "float", 0.0, "The floor, as a share of the peak.",
+            minimum=0, maximum=1, replaced_by=("lr_scheduler.lr_min_absolute",)),
+    _recipe("lr_scheduler.lr_min_absolute", "float", None, "The floor as a learning rate. Overrides `min_lr_factor`.",
+            minimum=0, replaced_by=("lr_scheduler.min_lr_factor",)),
+    _recipe("lr_scheduler.lr_steps", "int", None, "Length of the schedule. Unset or 0: `training.steps`.",
+            minimum=0, kept=Kept.WITH_THE_STEP),
+    _recipe("lr_scheduler.convention", "str", "universal",
+            "`torchtitan`: [its way to count steps](schedule.md#torchtitan).", choices=("universal", "torchtitan")),
+    _recipe("lr_scheduler.step_tokens", "int", None,
+            "Tokens that count as one step of the schedule. Unset: with `training.tokens`, those of the first step.",
+            minimum=1, affects=Affects.LENGTH, kept=Kept.WITH_THE_STEP),
+)
+
+_PARALLELISM = (
+    _planned("parallelism.data_parallel_shard_degree", "int", -1, "FSDP shards. -1: all ranks that are left.",
+             minimum=-1),
+    _planned("parallelism.data_parallel_replicate_degree", "int", None,
+             "Replicas of the model. Unset: one on each node [if that fits](training.md#speed), else 1.", minimum=1),
+    _planned("parallelism.fsdp_reshard_after_forward", "str", "default",
+             "`never` keeps gathered weights for the backward pass. `default` does so if they fit.",
+             choices=("default", "always", "never")),
+    _planned("parallelism.reduce_once_per_step", "bool", None,
+             "Accumulate unsharded gradients over a step's micro-batches, and reduce them once. Unset: if they fit."),
+    _split("parallelism.tensor_parallel_degree", "int", 1, "Ranks that split each layer.", minimum=1),
+    _split("parallelism.expert_parallel_degree", "int", 1,
+           "Ranks that split the experts, out of FSDP shards times tensor ranks.", minimum=1),
+    _split("parallelism.pipeline_parallel_degree", "int", 1, "Ranks that split the depth.", minimum=1),
+    _split("parallelism.pipeline_parallel_schedule", "str", "1F1B",
+           "The order of a pipeline's forward and backward passes.", choices=("1F1B", "GPipe", "Interleaved1F1B")),
+    _split("parallelism.pipeline_parallel_microbatch_size", "int", 1, "Sequences that go through a pipeline together.",
+           minimum=1),
+    _split("parallelism.pipeline_parallel_layers_per_stage", "int", None,
+           "Blocks in a stage. Unset: one stage for each rank, or two if interleaved.", minimum=1),
+    _split("parallelism.pipeline_parallel_first_stage_less_layers", "int", 1, "Blocks that the embedding counts as.",
            minimum=0),
-    _unset("model.moe_use_grouped_mm", "bool", "One bf16 product for all experts. Unset: on GPUs in bf16."),
-
-    Key("model.qk_norm_type", "str", "QKNormPlus", "gpt_plus: the norm of queries and keys, after RoPE.",
-        choices=("QKNormPlus", "RMSNorm", "None")),
-    Key("model.mlp_layers", "int", 2, "gpt_plus: depth of the MLP. Its width keeps the parameters about equal.",
-        minimum=2, maximum=4),
-    Key("model.mlp_activation", "str", "swiglu", "gpt_plus: with or without a gate.", choices=("swiglu", "silu")),
-    Key("model.attn_gate_type", "str", "none", "gpt_plus: a gate on each head, or each channel, before `wo`.",
-        choices=("none", "scalar", "elementwise_dense", "elementwise_lowrank")),
-    Key("model.attn_gate_input", "str", "x", "The gate reads the block's input, or the values.", choices=("x", "xv")),
-    Key("model.attn_gate_activation", "str", "sigmoid", "The gate's function.", choices=("sigmoid", "tanh_sq")),
-    Key("model.attn_gate_lowrank_dim", "int", 64, "Rank of a low-rank gate.", minimum=1),
-    Key("model.attn_gate_bias", "bool", True, "The gate has a bias."),
-
-    _unset("model.rope_scaling_type", "str",
-           "[How RoPE is stretched](models.md#rope-scaling). Unset: `llama3` for gpt_plus, and none for qwen3_custom.",
-           choices=("llama3", "linear", "yarn", "dynamic")),
-    Key("model.rope_scaling_factor", "float", 8.0, "How far RoPE is stretched. 1 without a type: no scaling.", above=0),
-    Key("model.rope_low_freq_factor", "float", 1.0, "llama3: waves with fewer turns than this are slowed.", above=0),
-    Key("model.rope_high_freq_factor", "float", 4.0, "llama3: waves with more turns than this are kept.", above=0),
-    Key("model.rope_original_max_position_embeddings", "int", 8192, "The length before the stretching.",
-        minimum=1),
-    Key("model.rope_beta_slow", "float", 1.0, "yarn: waves with fewer turns than this are slowed.", above=0),
-    Key("model.rope_beta_fast", "float", 32.0, "yarn: waves with more turns than this are kept.", above=0),
-    Key("model.rope_truncate", "bool", True, "yarn: round those two bounds outwards to whole channels."),
-    _unset("model.rope_attention_factor", "float", "yarn: factor on queries and keys. Unset: 1 + 0.1 ln(factor).",
-           above=0),
-
-    Key("data.chunks_dir", "paths", [], "Folders or patterns of token files, pooled as one source.", path=True),
-    Key("data.data_prefix", "paths", [], "Token files, each named without `.bin` or `.idx`, or patterns of them.",
-        path=True),
-    Key("data.sources", "tables", [], "Sources to mix: `name`, `path`, `weight`.", columns=_SOURCE),
-    Key("data.mix", "tables", [], "Changes of the mix: `step`, `weights`.", columns=_MIX_CHANGE),
-    Key("data.packing", "str", "concat", "How documents fill rows.", choices=("concat", "best_fit")),
-    Key("data.seed", "int", 42, "Seed of the data order.", minimum=0),
-    Key("data.min_doc_len", "int", 1, "Skip documents with fewer stored tokens.", minimum=0),
-    Key("data.eos_id", "int", -1, "Ends documents that lack it. -1: the tokenizer's. `None`: add nothing.",
-        optional=True, minimum=-1),
-    Key("data.mask_eot_loss", "bool", False, "Leave positions whose label is the EOS out of the loss."),
-    _unset("data.cache_dir", "str", "Where indexes go. Unset: beside the data, else the user's cache.",
-           path=True),
-
-    _titan("training.steps", "Optimiser updates in all.", minimum=1),
-    _unset("training.tokens", "int", "The length in tokens, padding included, in place of `steps`. Rounded up.",
-           minimum=1),
-    _unset("training.max_epochs", "float",
-           "The most passes over a source that are meant. Unset: `submit` refuses more than 20.", above=0),
-    _titan("training.seq_len", "Tokens in a row.", minimum=1, maximum=1 << 24),
-    _titan("training.local_batch_size", "Rows in one forward pass of one rank.", minimum=1),
-    _titan("training.global_batch_size", "Rows in an update. -1: one forward pass of every rank.",
-           minimum=-1),
-    _titan("training.max_norm", "Gradients are clipped to this norm.", above=0),
-    Key("training.z_loss", "float", 0.0, "Weight of the squared log of the softmax's denominator.", minimum=0),
-    Key("training.skip_spikes", "bool", False, "Skip an update whose loss or gradient norm jumps, or is not finite."),
-    Key("training.spike_window", "int", 128, "Earlier steps that a step is compared with.", minimum=4),
-    Key("training.spike_sigmas", "float", 6.0, "Standard deviations above their mean that make a spike.", above=0),
-    Key("training.device", "str", "auto", "`auto` fails if the job has GPUs that it cannot use.",
-        choices=("auto", "cuda", "cpu")),
-    _titan("training.mixed_precision_param", "Type of the arithmetic. Unset: bf16 on GPUs, float32 on CPUs.",
-           default=None, optional=True),
-    _titan("training.mixed_precision_reduce", "Type in which ranks sum gradients."),
-    _unset("training.loss_chunk_tokens", "int",
-           "Tokens whose logits exist at once. Unset: 4,096 on GPUs, 256 on CPUs.", minimum=1),
-    _titan("training.gc_freq", "Steps between Python's garbage collections.", minimum=1),
-
-    _titan("optimizer.name",
-           "`plugin`: the one that `job.plugin` builds. Unset: that one if there is one, else AdamW.",
-           choices=("AdamW", "Adam", "Muon", "plugin")),
-    _titan("optimizer.lr", "The peak learning rate.", above=0),
-    _titan("optimizer.beta1", "Decay of the first moment.", minimum=0, below=1),
-    _titan("optimizer.beta2", "Decay of the second moment.", minimum=0, below=1),
-    _titan("optimizer.eps", "Added to the denominator.", minimum=0),
-    _titan("optimizer.weight_decay", "For every parameter that the next three keys do not except.", minimum=0),
-    Key("optimizer.decay_norms", "bool", False, "Decay norms, biases and other vectors too."),
-    Key("optimizer.decay_embeddings", "bool", True, "Decay the embedding too, and so a head that is tied to it."),
-    Key("optimizer.groups", "tables", [], "Exceptions by name: `match`, `lr_factor`, `weight_decay`.", columns=_GROUP),
-    Key("optimizer.muon_momentum", "float", 0.95, "Muon's Nesterov momentum.", minimum=0, below=1),
-    Key("optimizer.muon_ns_steps", "int", 5, "Muon's Newton-Schulz iterations.", minimum=1),
-    _titan("optimizer.implementation", "Which of torch's kernels to use."),
-
-    Key("lr_scheduler.warm_steps", "int", 0,
-        "Length of the warm phase. A job with no key of this table [gets a short one](schedule.md#the-default).",
-        minimum=0),
-    Key("lr_scheduler.warm_ratio", "float", 0.0, "The same as a share of the schedule.",
-        minimum=0, maximum=1),
-    Key("lr_scheduler.warm_direction", "str", "up", "From the floor, or from `warm_start_ratio`.",
-        choices=("up", "down")),
-    Key("lr_scheduler.warm_type", "str", "linear", "Curve of the warm phase.", choices=(*CURVES, "proportional")),
-    Key("lr_scheduler.warm_start_ratio", "float", 2.0, "First rate over the peak, for `down`.", minimum=0),
-    Key("lr_scheduler.main_decay_type", "str", "const", "Curve of the main phase.",
-        choices=("const", *CURVES)),
-    Key("lr_scheduler.main_decay_ratio", "float", 0.2, "Last rate of a decaying main phase over the peak.",
-        minimum=0),
-    Key("lr_scheduler.cooldown_steps", "int", 0, "Length of the cooldown.", minimum=0),
-    Key("lr_scheduler.cooldown_ratio", "float", 0.0, "The same as a share of the schedule.",
-        minimum=0, maximum=1),
-    Key("lr_scheduler.cooldown_type", "str", "cosine", "Curve of the cooldown.", choices=CURVES),
-    _titan("lr_scheduler.min_lr_factor", "The floor over the peak.", minimum=0, maximum=1),
-    _unset("lr_scheduler.lr_min_absolute", "float", "The floor as a rate. Beats `min_lr_factor`.", minimum=0),
-    _unset("lr_scheduler.lr_steps", "int", "Length of the schedule. Unset or 0: `training.steps`.",
+    _split("parallelism.pipeline_parallel_last_stage_less_layers", "int", 1, "Blocks that the head counts as.",
            minimum=0),
-    Key("lr_scheduler.convention", "str", "universal",
-        "`torchtitan`: [its way to count steps](schedule.md#torchtitan).",
-        choices=("universal", "torchtitan")),
-    _unset("lr_scheduler.step_tokens", "int",
-           "Tokens that count as one step of the schedule. "
-           "Unset: with `training.tokens`, those of the run's first step.", minimum=1),
+)
 
-    _titan("parallelism.data_parallel_shard_degree", "Ranks that share one copy. -1: all that are left.",
-           minimum=-1),
-    _titan("parallelism.data_parallel_replicate_degree",
-           "Copies of the model. Unset: one on each node [if that fits](training.md#speed), else 1.",
-           default=None, optional=True, minimum=1),
-    _titan("parallelism.fsdp_reshard_after_forward",
-           "`never` keeps gathered weights for the backward pass. `default` does so if they fit."),
-    _unset("parallelism.reduce_once_per_step", "bool",
-           "Keep whole gradients over a step's micro-batches, and sum them over ranks once. Unset: if they fit."),
-    _titan("parallelism.tensor_parallel_degree", "Ranks that split each layer.", minimum=1),
-    _titan("parallelism.expert_parallel_degree", "Ranks that split the experts, out of shards times tensor ranks.",
-           minimum=1),
-    _titan("parallelism.pipeline_parallel_degree", "Ranks that split the depth.", minimum=1),
-    _titan("parallelism.pipeline_parallel_schedule", "The order of a pipeline's passes.",
-           choices=("1F1B", "GPipe", "Interleaved1F1B")),
-    _titan("parallelism.pipeline_parallel_microbatch_size", "Rows that pass through a pipeline together.", minimum=1),
-    _titan("parallelism.pipeline_parallel_layers_per_stage", "Unset: one stage for each rank, or two if interleaved.",
-           minimum=1),
-    _titan("parallelism.pipeline_parallel_first_stage_less_layers", "Blocks that the embedding counts as.", minimum=0),
-    _titan("parallelism.pipeline_parallel_last_stage_less_layers", "Blocks that the head counts as.", minimum=0),
+_SELECTIVE = Switch("activation_checkpoint.mode", 'unless activation_checkpoint.mode is "selective"',
+                    on=(None, "selective"))
+_ACTIVATION_CHECKPOINTING = (
+    _planned("activation_checkpoint.mode", "str", None,
+             "Which blocks have activation checkpointing. Unset: `none` if that fits, else `selective`.",
+             choices=("selective", "full", "none")),
+    _planned("activation_checkpoint.selective_ac_option", "str", None, "`op`, or N for every Nth block. Unset: 2.",
+             needs=(_SELECTIVE,)),
+)
 
-    _titan("activation_checkpoint.mode",
-           "What the backward pass recomputes. Unset: `none` if that fits, else `selective`.",
-           default=None, optional=True, choices=("selective", "full", "none")),
-    _titan("activation_checkpoint.selective_ac_option", "`op`, or N for every Nth block. Unset: 2.",
-           default=None, optional=True),
+_COMPILING = (Switch("compile.enable", "without compile.enable", on=(None, True)),)
+_COMPILE = (
+    _machine("compile.enable", "bool", None, "Use `torch.compile`. Unset: on GPUs only.",
+             by_device={"cuda": True, "cpu": False}),
+    _machine("compile.components", "list[str]", ["model", "loss"], "Any of `model` and `loss`.", needs=_COMPILING),
+    _machine("compile.backend", "str", "inductor", "The backend of `torch.compile`.",
+             choices=("inductor", "aot_eager", "eager"), needs=_COMPILING),
+)
 
-    _titan("compile.enable", "Use `torch.compile`. Unset: on GPUs only.", default=None, optional=True),
-    _titan("compile.components", "Any of `model` and `loss`."),
-    _titan("compile.backend", "The backend of `torch.compile`.", choices=("inductor", "aot_eager", "eager")),
+_CONVERTERS = Switch("model.converters", "without float8 in model.converters")
+_FLOAT8_GATHER = Switch(f"{FLOAT8}.enable_fsdp_float8_all_gather", "without enable_fsdp_float8_all_gather")
+_float8 = partial(_recipe, shapes_compiled_code=True, needs=(_CONVERTERS,))
+_QUANTIZE = (
+    _float8(f"{FLOAT8}.recipe_name", "str", None, "torchao's recipe. Unset: `tensorwise`.",
+            choices=("tensorwise", "rowwise", "rowwise_with_gw_hp"), is_chosen_later=True, is_demand=True),
+    _float8(f"{FLOAT8}.filter_fqns", "list[str]", [],
+            "Layers whose name holds one of these stay as they are, as routers do."),
+    _float8(f"{FLOAT8}.enable_fsdp_float8_all_gather", "bool", False, "Gather weights in float8."),
+    _float8(f"{FLOAT8}.precompute_float8_dynamic_scale_for_fsdp", "bool", False,
+            "One collective for all of their scales.", needs=(_CONVERTERS, _FLOAT8_GATHER)),
+    _float8(f"{FLOAT8}.emulate", "bool", False, "Round as float8 does, on any device, without `compile`.",
+            is_demand=True),
+)
 
-    _titan(f"{FLOAT8}.recipe_name", "torchao's recipe. Unset: `tensorwise`."),
-    _titan(f"{FLOAT8}.filter_fqns", "Layers whose name holds one of these stay as they are, as routers do."),
-    _titan(f"{FLOAT8}.enable_fsdp_float8_all_gather", "Gather weights in float8."),
-    _titan(f"{FLOAT8}.precompute_float8_dynamic_scale_for_fsdp", "One collective for all of their scales."),
-    _titan(f"{FLOAT8}.emulate", "Round as float8 does, on any device, without `compile`."),
-
-    _titan("checkpoint.enable", "Save checkpoints. Existing ones are resumed either way.", default=True),
-    _titan("checkpoint.interval", "Steps between saves. The last step and a stop are saved too.", minimum=1),
-    Key("checkpoint.interval_minutes", "float", 30.0,
-        "Also save when the last save is this long ago. Such saves replace each other. `None`: never.",
-        optional=True, above=0),
-    _titan("checkpoint.async_mode", "`async` copies to the host's memory, and writes while training goes on."),
-    _titan("checkpoint.keep_latest_k", "Checkpoints to keep. 0: all.", minimum=0),
-    Key("checkpoint.extra_steps", "list[int]", [], "Further steps to save. They are never removed."),
-    _titan("checkpoint.initial_load_path",
+_SAVING = (Switch("checkpoint.enable", "while checkpoint.enable is false"),)
+_CHECKPOINT = (
+    _record("checkpoint.enable", "bool", True, "Save checkpoints. Existing ones are resumed either way."),
+    _record("checkpoint.interval", "int", 500, "Steps between saves. The last step and a stop are saved too.",
+            minimum=1),
+    _record("checkpoint.interval_minutes", "float", 30.0,
+            "Also save when the last save is this long ago. Such saves replace each other. `None`: never.",
+            optional=True, above=0, needs=_SAVING),
+    _record("checkpoint.async_mode", "str", "disabled",
+            "`async` copies to the host's memory, and writes while training continues.",
+            choices=("disabled", "async", "async_with_pinned_mem"), needs=_SAVING),
+    _record("checkpoint.keep_latest_k", "int", 10, "Checkpoints to keep. 0: all.", minimum=0),
+    _record("checkpoint.extra_steps", "list[int]", [], "Further steps to save. They are never removed.",
+            kept=Kept.ON_RESUME, needs=_SAVING),
+    _start("checkpoint.initial_load_path", "str", None,
            "A run or checkpoint (ours or Titan-OELLM's), or a Hugging Face model, to start from.", path=True),
-    _titan("checkpoint.initial_load_model_only", "False: also take its optimiser, step and place in the data."),
-    _unset("checkpoint.initial_restart_data", "bool",
+    _start("checkpoint.initial_load_model_only", "bool", True,
+           "False: also take its optimizer state, its step and its place in the data."),
+    _start("checkpoint.initial_restart_data", "bool", None,
            "A branch reads its data from the start. Unset: only with weights alone, if the job writes `data.seed`."),
-    Key("checkpoint.initial_step", "int", -1, "The step that loaded weights count as. -1: 0.", minimum=-1),
+    _start("checkpoint.initial_step", "int", -1, "The step that loaded weights count as. -1: 0.", minimum=-1),
+)
 
-    _titan("metrics.log_freq", "Steps between lines on the screen and points in TensorBoard.", minimum=1),
-    _titan("metrics.enable_tensorboard", "Write TensorBoard events.", default=True),
-    _titan("metrics.save_tb_folder", "Their folder, inside the run folder."),
-    _titan("metrics.enable_wandb", "Log to Weights & Biases too."),
-    Key("metrics.wandb_mode", "str", "offline", "`offline` leaves files for `wandb sync`.",
-        choices=("offline", "online")),
-    _unset("metrics.wandb_project", "str", "Unset: WANDB_PROJECT, else `oellm`."),
+_WANDB = (Switch("metrics.enable_wandb", "without metrics.enable_wandb"),)
+_METRICS = (
+    _record("metrics.log_freq", "int", 10, "Steps between lines on the screen and points in TensorBoard.", minimum=1),
+    _record("metrics.enable_tensorboard", "bool", True, "Write TensorBoard events."),
+    _record("metrics.save_tb_folder", "str", "tb", "Their folder, inside the run folder.",
+            kept=Kept.ON_RESUME, needs=(Switch("metrics.enable_tensorboard", "without TensorBoard"),)),
+    _record("metrics.enable_wandb", "bool", False, "Log to Weights & Biases too."),
+    _record("metrics.wandb_mode", "str", "offline", "`offline` leaves files for `wandb sync`.",
+            choices=("offline", "online"), kept=Kept.ON_RESUME, needs=_WANDB),
+    _record("metrics.wandb_project", "str", None, "Unset: WANDB_PROJECT, else `oellm`.", needs=_WANDB),
+)
 
-    _titan("validation.enable", "Validate during training. Naming a set turns it on."),
-    _titan("validation.freq", "Steps between rounds. The last step has one too.", default=100, minimum=1),
-    Key("validation.data_source", "str", "offline", "Files of its own, or documents held out from training.",
-        choices=_ORIGINS),
-    Key("validation.data_prefix", "paths", [], "For `offline`: token files, or folders of chunks.", path=True),
-    Key("validation.split_samples", "int", 0, "For `split`: documents held out from each source.", minimum=0),
-    Key("validation.eval_mode", "str", "concatenated", "`document`: one to a row, cut to the row's length.",
-        choices=_MODES),
-    Key("validation.max_eval_samples", "int", -1, "Only N documents, shared out among the sources and files. -1: all.",
-        minimum=-1),
-    _titan("validation.steps", "Only N times `sequences_per_step` rows, shared out likewise. -1: all.", minimum=-1),
-    _titan("validation.local_batch_size", "Rows in one pass of one rank. -1: as in training.", default=-1, minimum=-1),
-    Key("validation.datasets", "tables", [], "Several sets: `name`, `source`, and any of the seven keys above.",
-        columns=_VALIDATION_SET),
-    _unset("validation.sequences_per_step", "int",
-           "Rows that each of `validation.steps` stands for. "
-           "Unset: the first global batch, or the local one where that is open.", minimum=1),
+_NAME_THE_SETS = ("validation.data_prefix", "validation.data_source", "validation.datasets")
+_EVAL_MODES = ("concatenated", "document")
+_DATA_SOURCES = ("offline", "split")
+_VALIDATION_SET = (
+    _key("name", "str", None),
+    _key("data_prefix", "paths", None, path=True),
+    _key("data_source", "str", None, choices=_DATA_SOURCES),
+    _key("source", "str", None),
+    _key("split_samples", "int", None, minimum=0),
+    _key("eval_mode", "str", None, choices=_EVAL_MODES),
+    _key("max_eval_samples", "int", None, minimum=-1),
+    _key("steps", "int", None, minimum=-1),
+    _key("local_batch_size", "int", None, minimum=-1),
+)
+_VALIDATION = (
+    _validation("validation.enable", "bool", False, "Validate during training. Naming a set turns it on."),
+    _validation("validation.freq", "int", 100, "Steps between validations. The last step has one too.", minimum=1),
+    _validation("validation.data_source", "str", "offline", "Files of its own, or documents held out from training.",
+                choices=_DATA_SOURCES, replaced_by=_NAME_THE_SETS),
+    _validation("validation.data_prefix", "paths", [], "For `offline`: token files, or folders of chunks.",
+                path=True, replaced_by=_NAME_THE_SETS),
+    _validation("validation.split_samples", "int", 0, "For `split`: documents held out from each source.",
+                minimum=0, replaced_by=_NAME_THE_SETS),
+    _validation("validation.eval_mode", "str", "concatenated", "`document`: one in each sequence, cut to its length.",
+                choices=_EVAL_MODES),
+    _validation("validation.max_eval_samples", "int", -1,
+                "Only N documents, spread over the sources and files. -1: all.", minimum=-1),
+    _validation("validation.steps", "int", -1,
+                "Only N times `sequences_per_step` sequences, spread likewise. -1: all.", minimum=-1),
+    _validation("validation.local_batch_size", "int", -1, "Sequences in one rank's micro-batch. -1: as in training.",
+                minimum=-1),
+    _validation("validation.datasets", "tables", [], "Several sets: `name`, `source`, and any of the seven keys above.",
+                columns=_VALIDATION_SET, replaced_by=_NAME_THE_SETS),
+    _validation("validation.sequences_per_step", "int", None,
+                "Sequences that each of `validation.steps` stands for. "
+                "Unset: the first `global_batch_size`, or `local_batch_size` where that is unset.", minimum=1),
+)
 
-    Key("benchmarks.enable", "bool", True, "Score the benchmarks that the keys below name."),
-    Key("benchmarks.tasks", "list[str]", [], "Benchmarks that `oellm benchmarks prepare` has downloaded."),
-    _unset("benchmarks.folder", "str", "Its `--output`. Unset: its default.", path=True),
-    Key("benchmarks.wikitext2_path", "str", "", "A text or JSONL file to score as WikiText-2.", path=True),
-    Key("benchmarks.wikitext103_path", "str", "", "The same for WikiText-103.", path=True),
-    Key("benchmarks.lambada_path", "str", "", "A JSONL file to score as LAMBADA.", path=True),
-    Key("benchmarks.multiple_choice", "paths", [], "JSONL files of your own questions.", path=True),
-    _unset("benchmarks.freq", "int", "Steps between rounds. Unset: `validation.freq`.", minimum=1),
-    _unset("benchmarks.limit", "int", "Only the first N items of each.", minimum=1),
-    _unset("benchmarks.batch_size", "int", "A pass has the tokens of this many rows. Unset: as in training.",
-           minimum=1),
+_BENCHMARKS = (
+    _record("benchmarks.enable", "bool", True, "Score the benchmarks that the keys below name."),
+    _record("benchmarks.tasks", "list[str]", [], "Benchmarks that `oellm benchmarks prepare` has downloaded."),
+    _record("benchmarks.folder", "str", None, "Its `--output`. Unset: its default.", path=True),
+    _record("benchmarks.wikitext2_path", "str", "", "A text or JSONL file to score as WikiText-2.", path=True),
+    _record("benchmarks.wikitext103_path", "str", "", "The same for WikiText-103.", path=True),
+    _record("benchmarks.lambada_path", "str", "", "A JSONL file to score as LAMBADA.", path=True),
+    _record("benchmarks.multiple_choice", "paths", [], "JSONL files of your own questions.", path=True),
+    _record("benchmarks.freq", "int", None, "Steps between evaluations. Unset: `validation.freq`.", minimum=1),
+    _record("benchmarks.limit", "int", None, "Only the first N items of each.", minimum=1),
+    _record("benchmarks.batch_size", "int", None,
+            "A micro-batch has the tokens of this many sequences. Unset: as in training.", minimum=1),
+)
 
-    Key("parameter_logging.enabled", "bool", False, "Draw statistics of each tensor."),
-    Key("parameter_logging.log_interval", "int", 100, "Steps between them. Step 1 has them too.", minimum=1),
-    Key("parameter_logging.log_parameters", "bool", True, "Of the weights, after the update."),
-    Key("parameter_logging.log_gradients", "bool", True, "Of the gradients, after clipping."),
-    Key("parameter_logging.log_optimizer_states", "bool", True, "Of the optimiser's moments."),
-    Key("parameter_logging.include_patterns", "list[str]", [], "Only names that hold one of these texts."),
-    Key("parameter_logging.exclude_patterns", "list[str]", [], "No name that holds one of these."),
+_PARAMETER_LOGGING = (
+    _record("parameter_logging.enabled", "bool", False, "Log statistics of each tensor to the dashboards."),
+    _record("parameter_logging.log_interval", "int", 100, "Steps between them. Step 1 has them too.", minimum=1),
+    _record("parameter_logging.log_parameters", "bool", True, "Of the weights, after the update."),
+    _record("parameter_logging.log_gradients", "bool", True, "Of the gradients, after clipping."),
+    _record("parameter_logging.log_optimizer_states", "bool", True, "Of the optimizer state."),
+    _record("parameter_logging.include_patterns", "list[str]", [], "Only names that hold one of these texts."),
+    _record("parameter_logging.exclude_patterns", "list[str]", [], "No name that holds one of these."),
+)
 
-    _titan("debug.seed", "Seed of the initial weights.", default=42, optional=False, minimum=0),
-    _titan("debug.deterministic", "Use deterministic kernels only. Exact repeats on GPUs need this."),
-    _titan("debug.deterministic_warn_only", "Warn, rather than fail, where there is no such kernel."),
+_DEBUG = (
+    _recipe("debug.seed", "int", 42, "Seed of the initial weights.",
+            minimum=0, affects=Affects.INITIAL_WEIGHTS, may_change=MayChange.IN_A_BRANCH),
+    _machine("debug.deterministic", "bool", False, "Use deterministic kernels only. Exact repeats on GPUs need this."),
+    _machine("debug.deterministic_warn_only", "bool", False, "Warn, rather than fail, where there is no such kernel.",
+             needs=(Switch("debug.deterministic", "on kernels that may vary"),), is_demand=True),
+)
 
-    _titan("comm.init_timeout_seconds", "How long ranks wait for each other at the start.", minimum=1),
-    _titan("comm.train_timeout_seconds", "The same after the first step. It must cover a save.",
-           default=600, minimum=1),
-    _titan("comm.trace_buf_size", "Collectives that NCCL's flight recorder keeps. 0: none.", minimum=0),
+_comm = partial(_planned, shapes_compiled_code=False)
+_COMM = (
+    _comm("comm.init_timeout_seconds", "int", 300, "How long ranks wait for each other at the start.", minimum=1),
+    _comm("comm.train_timeout_seconds", "int", 600, "The same after the first step. It must cover a save.", minimum=1),
+    _comm("comm.trace_buf_size", "int", 20_000, "Collectives that NCCL's flight recorder keeps. 0: none.", minimum=0),
+)
+
+_ALL = (
+    *_JOB, *_MODEL, *_QWEN3_MODEL, *_GPT_PLUS_MODEL, *_ROPE_SCALING, *_DATA, *_TRAINING, *_OPTIMIZER, *_SCHEDULE,
+    *_PARALLELISM, *_ACTIVATION_CHECKPOINTING, *_COMPILE, *_QUANTIZE, *_CHECKPOINT, *_METRICS, *_VALIDATION,
+    *_BENCHMARKS, *_PARAMETER_LOGGING, *_DEBUG, *_COMM,
 )
 # fmt: on
 
-KEYS = {key.name: key for key in _KEYS}
-# The keys that only gpt_plus has. Each has a default, so every resolved job lists them.
-# qwen3_custom takes these too, once it has a model.rope_scaling_type.
-LLAMA3_ROPE_KEYS = (
-    *("model.rope_scaling_factor", "model.rope_low_freq_factor", "model.rope_high_freq_factor"),
-    "model.rope_original_max_position_embeddings",
-)
-GPT_PLUS_KEYS = (
-    *("model.qk_norm_type", "model.mlp_layers", "model.mlp_activation"),
-    *(name for name in KEYS if name.startswith("model.attn_gate_")),
-    *LLAMA3_ROPE_KEYS,
-)
+KEYS = {key.name: key for key in _ALL}
+GPT_PLUS_KEYS = tuple(key.name for key in _ALL if key.model == _GPT_PLUS)
+LLAMA3_ROPE_KEYS = tuple(key.name for key in _ALL if key.shared_by)
+
+
+def key_of(name: str) -> Key:
+    """The schema's key of that name. One that a plug-in or a layer has yet to declare admits any value."""
+    if name in KEYS:
+        return KEYS[name]
+    return Key(name, "any", None, may_change=MayChange.ON_RESUME, is_chosen_later=True)

@@ -20,3 +20,18 @@ def check_unused_key(job: Job, name: str, switches: Sequence[str], reason: str) 
     if is_switched_off or may_only_be_listed or job.inherited.is_resuming:
         return job.unused(name, reason)
     raise job.error(name, f"has no effect {reason}. Set {' or '.join(switches)}, or remove the key.")
+
+
+def check_switches(job: Job) -> list[str]:
+    """Refuse or warn of every key that the job writes while a switch that it `needs` is off."""
+    warnings = []
+    for name, key in job.keys.items():
+        off = [switch for switch in key.needs if not switch.is_on(job[switch.key])]
+        if not off or not job.wrote(name):
+            continue
+        is_only_listed = job.source.lists_every_key and not job.is_flag(name)
+        if key.is_demand:
+            warnings += check_unused_key(job, name, [off[0].key], off[0].reason)
+        elif not is_only_listed:
+            warnings += job.unused(name, off[0].reason)
+    return warnings

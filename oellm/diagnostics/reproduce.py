@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from oellm.config.job import Job
-from oellm.config.schema import KEYS
+from oellm.config.schema import KEYS, key_of
 from oellm.errors import RunError, UserError
 from oellm.planning.origin.origin import INITIAL_STEP, LOAD_PATH, MODEL_ONLY
 from oellm.processes import shut_out_working_folder
@@ -22,9 +22,6 @@ from oellm.run.allocations import allocation_of_step, differences, read_allocati
 from oellm.run.checkpoint_folder import step_folders, step_of
 from oellm.run.folder import RunFolder
 from oellm.run.layout import read_layout
-
-# They have no bearing on the losses, and a replay takes their defaults.
-_BOOKKEEPING = ("job.print_config", "training.tokens", "checkpoint.", "metrics.", "benchmarks.", "parameter_logging.")
 
 
 @dataclass
@@ -123,11 +120,10 @@ def _machine(allocation: dict[str, Any]) -> tuple[int, int]:
 
 def _settings(run: RunFolder, allocation: dict[str, Any]) -> dict[str, Any]:
     """The run's own copies stand in for the tokenizer and the plug-in."""
-    settings = {key: value for key, value in allocation["settings"].items() if not key.startswith(_BOOKKEEPING)}
+    settings = {key: value for key, value in allocation["settings"].items() if key_of(key).is_replayed}
     length = settings.pop("training.steps") - allocation["schedule_start"]
     length = allocation.get("schedule_steps", length)
     settings["lr_scheduler.lr_steps"] = settings["lr_scheduler.lr_steps"] or length
-    del settings["job.dump_folder"]
     if run.tokenizer.is_dir():
         settings["model.tokenizer_path"] = str(run.tokenizer)
     if plugin := allocation["plugin"]:

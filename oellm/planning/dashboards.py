@@ -34,10 +34,7 @@ def keep_wandb_offline(job: Job, cluster: str) -> None:
 def check_watching(job: Job, weights: Sizes) -> None:
     if job["metrics.enable_wandb"] and not job.wrote(_MODE) and _mode_of_shell() == "online":
         job[_MODE] = "online"
-    if not job["metrics.enable_wandb"]:
-        for name in ("wandb_mode", "wandb_project"):
-            job.warn_if_changed(f"metrics.{name}", "without metrics.enable_wandb")
-    elif not find_spec("wandb"):
+    if job["metrics.enable_wandb"] and not find_spec("wandb"):
         if find_spec("torchtitan"):
             raise job.error("metrics.enable_wandb", "needs the package wandb. See docs/dashboards.md.")
         job.warn("metrics.enable_wandb", "needs the package wandb where the job trains. See docs/dashboards.md.")

@@ -12,6 +12,7 @@ from oellm.config.comparison import changed_keys
 from oellm.config.job import Job
 from oellm.config.key import show
 from oellm.config.overrides import as_flags
+from oellm.config.schema import key_of
 from oellm.data.loading.dataset import Dataset
 from oellm.planning.length import STEP_TOKENS, STEPS, TOKENS, Rates, build_rates
 from oellm.planning.origin.checkpoints import LOAD_PATH, MODEL_ONLY
@@ -22,8 +23,6 @@ from oellm.run.checkpoint_folder import Saved
 from oellm.run.folder import RunFolder
 
 _COMPARED_STEPS = 1000
-# Their files are compared, which may have moved.
-_FILES = ("job.plugin", "model.tokenizer_path", "data.chunks_dir", "data.data_prefix", "data.sources", "checkpoint.")
 
 
 def length_key(job: Job) -> str:
@@ -99,7 +98,8 @@ def check_finished(job: Job, dataset: Dataset, plugin: Plugin | None, saved: Sav
         key = length_key(job)
         raise job.error(key, f"= {job[key]} lies behind {saved.path}. Raise it, or give a new job.dump_folder.")
     for key in changed_keys(job, saved.settings):
-        if not key.startswith(_FILES):
+        # Files may have moved, so their contents are compared. The keys that start a run are spent.
+        if not key_of(key).names_files and not key.startswith("checkpoint."):
             raise job.error(key, f"is {show(job[key])}, but {finished} {show(saved.settings[key])}. {remedy}")
 
     trained_on = {source["digest"] for source in saved.identity["sources"].values()}

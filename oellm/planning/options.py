@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from oellm.config.idle import settle_idle_key
 from oellm.config.job import Job
 from oellm.config.key import show
 from oellm.config.schema import FLOAT8
+from oellm.config.unused_keys import check_switches
 from oellm.models.shape import Shape
 
 
@@ -29,8 +29,7 @@ def check_options(job: Job, shape: Shape) -> None:
     if job["model.moe_use_grouped_mm"] and shape.moe_enabled and (shape.dim % 8 or shape.moe_inter_dim % 8):
         raise job.error("model.moe_use_grouped_mm", "needs multiples of 8 for model.dim and model.moe_inter_dim.")
     _check_float8(job)
-    _settle_idle_keys(job)
-    _warn_of_idle_machinery(job, shape)
+    job.warnings += check_switches(job)
 
 
 def _check_float8(job: Job) -> None:
@@ -46,47 +45,3 @@ def _check_float8(job: Job) -> None:
     for key in ("enable_fsdp_float8_all_gather", "emulate"):
         if keys[key] and keys["recipe_name"]:
             raise job.error(f"{FLOAT8}.{key}", "works only without recipe_name. Remove one of them.")
-
-
-def _settle_idle_keys(job: Job) -> None:
-    """Keys that ask for another result than the run would have."""
-    if not job["debug.deterministic"]:
-        settle_idle_key(job, "debug.deterministic_warn_only", ["debug.deterministic"], "on kernels that may vary")
-    if not job["training.skip_spikes"]:
-        for key in ("training.spike_window", "training.spike_sigmas"):
-            settle_idle_key(job, key, ["training.skip_spikes"], "while no spike is skipped")
-    if job["optimizer.name"] != "Muon":
-        for key in ("optimizer.muon_momentum", "optimizer.muon_ns_steps"):
-            settle_idle_key(job, key, ["optimizer.name"], "without Muon")
-    if not job["model.converters"]:
-        for key in (f"{FLOAT8}.recipe_name", f"{FLOAT8}.emulate"):
-            settle_idle_key(job, key, ["model.converters"], "without float8")
-
-
-def _warn_of_idle_machinery(job: Job, shape: Shape) -> None:
-    """Keys that leave the result alone."""
-
-    def warn(section: str, names: tuple[str, ...], reason: str) -> None:
-        for name in names:
-            key = f"{section}.{name}"
-            is_only_listed = job.is_resolved and not job.is_flag(key)  # A run's config.toml has every key.
-            if job.wrote(key) and not is_only_listed:
-                job.warn_if_changed(key, reason)
-
-    gathers, precomputes = "enable_fsdp_float8_all_gather", "precompute_float8_dynamic_scale_for_fsdp"
-    if not job["checkpoint.enable"]:
-        warn("checkpoint", ("extra_steps", "interval_minutes", "async_mode"), "while checkpoint.enable is false")
-    if job["optimizer.name"] == "plugin":
-        warn("optimizer", ("implementation",), "on a plug-in's optimiser")
-    if not job["model.converters"]:
-        warn(FLOAT8, ("filter_fqns", gathers, precomputes), "without model.converters")
-    elif not job[f"{FLOAT8}.{gathers}"]:
-        warn(FLOAT8, (precomputes,), f"without {gathers}")
-    if not shape.moe_enabled:
-        warn("model", ("moe_use_grouped_mm",), "without model.moe_enabled")
-    if job["activation_checkpoint.mode"] not in (None, "selective"):
-        warn("activation_checkpoint", ("selective_ac_option",), 'unless activation_checkpoint.mode is "selective"')
-    if job["compile.enable"] is False:
-        warn("compile", ("components", "backend"), "without compile.enable")
-    if not job["metrics.enable_tensorboard"]:
-        warn("metrics", ("save_tb_folder",), "without TensorBoard")

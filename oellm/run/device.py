@@ -142,13 +142,9 @@ def ranks_on_node(job: Job, asked: int | None) -> int:
 def settle_device(job: Job, on_gpus: bool) -> None:
     """Fill in the keys whose default depends on the device."""
     job["training.device"] = "cuda" if on_gpus else "cpu"
-    for name, for_gpus, for_cpus in (
-        ("training.mixed_precision_param", "bfloat16", "float32"),
-        ("compile.enable", True, False),
-        ("training.loss_chunk_tokens", 4096, 256),
-    ):
-        if job[name] is None:
-            job[name] = for_gpus if on_gpus else for_cpus
+    for name, key in job.keys.items():
+        if key.by_device and job[name] is None:
+            job[name] = key.by_device[job["training.device"]]
 
 
 def uses_grouped_product(job: Job) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from oellm.config.comparison import changed_keys, decides_result
+from oellm.config.comparison import changed_keys
 from oellm.config.flavors import resolve_shape
 from oellm.config.job import Job
 from oellm.config.key import show
@@ -23,8 +23,6 @@ from oellm.run.checkpoint_folder import step_folders
 from oellm.run.folder import RunFolder
 
 _GLOBAL_BATCH = "training.global_batch_size"
-# Defaults of format version 1 that the schema does not have any more.
-_FIRST_DEFAULTS = {"optimizer.decay_norms": True}
 
 
 def require_like_runs(jobs: Sequence[Job], varied: Sequence[str]) -> None:
@@ -56,9 +54,9 @@ def _keep_first_defaults(job: Job, allocation: dict[str, Any]) -> None:
     if "job_file" in allocation:  # The first release did not record it. Later runs have today's defaults.
         return
     for name, key in job.keys.items():
-        default = _FIRST_DEFAULTS.get(name, key.default)
+        default = key.default if key.first_default is None else key.first_default
         was = allocation["settings"].get(name, default)
-        if job.is_open(name) and was == default and default is not None and decides_result(name):
+        if job.is_open(name) and was == default and default is not None and key.decides_result:
             job[name] = copy.deepcopy(default)
             job.kept.add(name)
 

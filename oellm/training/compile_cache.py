@@ -12,13 +12,10 @@ from typing import Any
 import torch
 
 from oellm.config.job import Job
+from oellm.config.schema import key_of
 from oellm.files import sha256_json, user_cache, write_bytes
 
 KEPT_FILES = 20
-_SHAPES_THE_CODE = (
-    *("model.", "plugin.", "parallelism.", "activation_checkpoint.", "compile.", "quantize.", "debug.deterministic"),
-    *("training.seq_len", "training.local_batch_size", "training.loss_chunk_tokens", "training.mixed_precision"),
-)
 log = logging.getLogger(__name__)
 
 
@@ -32,7 +29,7 @@ class CompileSettings:
 
     @classmethod
     def of(cls, job: Job, plugin_digest: str | None) -> CompileSettings:
-        code_settings = {key: value for key, value in job.values.items() if key.startswith(_SHAPES_THE_CODE)}
+        code_settings = {key: value for key, value in job.values.items() if key_of(key).shapes_compiled_code}
         return cls(job["compile.enable"], code_settings, plugin_digest)
 
 

@@ -6,7 +6,8 @@ import pytest
 
 from oellm.config.foreign_keys import FOREIGN_KEYS
 from oellm.config.load import job_from_arguments, load_job
-from oellm.config.schema import KEYS, TITAN_KEYS
+from oellm.config.schema import KEYS
+from oellm.config.titan_keys import TITAN_KEYS
 from oellm.errors import UserError
 from oellm.planning.origin.imported import imported_progress
 from oellm.weights.stored import HUGGING_FACE, StoredModel

@@ -11,7 +11,7 @@ from oellm.cli import check
 from oellm.config.flavors import resolve_shape
 from oellm.config.foreign_keys import FOREIGN_KEYS
 from oellm.config.load import job_from_arguments, load_job
-from oellm.config.schema import TITAN_KEYS
+from oellm.config.titan_keys import TITAN_KEYS
 from oellm.errors import UserError
 from oellm.optim.schedule import build_schedule
 from oellm.planning.titan_oellm import warn_of_other_shape

@@ -16,7 +16,7 @@ import numpy as np
 from oellm import console
 from oellm.config.load import load_job
 from oellm.config.overrides import as_flags
-from oellm.config.schema import TITAN_KEYS
+from oellm.config.titan_keys import TITAN_KEYS
 from oellm.data.loading.loader import Loader
 from oellm.diagnostics import synthetic
 from oellm.diagnostics.gpu_check.kernels import in_own_process, matmul_flops

@@ -7,7 +7,7 @@ import functools
 from torchtitan.config import JobConfig
 
 from oellm.config.job import Job
-from oellm.config.schema import TITAN_KEYS
+from oellm.config.titan_keys import TITAN_KEYS
 
 
 def build_job_config(job: Job) -> JobConfig:

@@ -6,9 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from oellm.config.flavors import SHAPE_KEYS
 from oellm.config.job import Job
-from oellm.config.key import show
+from oellm.config.key import Affects, MayChange, show
 from oellm.data.loading.mixing import Cursor
 from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.files import sha256_json
@@ -19,19 +18,6 @@ from oellm.run.branching import secured_parent
 from oellm.run.checkpoint_folder import Progress, Saved
 from oellm.run.folder import RunFolder
 
-# Other values of these give other batches, which takes a branch.
-ROW_KEYS = ("training.seq_len", "data.packing", "data.seed", "data.min_doc_len")
-_INITIAL_KEYS = ("debug.seed", "model.depth_init", "model.init_scheme")
-_FREE_SHAPE_KEYS = ("depth_init", "init_scheme", "attn_mask_type", "moe_aux_loss_coeff", "moe_bias_rate")
-# Weights keep their meaning well enough for a branch to change these.
-BRANCH_SHAPE_KEYS = (
-    "model.rope_",
-    "model.layer_types",
-    "model.sliding_window",
-    "model.norm_eps",
-    "model.moe_top_k",
-    "model.moe_route_",
-)
 ELSEWHERE = "Restore it, or give a new job.dump_folder."
 
 
@@ -107,16 +93,14 @@ def check_same_model(job: Job, tokenizer: Tokenizer, weights: Sizes | None, save
     remedy = "Use that run's setting." if is_branch else ELSEWHERE
     if tokenizer.digest != saved.identity["tokenizer"]:
         raise job.error("model.tokenizer_path", f"is not the tokenizer of {saved.path}. {remedy}")
-    fixed = [f"model.{name}" for name in SHAPE_KEYS if name not in _FREE_SHAPE_KEYS]
-    if bool(job["model.moe_bias_rate"]) != bool(saved.settings["model.moe_bias_rate"]):
+    allowed = [MayChange.ON_RESUME]
+    if is_branch:
+        allowed.append(MayChange.IN_A_BRANCH)
+    if is_branch and job[MODEL_ONLY]:
+        allowed.append(MayChange.WITH_WEIGHTS_ALONE)
+    fixed = [name for name, key in job.keys.items() if key.may_change not in allowed]
+    if bool(job["model.moe_bias_rate"]) != bool(saved.settings["model.moe_bias_rate"]):  # The bias is a weight.
         fixed.append("model.moe_bias_rate")
-    if not (is_branch and job[MODEL_ONLY]):
-        fixed.append("optimizer.name")
-    fixed = (
-        [key for key in fixed if not key.startswith(BRANCH_SHAPE_KEYS)]
-        if is_branch
-        else [*fixed, *ROW_KEYS, *_INITIAL_KEYS]
-    )
     for key in fixed:
         if job[key] != (was := saved.settings.get(key, job.keys[key].default)):
             raise job.error(key, f"is {show(job[key])}, but {saved.path} has {show(was)}. {remedy}")
@@ -126,6 +110,6 @@ def check_same_model(job: Job, tokenizer: Tokenizer, weights: Sizes | None, save
             raise job.error(
                 "job.plugin", f"makes another model: {name} is {now} here and {was} in {saved.path}. {remedy}"
             )
-    for key in _INITIAL_KEYS:
+    for key in [name for name in job.keys if job.keys[name].affects is Affects.INITIAL_WEIGHTS]:
         if is_branch and job.wrote(key) and job[key] != saved.settings.get(key):
             job.warn(key, f"does not change the weights, which come from {saved.path}.")

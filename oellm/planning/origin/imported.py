@@ -11,13 +11,13 @@ from typing import Any
 
 from oellm.config.flavors import FLAVORS, SHAPE_KEYS, idle_keys
 from oellm.config.job import Job
-from oellm.config.key import show
+from oellm.config.key import MayChange, show
 from oellm.data.loading.mixing import Cursor
 from oellm.data.tokenizer.tokenizer import Tokenizer, find_tokenizer
 from oellm.errors import UserError
 from oellm.hub.cache import cached_folder, entry_name, is_hub_name
 from oellm.models.shape import Shape, Sizes
-from oellm.planning.origin.checkpoints import BRANCH_SHAPE_KEYS, INITIAL_STEP, LOAD_PATH, MODEL_ONLY
+from oellm.planning.origin.checkpoints import INITIAL_STEP, LOAD_PATH, MODEL_ONLY
 from oellm.run import checkpoint_folder as folder
 from oellm.run.checkpoint_folder import Progress, Saved
 from oellm.run.folder import RunFolder
@@ -92,7 +92,8 @@ def adopt_model(job: Job, start: Progress, imported: StoredModel | None, saved: 
 def check_import(job: Job, shape: Shape, weights: Sizes | None, tokenizer: Tokenizer, stored: StoredModel) -> None:
     for key, was in _keys_of(stored.shape).items():
         now = shape.setting(key.removeprefix("model."))
-        is_free = key.startswith(BRANCH_SHAPE_KEYS) or (key, now) == ("model.enable_weight_tying", False)
+        is_free = job.keys[key].may_change is MayChange.IN_A_BRANCH
+        is_free |= (key, now) == ("model.enable_weight_tying", False)
         if now != was and not is_free and not (key == "model.moe_bias_rate" and now):
             raise job.error(key, f"is {show(now)}, but {stored.path} has {show(was)}. Remove the key.")
     if weights and weights != shape.weights():

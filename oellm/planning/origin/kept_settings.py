@@ -12,43 +12,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from oellm.config.job import Job
+from oellm.config.key import Kept
 from oellm.config.schema import DECLARED_LATER
 from oellm.run.allocations import allocation_of_step, read_allocations
 from oellm.run.checkpoint_folder import Saved
 from oellm.run.folder import RunFolder
 
-_NEVER_KEPT = (
-    "job.dump_folder",
-    "job.print_config",
-    "job.plugin",  # It is code, which runs only with the user's consent: see `keep_plugin`.
-    "training.device",
-    "data.cache_dir",
-    "model.moe_use_grouped_mm",
-    "checkpoint.initial_",
-    "comm.",
-    # The planner chooses these for the machine at hand.
-    "parallelism.data_parallel_",
-    "parallelism.fsdp_",
-    "parallelism.reduce_",
-    "activation_checkpoint.",
-)
-# They concern the parent's folder and its dashboards.
-_NOT_KEPT_BY_A_BRANCH = ("job.description", "checkpoint.extra_steps", "metrics.save_tb_folder", "metrics.wandb_mode")
-# They are counted from the parent's first step, and weights alone begin the count again.
-_NOT_KEPT_WITH_WEIGHTS_ALONE = ("lr_scheduler.lr_steps", "lr_scheduler.step_tokens")
-_FOR_ONE_DEVICE = ("training.mixed_precision_param", "training.loss_chunk_tokens", "compile.enable")
 _SPLITS = tuple(f"parallelism.{kind}_parallel_degree" for kind in ("tensor", "pipeline", "expert"))
-_DATA = ("data.chunks_dir", "data.data_prefix", "data.sources")
 _VALIDATION_SETS = tuple(f"validation.{name}" for name in ("data_prefix", "data_source", "split_samples", "datasets"))
-# A job that writes one of the first keys says anew what all of the second said.
-_REPLACED_TOGETHER = (
-    (_DATA, (*_DATA, "data.mix")),
-    (("validation.data_prefix", "validation.data_source", "validation.datasets"), _VALIDATION_SETS),
-    (("training.steps", "training.tokens"),) * 2,
-    (("lr_scheduler.warm_steps", "lr_scheduler.warm_ratio"),) * 2,
-    (("lr_scheduler.cooldown_steps", "lr_scheduler.cooldown_ratio"),) * 2,
-    (("lr_scheduler.min_lr_factor", "lr_scheduler.lr_min_absolute"),) * 2,
-)
 
 
 def keep_settings(job: Job, saved: Saved, is_branch: bool, ranks: int | None) -> None:
@@ -79,18 +50,19 @@ def keep_plugin(job: Job, saved: Saved, run: RunFolder | None) -> None:
 
 
 def _left_out(job: Job, settings: Mapping[str, Any], is_branch: bool, ranks: int | None) -> tuple[str, ...]:
-    names = [*_NEVER_KEPT]
-    if is_branch:
-        names += _NOT_KEPT_BY_A_BRANCH
-    if is_branch and job["checkpoint.initial_load_model_only"]:
-        names += _NOT_KEPT_WITH_WEIGHTS_ALONE
-    if not (is_branch and _can_split_alike(job, settings, ranks)):
-        names.append("parallelism.")
-    if job["training.device"] != settings["training.device"]:
-        names += _FOR_ONE_DEVICE
-    for written, replaced in _REPLACED_TOGETHER:
-        if any(map(job.wrote, written)):
-            names += replaced
+    applies = [Kept.ALWAYS]
+    if not is_branch:
+        applies.append(Kept.ON_RESUME)
+    if not (is_branch and job["checkpoint.initial_load_model_only"]):
+        applies.append(Kept.WITH_THE_STEP)
+    if is_branch and _can_split_alike(job, settings, ranks):
+        applies.append(Kept.IN_A_BRANCH_THAT_FITS)
+    is_other_device = job["training.device"] != settings["training.device"]
+    names = []
+    for name, key in job.keys.items():
+        is_replaced = any(map(job.wrote, key.replaced_by))
+        if key.kept not in applies or is_replaced or (key.by_device and is_other_device):
+            names.append(name)
     had_validation_set = any(settings[f"validation.{name}"] for name in ("data_prefix", "split_samples", "datasets"))
     if any(map(job.wrote, _VALIDATION_SETS)) and (is_branch or not had_validation_set):
         names.append("validation.enable")
