@@ -22,8 +22,15 @@ class RunError(Exception):
     exit_code = 1
 
 
+def error_of_exit_code(exit_code: int, message: str) -> Exception:
+    """The error to raise for an `oellm` child process that ended with this code."""
+    if exit_code == UserError.exit_code:
+        return UserError(message)
+    return RunError(message)
+
+
 def first_line(error: Exception) -> str:
-    """Of a library's message, which may go on for a page."""
+    """The first line of a library's message, which may be a page long."""
     return str(error).strip().split("\n")[0]
 
 
@@ -31,4 +38,6 @@ def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence to append to a message, empty when nothing in `known` is close to `word`."""
     by_lower_case = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
-    return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
+    if not close:
+        return ""
+    return f" Did you mean {by_lower_case[close[0]]}?"

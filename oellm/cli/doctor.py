@@ -3,11 +3,8 @@ from __future__ import annotations
 import os
 import platform
 import sys
-import tempfile
 from collections.abc import Iterator
-from dataclasses import asdict
 from importlib.util import find_spec
-from pathlib import Path
 
 import click
 
@@ -15,9 +12,8 @@ from oellm.cli.options import COUNT, TAKES_OVERRIDES, cluster_option, json_optio
 from oellm.cluster.sites.profile import LOCAL, load_profile
 from oellm.cluster.submitting.launched_job import read_job
 from oellm.config.cluster_paths import read_cluster_paths
-from oellm.diagnostics.doctor import login_node as login
-from oellm.diagnostics.finding import FAILED, Finding
-from oellm.places import profile_files
+from oellm.diagnostics.doctor import login_node
+from oellm.diagnostics.finding import Finding
 from oellm.run.layout import Layout, read_layout
 from oellm.versions import image_record
 
@@ -41,52 +37,37 @@ def command(arguments: tuple[str, ...], nproc: int | None, cpu: bool, cluster: s
       oellm submit --nodes 2 doctor
       apptainer run --nv titan.sif doctor job.toml
     """
-    layout, findings = read_layout(os.environ), []
+    layout = read_layout(os.environ)
+    prefix = ""
+    if layout.nodes > 1:  # All nodes write to one log.
+        prefix = f"{os.environ.get('SLURMD_NODENAME') or platform.node()}  "
+    findings = []
     for finding in _examine(arguments, cluster, layout, nproc, cpu):
         findings.append(finding)
         if not as_json:
-            node = f"{os.environ.get('SLURMD_NODENAME') or platform.node()}  " if layout.nodes > 1 else ""
-            click.echo(f"{node}{finding.check:11}{finding.verdict:7}{finding.detail.rstrip('.')}.")
+            click.echo(f"{prefix}{finding.check:11}{finding.verdict:7}{finding.detail.rstrip('.')}.")
     if as_json:
-        print_json({"host": platform.node(), "checks": [asdict(finding) for finding in findings]})
-    sys.exit(any(finding.verdict == FAILED for finding in findings))
+        checks = [{"check": each.check, "verdict": each.verdict, "detail": each.detail} for each in findings]
+        print_json({"host": platform.node(), "checks": checks})
+    if any(finding.has_failed for finding in findings):
+        sys.exit(1)
 
 
 def _examine(
     arguments: tuple[str, ...], cluster: str | None, layout: Layout, processes: int | None, cpu: bool
 ) -> Iterator[Finding]:
     can_train = find_spec("torch") is not None
-    if image_record() or (can_train and "SLURMD_NODENAME" in os.environ):
-        yield from _examine_node(arguments, layout, processes, cpu)
-        return
-    profile = load_profile(cluster)
-    paths = read_cluster_paths(profile.name)
-    yield from login.examine(profile, paths)
-    if processes or cpu or (can_train and profile.name == LOCAL):  # A workstation is its own compute node.
-        yield from _examine_node(arguments, layout, processes, cpu)
-    elif arguments:
-        yield login.job(arguments, profile, paths)
+    is_compute_node = bool(image_record()) or (can_train and "SLURMD_NODENAME" in os.environ)
+    if not is_compute_node:
+        profile = load_profile(cluster)
+        paths = read_cluster_paths(profile.name)
+        yield from login_node.examine(profile, paths)
+        is_workstation = can_train and profile.name == LOCAL  # It is its own compute node.
+        if not (is_workstation or processes or cpu):
+            if arguments:
+                yield login_node.job(arguments, profile, paths)
+            return
+    from oellm.diagnostics.doctor import compute_node  # It needs torch, which a login node lacks.
 
-
-def _examine_node(arguments: tuple[str, ...], layout: Layout, processes: int | None, cpu: bool) -> Iterator[Finding]:
-    from oellm.diagnostics.doctor import compute_node as checks  # It needs torch, which a login node lacks.
-
-    readable, writable = [Path.cwd()], [Path(os.environ.get("TRITON_CACHE_DIR") or tempfile.gettempdir())]
-    if arguments:
-        job = read_job(arguments)
-        outputs = [
-            Path(name).expanduser().absolute() for name in (job["job.dump_folder"], job["data.cache_dir"]) if name
-        ]
-        readable += [path for path in job.paths() if path not in outputs]
-        writable, cpu = writable + outputs, cpu or job["training.device"] == "cpu"
-    finding, gpus = checks.driver(cpu)
-    yield finding
-    yield checks.binds(readable, writable)
-    if gpus:
-        yield checks.cores(processes or gpus)
-        if wanted := os.environ.get("NCCL_SOCKET_IFNAME"):
-            yield checks.interface(wanted)
-    cluster = (image_record() or {}).get("cluster")
-    yield checks.infiniband(layout.nodes > 1 and cluster in profile_files() and load_profile(cluster).infiniband)
-    yield checks.compiler(gpus > 0)
-    yield checks.all_reduce(layout, processes or gpus or (1 if layout.nodes > 1 else 2), gpus > 0)
+    job = read_job(arguments) if arguments else None
+    yield from compute_node.examine(job, layout, processes, cpu)

@@ -5,6 +5,7 @@ import tomli_w
 
 from oellm import console
 from oellm.cli.options import COUNT, TAKES_OVERRIDES, job_arguments, json_option, print_json
+from oellm.config.job import as_tables
 from oellm.diagnostics.tune.tuning import tune
 
 
@@ -17,28 +18,27 @@ from oellm.diagnostics.tune.tuning import tune
 )
 @json_option
 def command(arguments: tuple[str, ...], nproc: int | None, steps: int, minutes: float, as_json: bool) -> None:
-    """Try micro-batch sizes, recomputation and sharding here, and print the fastest that keep the global batch.
+    """Try micro-batch sizes, activation checkpointing and sharding here, and print the fastest settings.
 
-    A trial may run out of memory. Neither the job file nor its run folder is changed.
+    The global batch stays. A trial may run out of memory. Neither the job file nor its run folder is changed.
 
     \b
     Examples:
       oellm tune job.toml
       oellm submit --nodes 2 --time 30 tune job.toml
     """
-    if (result := tune(arguments, nproc, steps, minutes)) is None:
+    result = tune(arguments, nproc, steps, minutes)
+    if result is None:  # Only the first node reports.
         return
     if not result["complete"]:
         console.warn(f"The search was cut short after {minutes:g} minutes. --minutes gives it more.")
     if as_json:
         print_json(result)
         return
-    before = result["tokens_per_second_as_written"]
-    compared = (
-        f"{result['tokens_per_second'] / before:.2f} times the job's own" if before else "the job's own do not fit"
-    )
-    tables: dict[str, dict[str, object]] = {}
-    for name, value in result["best"].items():
-        if value is not None:
-            tables.setdefault(name.split(".")[0], {})[name.split(".")[1]] = value
-    click.echo(f"# {result['tokens_per_second']:,.0f} tokens a second: {compared}.\n{tomli_w.dumps(tables)}", nl=False)
+    speed = result["tokens_per_second"]
+    if speed_as_written := result["tokens_per_second_as_written"]:
+        click.echo(f"# {speed:,.0f} tokens a second: {speed / speed_as_written:.2f} times the job's own.")
+    else:
+        click.echo(f"# {speed:,.0f} tokens a second: the job's own do not fit.")
+    best = {key: value for key, value in result["best"].items() if value is not None}
+    click.echo(tomli_w.dumps(as_tables(best)), nl=False)

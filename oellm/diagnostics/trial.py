@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import statistics
 import subprocess
 import sys
@@ -14,15 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from oellm.config.overrides import as_flags
-from oellm.errors import RunError, UserError
+from oellm.errors import RunError, error_of_exit_code
 from oellm.processes import shut_out_working_folder
 from oellm.run.folder import RunFolder
 
-# The first logged step compiles, and the window after it fills the allocator and makes the optimiser's state.
-WARM_LINES = 2
-_LACK_OF_MEMORY = re.compile(
-    "out of memory|OutOfMemoryError|can't allocate memory|MemoryError|bad_alloc|ALLOC_FAILED|lack of memory"
-)
+# The first logged step compiles, and the steps up to the second fill the allocator and make the optimizer state.
+WARMUP_LINES = 2
+# Stock TorchTitan writes no status.json, so only torch's exception in its traceback tells.
+_TORCH_OUT_OF_MEMORY = "OutOfMemoryError"
 
 
 class OutOfMemory(RunError):
@@ -31,6 +29,8 @@ class OutOfMemory(RunError):
 
 @dataclass(frozen=True)
 class Trial:
+    """The lines of a finished trial's `metrics.jsonl`, and the time at which it was launched."""
+
     lines: list[dict[str, Any]]
     launched: float
 
@@ -39,14 +39,14 @@ class Trial:
         return [line for line in self.lines if "time" in line and "loss" in line]
 
     @property
-    def rates(self) -> list[float]:
+    def speeds(self) -> list[float]:
         """Tokens a second from each logged step to the next, by the wall clock."""
-        warm = self._logged[WARM_LINES - 1 :]
+        warm = self._logged[WARMUP_LINES - 1 :]
         return [(end["tokens"] - start["tokens"]) / (end["time"] - start["time"]) for start, end in zip(warm, warm[1:])]
 
     @property
     def tokens_per_second(self) -> float:
-        return statistics.median(self.rates)
+        return statistics.median(self.speeds)
 
     @property
     def memory_gib(self) -> float:
@@ -56,22 +56,28 @@ class Trial:
     def first_step_seconds(self) -> float:
         return self._logged[0]["time"] - self.launched
 
-    def by_step(self, figure: str) -> dict[int, float]:
-        return {line["step"]: line[figure] for line in self.lines if figure in line}
+    def by_step(self, metric: str) -> dict[int, float]:
+        return {line["step"]: line[metric] for line in self.lines if metric in line}
 
 
 def run_trial(command: Sequence[str], run: RunFolder, variables: Mapping[str, str] | None = None) -> Trial:
+    """Run a command that trains in `run`. Raises OutOfMemory, or the error that it ended with."""
     shut_out_working_folder()
     launched = time.time()
-    ended = subprocess.run(
-        command, env={**os.environ, **(variables or {})}, capture_output=True, text=True, errors="replace"
-    )
-    if not ended.returncode:
+    environment = {**os.environ, **(variables or {})}
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
+    if ended.returncode == 0:
         return Trial(list(run.read_metrics()), launched)
-    cause = ended.stderr.rpartition("\nerror: ")[2].removeprefix("error: ").strip()
-    if _LACK_OF_MEMORY.search(ended.stderr):
+    recorded = run.read_status().get("error")
+    if recorded:
+        cause = recorded["message"]
+        is_out_of_memory = recorded["out_of_memory"]
+    else:
+        cause = ended.stderr[-2000:].strip().removeprefix("error: ")
+        is_out_of_memory = _TORCH_OUT_OF_MEMORY in ended.stderr
+    if is_out_of_memory:
         raise OutOfMemory(cause)
-    raise (UserError if ended.returncode == UserError.exit_code else RunError)(cause[-2000:])
+    raise error_of_exit_code(ended.returncode, cause)
 
 
 def train_trial(
@@ -81,6 +87,7 @@ def train_trial(
     processes: int = 1,
     variables: Mapping[str, str] | None = None,
 ) -> Trial:
+    """Run `oellm train` with `settings` as overrides."""
     flags = as_flags({**settings, "job.dump_folder": str(run.path)})
     command = [sys.executable, "-m", "oellm", "train", *map(str, arguments), *flags, f"--nproc={processes}"]
     return run_trial(command, run, variables)

@@ -41,10 +41,17 @@ def test_the_checks_notice_wrong_results(monkeypatch):
 
     assert agreement.difference(trial(1.5), trial(1.0)) == 0.5
     for measure in (lambda: 0.5, lambda: float("nan"), lambda: 1 / 0):
-        assert not agreement._judge("anything", 0.1, measure).holds
+        assert agreement.Check("anything", 0.1, measure).run().has_failed
+
+
+def test_a_document_mask_without_effect_fails_the_comparison_for_gpus(tmp_path):
+    check = agreement.Agreement(agreement.ON_GPU, {}, tmp_path)
+    unmasked = {**agreement.PLAIN, "model.attn_mask_type": "causal"}
+    error = check.training_error("no mask", agreement.MODELS["document masks"], fast=unmasked)
+    assert error > 5 * agreement.ON_GPU.tolerance
 
 
 def test_a_trial_leaves_its_first_steps_out():
     lines = [(1, 50.0, 9), (2, 55.0, 3), (4, 57.0, 2), (6, 58.0, 2)]
     trial = Trial([{"step": n, "loss": 1, "tokens": 10 * n, "time": t, "memory_gib": m} for n, t, m in lines], 20.0)
-    assert (trial.rates, trial.memory_gib, trial.first_step_seconds) == ([10.0, 20.0], 3, 30.0)
+    assert (trial.speeds, trial.memory_gib, trial.first_step_seconds) == ([10.0, 20.0], 3, 30.0)

@@ -1,7 +1,7 @@
 import pytest
 import tomli
 
-from oellm.diagnostics.tune.search import ROWS, Search
+from oellm.diagnostics.tune.search import MICRO_BATCH, Result, Search
 from oellm.planning.choices import Machine, choose
 from oellm.planning.degrees import REPLICATE
 from oellm.planning.estimate import MODE, REDUCE_ONCE, RESHARD
@@ -10,32 +10,33 @@ from tests.support.jobs import metrics
 from tests.support.ranks import plan_for, train
 from tests.training.cases import degrees
 
-# Three rows are refused by the allocator, and with more the process is killed, as the kernel would.
+# Three sequences are refused by the allocator, and with more the process is killed, as the kernel would.
 HUNGRY = """
 import os, torch
 def build_model(model, job):
     def swell(module, arguments):
-        rows = len(arguments[0])
-        if rows > 2:
-            torch.empty(1 << 55) if rows == 3 else os.kill(os.getpid(), 9)
+        sequences = len(arguments[0])
+        if sequences > 2:
+            torch.empty(1 << 55) if sequences == 3 else os.kill(os.getpid(), 9)
     model.register_forward_pre_hook(swell)
     return model
 """
 
 
 def search(job, measure, ranks=1, nodes=1, room=None):
-    found = Search(choose(plan_for(job, ranks=ranks), Machine(nodes)), nodes, room, measure)
+    plan = choose(plan_for(job, ranks=ranks), Machine(nodes))
+    found = Search(plan, nodes, room, lambda settings: Result(settings, measure(settings)))
     found.run()
-    tried = [settings for settings, _ in found.results]
+    tried = [result.settings for result in found.results]
     assert all(tried.count(settings) == 1 for settings in tried)
-    return found.best, tried
+    return found.best() and found.best().settings, tried
 
 
-def test_recomputation_is_tried_only_for_batches_that_do_not_fit_without(tiny_job):
+def test_activation_checkpointing_is_tried_only_for_batches_that_do_not_fit_without(tiny_job):
     most = {"none": 3, "selective": 6, "full": 6}
-    best, tried = search(tiny_job(), lambda s: 100 + s[ROWS] if s[ROWS] <= most[s[MODE]] else None)
-    assert (best[ROWS], best[MODE]) == (6, "selective")
-    assert {(s[MODE], s[ROWS]) for s in tried if s[MODE] != "none"} == {
+    best, tried = search(tiny_job(), lambda s: 100 + s[MICRO_BATCH] if s[MICRO_BATCH] <= most[s[MODE]] else None)
+    assert (best[MICRO_BATCH], best[MODE]) == (6, "selective")
+    assert {(s[MODE], s[MICRO_BATCH]) for s in tried if s[MODE] != "none"} == {
         ("selective", 12),
         ("selective", 6),
         ("selective", 4),
@@ -45,9 +46,9 @@ def test_recomputation_is_tried_only_for_batches_that_do_not_fit_without(tiny_jo
 
 def test_sharding_is_tried_within_nodes_across_them_and_not_at_all(tiny_job):
     job = tiny_job({"training.global_batch_size": 16})
-    best, tried = search(job, lambda s: 10 + s[ROWS] + (s[REPLICATE] == 4) * 5, ranks=4, nodes=2)
-    assert (best[ROWS], best[REPLICATE]) == (4, 4)
-    assert {s[REPLICATE] for s in tried} == {1, 2, 4} and all(16 % (4 * s[ROWS]) == 0 for s in tried)
+    best, tried = search(job, lambda s: 10 + s[MICRO_BATCH] + (s[REPLICATE] == 4) * 5, ranks=4, nodes=2)
+    assert (best[MICRO_BATCH], best[REPLICATE]) == (4, 4)
+    assert {s[REPLICATE] for s in tried} == {1, 2, 4} and all(16 % (4 * s[MICRO_BATCH]) == 0 for s in tried)
 
 
 def test_if_nothing_fits_the_thriftiest_sharding_is_tried(tiny_job):
@@ -57,7 +58,7 @@ def test_if_nothing_fits_the_thriftiest_sharding_is_tried(tiny_job):
 
 def test_what_is_refused_or_hopeless_is_not_launched(tiny_job):
     _, tried = search(tiny_job(degrees(pipeline=2)), lambda s: None, ranks=2)
-    assert min(s[ROWS] for s in tried) == 2  # 1F1B needs a row for each stage.
+    assert min(s[MICRO_BATCH] for s in tried) == 2  # 1F1B needs a sequence for each stage.
     assert search(tiny_job(), lambda s: 1.0, room=0.001) == (None, [])
 
 
@@ -65,7 +66,7 @@ def test_tune_survives_running_out_of_memory_and_leaves_the_run_alone(tiny_job, 
     (plugin := tmp_path / "hungry.py").write_text(HUNGRY)
     job = tiny_job({"job.plugin": plugin, "training.global_batch_size": 6, "training.local_batch_size": 3})
     result = oellm_json("tune", job, "--lr_scheduler.warm_steps=50", "--training.steps=100")
-    outcomes = {(t["settings"][ROWS], bool(t["tokens_per_second"])) for t in result["trials"]}
+    outcomes = {(t["settings"][MICRO_BATCH], bool(t["tokens_per_second"])) for t in result["trials"]}
     assert outcomes == {(6, False), (3, False), (2, True), (1, True)}
     assert result["tokens_per_second"] == max(t["tokens_per_second"] or 0 for t in result["trials"])
     assert result["tokens_per_second_as_written"] is None and result["complete"]

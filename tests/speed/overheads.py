@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 
 from oellm.diagnostics import synthetic
-from oellm.diagnostics.gpu_check import benchmark as comparison
+from oellm.diagnostics.gpu_check import benchmark
 from tests.speed.measure import Result
 from tests.support.ranks import on_ranks, plan_for, work
 
@@ -48,7 +48,7 @@ def run(scratch):
     def timed(job, name, *overrides):
         return on_ranks(1, seconds_in_methods, plan_for(job, f"--job.dump_folder={scratch / name}", *overrides))[0]
 
-    settings = {**comparison.ON_CPU.job, "model.enable_weight_tying": True, "training.local_batch_size": 8}
+    settings = {**benchmark.ON_CPU.job, "model.enable_weight_tying": True, "training.local_batch_size": 8}
     job = synthetic.write_job(scratch / "small", {**settings, "training.steps": STEPS, "metrics.log_freq": 10})
     seconds = {
         name: sum(calls[1:]) / (STEPS - 1)

@@ -5,15 +5,15 @@ from unittest import mock
 
 import torch
 
-from oellm.diagnostics.gpu_check import benchmark as comparison
+from oellm.diagnostics.gpu_check import benchmark
 from tests.speed.measure import Result
 
 
 def run(scratch):
     on_gpu = torch.cuda.is_available()
     with mock.patch.dict(os.environ, {} if on_gpu else {"OMP_NUM_THREADS": "1"}):
-        result = comparison.Comparison(comparison.ON_GPU if on_gpu else comparison.ON_CPU, scratch).run()
-    for line in comparison.describe(result)[:-1]:
+        result = benchmark.Benchmark(benchmark.ON_GPU if on_gpu else benchmark.ON_CPU, scratch).run()
+    for line in benchmark.describe(result)[:-1]:
         yield Result(*line.split(": ", 1))
     faster, smaller, same = (1.25, 0.6, 2e-2) if on_gpu else (1.15, 0.5, 1e-4)
     shipped, best, memory = (result[key] for key in ("speed_over_shipped", "speed_over_best", "memory_over_best"))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 import time
@@ -12,22 +11,28 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from oellm.files import write_record
+from oellm.files import read_record, write_record
 from oellm.processes import end_with_parent
 
 REPEATS = 5
 
 
 def main(private: Path) -> None:
-    on_gpus, launcher_pid = json.loads((private / "settings").read_text())
-    end_with_parent(launcher_pid)
-    local_rank, backend = int(os.environ["LOCAL_RANK"]), "nccl" if on_gpus else "gloo"
-    device = torch.device("cuda", local_rank) if on_gpus else torch.device("cpu")
-    if on_gpus:
+    settings = read_record(private / "settings.json")
+    end_with_parent(settings["launcher_pid"])
+    local_rank = int(os.environ["LOCAL_RANK"])
+    if settings["on_gpus"]:
+        device = torch.device("cuda", local_rank)
         torch.cuda.set_device(device)
+        backend = "nccl"
+        megabytes = 256
+    else:
+        device = torch.device("cpu")
+        backend = "gloo"
+        megabytes = 16
     dist.init_process_group(backend, timeout=timedelta(minutes=2))
-    ranks, megabytes = dist.get_world_size(), 256 if on_gpus else 16
-    values = torch.full((megabytes << 18,), dist.get_rank() + 1.0, device=device)
+    ranks = dist.get_world_size()
+    values = torch.full((megabytes * 2**20 // 4,), dist.get_rank() + 1.0, device=device)
     dist.all_reduce(values)  # Also connects the ranks, which is not to be timed.
     is_right = bool((values == ranks * (ranks + 1) / 2).all())
     values.zero_()

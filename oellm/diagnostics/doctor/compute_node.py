@@ -1,34 +1,66 @@
-"""What a short job can tell of its node."""
+"""The checks of a compute node, which a short job makes inside the image."""
 
 from __future__ import annotations
 
 import ctypes
-import json
 import os
 import socket
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from oellm.cluster.sites.profile import load_profile
+from oellm.config.job import Job
 from oellm.diagnostics.finding import FAILED, NOTE, OK, Finding
 from oellm.errors import RunError
-from oellm.files import read_record
+from oellm.files import read_record, write_record
 from oellm.launch import numa
 from oellm.launch.torchrun import torchrun
+from oellm.places import profile_files
 from oellm.run import device
 from oellm.run.layout import Layout
+from oellm.versions import image_record
 
 _WAIT_SECONDS = 300
 
 
+def examine(job: Job | None, layout: Layout, processes: int | None, wants_cpu: bool) -> Iterator[Finding]:
+    """The findings on this node. With a job, its paths are checked too."""
+    readable = [Path.cwd()]
+    writable = [Path(os.environ.get("TRITON_CACHE_DIR") or tempfile.gettempdir())]
+    if job:
+        names = (job["job.dump_folder"], job["data.cache_dir"])
+        outputs = [Path(name).expanduser().absolute() for name in names if name]
+        readable += [path for path in job.paths() if path not in outputs]
+        writable += outputs
+        wants_cpu = wants_cpu or job["training.device"] == "cpu"
+    finding, gpus = driver(wants_cpu)
+    yield finding
+    yield binds(readable, writable)
+    if gpus:
+        yield cores(processes or gpus)
+        if wanted := os.environ.get("NCCL_SOCKET_IFNAME"):
+            yield interface(wanted)
+    yield infiniband(is_needed=layout.nodes > 1 and _site_has_infiniband())
+    yield compiler(on_gpu=gpus > 0)
+    cpu_ranks = 2 if layout.nodes == 1 else 1  # An all-reduce needs two ranks.
+    yield all_reduce(layout, processes or gpus or cpu_ranks, on_gpus=gpus > 0)
+
+
+def _site_has_infiniband() -> bool:
+    cluster = (image_record() or {}).get("cluster")
+    return cluster in profile_files() and load_profile(cluster).infiniband
+
+
 def driver(wants_cpu: bool) -> tuple[Finding, int]:
-    """And the number of GPUs that the other checks use."""
+    """The finding on the GPU driver, and the number of GPUs that the other checks use."""
     import torch
 
     version = device.driver_cuda_version()
     if not wants_cpu and torch.cuda.is_available() and version:
-        count, name = torch.cuda.device_count(), torch.cuda.get_device_name()
+        count = torch.cuda.device_count()
+        name = torch.cuda.get_device_name()
         detail = f"{count} x {name}; the driver runs CUDA {version // 1000}.{version % 1000 // 10}"
         return Finding("driver", OK, f"{detail}, and torch needs {torch.version.cuda}"), count
     granted = device.granted_gpus(os.environ)
@@ -40,12 +72,15 @@ def driver(wants_cpu: bool) -> tuple[Finding, int]:
 
 def binds(readable: Sequence[Path], writable: Sequence[Path]) -> Finding:
     problems = [f"{path} is not there" for path in readable if not os.access(path, os.R_OK)]
-    for folder in (path for path in readable if path.is_dir() and os.access(path, os.R_OK)):
-        problems += [f"{link} leads nowhere" for link in folder.iterdir() if not link.exists()][:1]
+    for path in readable:
+        if path.is_dir() and os.access(path, os.R_OK):
+            broken_links = [link for link in path.iterdir() if not link.exists()]
+            if broken_links:
+                problems.append(f"{broken_links[0]} leads nowhere")
     for path in writable:
         try:
-            with tempfile.TemporaryFile(dir=next(folder for folder in (path, *path.parents) if folder.exists())):
-                pass
+            nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+            tempfile.TemporaryFile(dir=nearest).close()
         except OSError as error:
             problems.append(f"{path} cannot be written ({error.strerror})")
     if problems:
@@ -54,7 +89,7 @@ def binds(readable: Sequence[Path], writable: Sequence[Path]) -> Finding:
 
 
 def infiniband(is_needed: bool, devices: Path = device.INFINIBAND) -> Finding:
-    """`is_needed`: the profile expects it, and the job has several nodes."""
+    """Whether InfiniBand works. It `is_needed` where the profile expects it and the job has several nodes."""
     ports = device.infiniband_ports(devices)
     bad = FAILED if is_needed else NOTE
     if not ports:
@@ -72,10 +107,15 @@ def infiniband(is_needed: bool, devices: Path = device.INFINIBAND) -> Finding:
 
 
 def interface(wanted: str) -> Finding:
-    """`wanted` is NCCL_SOCKET_IFNAME: prefixes, after `=` whole names, and after `^` those to leave out."""
-    present, names = [name for _, name in socket.if_nameindex()], tuple(wanted.lstrip("^=").split(","))
-    is_exact, excludes = "=" in wanted[:2], wanted.startswith("^")
-    chosen = [name for name in present if (name in names if is_exact else name.startswith(names)) != excludes]
+    """Whether NCCL_SOCKET_IFNAME selects an interface. It has prefixes, after `=` names, and after `^` exclusions."""
+    present = [name for _, name in socket.if_nameindex()]
+    patterns = tuple(wanted.lstrip("^=").split(","))
+    if "=" in wanted[:2]:
+        chosen = [name for name in present if name in patterns]
+    else:
+        chosen = [name for name in present if name.startswith(patterns)]
+    if wanted.startswith("^"):
+        chosen = [name for name in present if name not in chosen]
     if not chosen:
         problem = f"NCCL_SOCKET_IFNAME is {wanted}, and this node has only {', '.join(present)}"
         return Finding("interface", FAILED, f"{problem}. Correct it in your shell, or the profile's `environment`")
@@ -99,7 +139,8 @@ def compiler(on_gpu: bool) -> Finding:
     def function(x: torch.Tensor) -> torch.Tensor:
         return (x.sin() * x).sum()
 
-    values, began = torch.linspace(0, 1, 1000, device="cuda" if on_gpu else "cpu"), time.monotonic()
+    values = torch.linspace(0, 1, 1000, device="cuda" if on_gpu else "cpu")
+    began = time.monotonic()
     try:
         torch.testing.assert_close(torch.compile(function, fullgraph=True)(values), function(values))
     except Exception as error:  # Whatever the compilers raise.
@@ -111,7 +152,7 @@ def compiler(on_gpu: bool) -> Finding:
 def all_reduce(layout: Layout, processes: int, on_gpus: bool) -> Finding:
     with tempfile.TemporaryDirectory(prefix="oellm-doctor-") as name:
         private = Path(name)
-        (private / "settings").write_text(json.dumps([on_gpus, os.getpid()]))
+        write_record(private / "settings.json", {"on_gpus": on_gpus, "launcher_pid": os.getpid()})
         try:
             shared = Path.cwd() if os.access(".", os.W_OK) else Path.home()
             torchrun("oellm.diagnostics.doctor.all_reduce", private, shared, layout, processes, on_gpus, _WAIT_SECONDS)

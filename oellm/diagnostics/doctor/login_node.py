@@ -34,7 +34,7 @@ _START_SECONDS = 120
 
 
 def examine(profile: Profile, paths: ClusterPaths) -> Iterator[Finding]:
-    """In the order in which a newcomer meets them."""
+    """The findings, in the order in which a newcomer meets their subjects."""
     yield from first_steps(profile)
     yield storage(profile, paths)
     has_image = image_path(profile).exists()
@@ -52,7 +52,8 @@ def examine(profile: Profile, paths: ClusterPaths) -> Iterator[Finding]:
 
 def gathered_files() -> Finding:
     try:
-        if not (folder := gathered.find_folder()):
+        folder = gathered.find_folder()
+        if not folder:
             return Finding("internet", NOTE, "no node has any. `oellm gather` collects a job's files elsewhere")
         check_copy(folder)
     except UserError as error:
@@ -61,7 +62,7 @@ def gathered_files() -> Finding:
 
 
 def _missing(profile: Profile) -> str:
-    """A workstation can do without Slurm, an image and a table of paths."""
+    """The verdict on a missing Slurm or image, which a workstation can do without."""
     return NOTE if profile.name == LOCAL else FAILED
 
 
@@ -69,8 +70,10 @@ def first_steps(profile: Profile) -> Iterator[Finding]:
     for step in profile.first_steps:
         if problem := what_is_missing(step):
             yield Finding("site", FAILED, f"{problem}. {in_plain_text(step)}")
-        elif step.group or step.folder:
-            yield Finding("site", OK, f"you are in the group {step.group}" if step.group else f"{step.folder} exists")
+        elif step.group:
+            yield Finding("site", OK, f"you are in the group {step.group}")
+        elif step.folder:
+            yield Finding("site", OK, f"{step.folder} exists")
 
 
 def storage(profile: Profile, paths: ClusterPaths) -> Finding:
@@ -87,7 +90,9 @@ def storage(profile: Profile, paths: ClusterPaths) -> Finding:
     if obstacle := RunFolder(output).obstacle():
         return Finding("storage", FAILED, f"runs cannot go to {output}: {obstacle}. Change output_dir in {paths.file}")
     warnings = storage_warnings(profile, output, [])
-    return Finding("storage", NOTE if warnings else OK, " ".join(warnings) or f"runs go to {output}")
+    if warnings:
+        return Finding("storage", NOTE, " ".join(warnings))
+    return Finding("storage", OK, f"runs go to {output}")
 
 
 def building(profile: Profile, paths: ClusterPaths, has_image: bool) -> Finding:
@@ -101,9 +106,11 @@ def building(profile: Profile, paths: ClusterPaths, has_image: bool) -> Finding:
         return Finding("build", FAILED, f"Apptainer's folders are not ready: {error}")
     ability = build_ability(profile)
     detail = " ".join([ability.summary, *ability.remedies])
-    if ability.can_build:
-        return Finding("build", NOTE if ability.remedies else OK, detail)
-    return Finding("build", NOTE if has_image else _missing(profile), detail)
+    if ability.can_build and not ability.remedies:
+        return Finding("build", OK, detail)
+    if ability.can_build or has_image:
+        return Finding("build", NOTE, detail)
+    return Finding("build", _missing(profile), detail)
 
 
 def image(profile: Profile, paths: ClusterPaths) -> tuple[Finding, Image | None]:
@@ -111,7 +118,8 @@ def image(profile: Profile, paths: ClusterPaths) -> tuple[Finding, Image | None]
         found = set_up(profile, paths, None, dev=False, dry_run=False).image
         require_reachable(profile, [found.path])
     except UserError as error:
-        return Finding("image", FAILED if image_path(profile).exists() else _missing(profile), str(error)), None
+        verdict = FAILED if image_path(profile).exists() else _missing(profile)
+        return Finding("image", verdict, str(error)), None
     if found.labels["stack"] == "cpu" and profile.partition().gpus_per_node:
         remedy = f"Run `oellm build --stack {profile.stack}`"
         return Finding("image", FAILED, f"{found.path} has torch for CPUs only. {remedy}"), found
@@ -119,7 +127,7 @@ def image(profile: Profile, paths: ClusterPaths) -> tuple[Finding, Image | None]
 
 
 def container(profile: Profile, found: Image) -> Finding:
-    """Starts the image with the very lines of a batch script."""
+    """Whether the image starts with the very lines of a batch script."""
     if not profile.container_on_login:
         return Finding("container", NOTE, "it starts on compute nodes only, where `oellm submit doctor` tries it")
     lines = [*container_lines(Container(profile, str(found.path))), '"${container[@]}" "$image" --version']
@@ -173,10 +181,12 @@ def _queue(profile: Profile, request: Request, if_refused: str) -> Finding:
         if if_refused == NOTE:
             remedy = "Work without GPUs therefore goes to the GPU nodes. Ask the site for a budget there"
         return Finding("slurm", if_refused, f"{place} takes no job. {refusal.rstrip('.')}. {remedy}")
-    length = f" of up to {in_words(resources.seconds)}" if resources.seconds else ""
-    return Finding(
-        "slurm", OK, f"{place} takes your jobs{length}" + (f", with QOS {request.qos}" if request.qos else "")
-    )
+    detail = f"{place} takes your jobs"
+    if resources.seconds:
+        detail += f" of up to {in_words(resources.seconds)}"
+    if request.qos:
+        detail += f", with QOS {request.qos}"
+    return Finding("slurm", OK, detail)
 
 
 def job(arguments: Sequence[str], profile: Profile, paths: ClusterPaths) -> Finding:

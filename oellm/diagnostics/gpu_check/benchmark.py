@@ -7,9 +7,9 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from oellm.config.overrides import as_flags
 from oellm.config.titan_keys import TITAN_KEYS
 from oellm.data.loading.loader import Loader
 from oellm.diagnostics import synthetic
-from oellm.diagnostics.gpu_check.kernels import in_own_process, matmul_flops
+from oellm.diagnostics.hardware import in_own_process, matmul_flops
 from oellm.diagnostics.trial import OutOfMemory, Trial, own_caches, run_trial, train_trial
 from oellm.errors import RunError
 from oellm.launch.torchrun import allocator_settings
@@ -27,46 +27,69 @@ from oellm.planning.plan import make_plan
 from oellm.run.device import settle_device
 from oellm.run.folder import RunFolder
 
-# What stock TorchTitan takes from the job. Its own schedule is made constant, as ours is here.
-_SHARED = ["training.steps", "training.seq_len", "training.global_batch_size", "training.mixed_precision_param"]
-_SHARED += ["optimizer.lr", "metrics.log_freq", "compile.backend"]
-_CONSTANT_RATE = {"lr_scheduler.warmup_steps": 0, "lr_scheduler.min_lr_factor": 1.0}
+# The keys that stock TorchTitan takes from our job.
+_SHARED_KEYS = (
+    "training.steps",
+    "training.seq_len",
+    "training.global_batch_size",
+    "training.mixed_precision_param",
+    "optimizer.lr",
+    "metrics.log_freq",
+    "compile.backend",
+)
+_STOCK_CONSTANT_LEARNING_RATE = {"lr_scheduler.warmup_steps": 0, "lr_scheduler.min_lr_factor": 1.0}
+_STOCK_MODULE = "oellm.diagnostics.gpu_check.stock_torchtitan"
+OURS = "oellm"
+STOCK = "TorchTitan"
 ROLES = ("oellm", "oellm_shipped", "oellm_as_the_best_baseline", "baseline_best", "baseline_shipped")
 
 
-class Contender(NamedTuple):
-    is_ours: bool
-    rows: int
-    recomputation: str = "none"
+@dataclass(frozen=True)
+class Contender:
+    """A program with the settings that decide its speed."""
+
+    program: str
+    micro_batch: int
+    activation_checkpointing: str = "none"
     compiled: bool = True
     tuned_allocator: bool = True
 
     def __str__(self) -> str:
-        allocator = "" if self.tuned_allocator else ", default allocator"
-        settings = f"{self.rows} row(s), recomputation {self.recomputation}, {'compiled' if self.compiled else 'eager'}"
-        return f"{'oellm' if self.is_ours else 'TorchTitan'} ({settings}{allocator})"
+        words = [f"micro-batch {self.micro_batch}", f"activation checkpointing {self.activation_checkpointing}"]
+        words.append("compiled" if self.compiled else "eager")
+        if not self.tuned_allocator:
+            words.append("default allocator")
+        return f"{self.program} ({', '.join(words)})"
 
 
 @dataclass(frozen=True)
 class Case:
+    """A job, and the contenders that train it."""
+
     job: Mapping[str, Any]
-    shipped_rows: int  # TorchTitan's default of 8, or the most that fit.
+    shipped_micro_batch: int  # TorchTitan's default of 8, or the most that fit.
     stock: tuple[Contender, ...]  # The fastest is the baseline at its best.
     ours: tuple[Contender, ...]  # The first has our defaults.
     repeats: int
 
 
-_EVERY_CASE = {"model.enable_weight_tying": True, "optimizer.lr": 3e-4, "checkpoint.enable": False}
-_EVERY_CASE |= {"lr_scheduler.warm_steps": 0, "optimizer.decay_norms": True}  # As stock TorchTitan is run.
+# With these, oellm trains what stock TorchTitan trains.
+_EVERY_CASE = {
+    "model.enable_weight_tying": True,
+    "optimizer.lr": 3e-4,
+    "optimizer.decay_norms": True,
+    "lr_scheduler.warm_steps": 0,
+    "checkpoint.enable": False,
+}
 ON_GPU = Case(
     synthetic.settings(
         model={"flavor": "Qwen3-0.6B", "vocab_size": 151936},
         training={"device": "cuda", "seq_len": 4096, "global_batch_size": 16, "steps": 12},
         metrics={"log_freq": 2},
     ),
-    shipped_rows=4,
-    stock=(Contender(False, 8), Contender(False, 4)),
-    ours=(Contender(True, 8), Contender(True, 16)),
+    shipped_micro_batch=4,
+    stock=(Contender(STOCK, 8), Contender(STOCK, 4)),
+    ours=(Contender(OURS, 8), Contender(OURS, 16)),
     repeats=2,
 )
 ON_CPU = Case(
@@ -77,111 +100,140 @@ ON_CPU = Case(
         compile={"components": ["model"]},  # Compiled, our loss needs a second buffer. The baseline compiles both.
     )
     | {"model.vocab_size": 50304},
-    shipped_rows=8,
-    stock=tuple(Contender(False, rows, compiled=compiled) for compiled in (False, True) for rows in (2, 4, 8)),
-    ours=(Contender(True, 8, compiled=False), Contender(True, 8), Contender(True, 4)),
+    shipped_micro_batch=8,
+    stock=tuple(Contender(STOCK, size, compiled=compiled) for compiled in (False, True) for size in (2, 4, 8)),
+    ours=(Contender(OURS, 8, compiled=False), Contender(OURS, 8), Contender(OURS, 4)),
     repeats=3,
 )
 
 
-class Comparison:
+class Benchmark:
+    """The trials of one case. Both programs read the same batches and start from the same weights."""
+
     def __init__(self, case: Case, scratch: Path) -> None:
-        self._case, self._scratch = case, scratch
+        self._case = case
+        self._scratch = scratch
         self._trials: dict[Contender, list[Trial]] = defaultdict(list)
         self._file = synthetic.write_job(scratch / "job", {**case.job, **_EVERY_CASE, "training.local_batch_size": 1})
         job = load_job(self._file, [f"--job.dump_folder={scratch / 'unused'}"])
         self._on_gpus = job["training.device"] == "cuda"
         settle_device(job, self._on_gpus)
-        self._plan = plan = make_plan(job, 1)
+        plan = make_plan(job, 1)
+        self._plan = plan
+        job = plan.job
         batches = Loader(plan.dataset, plan.timeline()).read(1, job["training.steps"])
         np.stack([batches.inputs, batches.labels]).tofile(scratch / "batches.bin")
         stock = {"shape": asdict(plan.shape), "seed": job["debug.seed"], "device": job["training.device"]}
         (scratch / "stock.json").write_text(json.dumps(stock))
 
     def run(self) -> dict[str, Any]:
-        case, job = self._case, self._plan.job
-        peak = in_own_process(matmul_flops, job["training.device"], job["training.mixed_precision_param"])
-        mode = TITAN_KEYS["activation_checkpoint.mode"].default
-        shipped = self._fastest([Contender(False, case.shipped_rows, mode, compiled=False, tuned_allocator=False)])
-        best = self._fastest(case.stock)
-        ours, our_defaults = self._fastest(case.ours), self._fastest(case.ours[:1])
-        alike = self._fastest([ours._replace(rows=best.rows, recomputation=best.recomputation)])
-        for _ in range(case.repeats - 1):
-            # A GPU's pace is steady.
-            for contender in dict.fromkeys((best, ours, *([] if self._on_gpus else [shipped, our_defaults]))):
-                self._try(contender)
-        contenders = (ours, our_defaults, alike, best, shipped)
-        figures = {role: self._figures(contender, peak) for role, contender in zip(ROLES, contenders)}
-        rate = {role: each["tokens_per_second"] for role, each in figures.items()}
-        theirs, our_losses = (self._trials[contender][0].by_step("loss") for contender in (best, ours))
+        """The `benchmark` of gpu-check.json."""
+        job = self._plan.job
+        peak_flops = in_own_process(matmul_flops, job["training.device"], job["training.mixed_precision_param"])
+        roles = self._race()
+        results = {role: self._result(roles[role], peak_flops) for role in ROLES}
+        speed = {role: results[role]["tokens_per_second"] for role in ROLES}
+        memory = {role: results[role]["memory_gib"] for role in ROLES}
+        stock_losses = self._trials[roles["baseline_best"]][0].by_step("loss")
+        our_losses = self._trials[roles["oellm"]][0].by_step("loss")
         return {
             "parameters": self._plan.parameters,
             "tokens_per_step": self._plan.tokens_per_step,
-            "matmul_tflops": peak / 1e12,
-            **figures,
-            "speed_over_best": rate["oellm"] / rate["baseline_best"],
-            "speed_over_shipped": rate["oellm_shipped"] / rate["baseline_shipped"],
-            "memory_over_best": self._trials[alike][-1].memory_gib / self._trials[best][-1].memory_gib,
-            "largest_loss_difference": max(abs(loss - our_losses[step]) for step, loss in theirs.items()),
-            "tried": [self._figures(contender, peak) for contender, trials in self._trials.items() if trials],
+            "matmul_tflops": peak_flops / 1e12,
+            **results,
+            "speed_over_best": speed["oellm"] / speed["baseline_best"],
+            "speed_over_shipped": speed["oellm_shipped"] / speed["baseline_shipped"],
+            "memory_over_best": memory["oellm_as_the_best_baseline"] / memory["baseline_best"],
+            "largest_loss_difference": max(abs(loss - our_losses[step]) for step, loss in stock_losses.items()),
+            "tried": [self._result(contender, peak_flops) for contender, trials in self._trials.items() if trials],
         }
 
+    def _race(self) -> dict[str, Contender]:
+        """Run the trials, and return the contender of each role."""
+        case = self._case
+        default_mode = TITAN_KEYS["activation_checkpoint.mode"].default
+        as_shipped = Contender(STOCK, case.shipped_micro_batch, default_mode, compiled=False, tuned_allocator=False)
+        stock_shipped = self._fastest([as_shipped])
+        stock_best = self._fastest(case.stock)
+        our_best = self._fastest(case.ours)
+        our_shipped = self._fastest(case.ours[:1])
+        # Memory is compared at equal settings.
+        like_stock = replace(
+            our_best, micro_batch=stock_best.micro_batch, activation_checkpointing=stock_best.activation_checkpointing
+        )
+        self._fastest([like_stock])
+
+        repeated = [stock_best, our_best]
+        if not self._on_gpus:  # A CPU's pace varies more.
+            repeated += [stock_shipped, our_shipped]
+        for _ in range(case.repeats - 1):
+            for contender in dict.fromkeys(repeated):
+                self._try(contender)
+        return dict(zip(ROLES, (our_best, our_shipped, like_stock, stock_best, stock_shipped)))
+
     def _fastest(self, contenders: Iterable[Contender]) -> Contender:
-        rates = {}
+        speeds = {}
         for contender in contenders:
             try:
-                rates[contender] = (self._trials[contender] or [self._try(contender)])[0].tokens_per_second
+                if not self._trials[contender]:
+                    self._try(contender)
             except OutOfMemory:
                 console.note(f"{contender}: out of memory")
-        if not rates:
+            else:
+                speeds[contender] = self._trials[contender][0].tokens_per_second
+        if not speeds:
             raise RunError("The benchmark does not fit in this device's memory.")
-        return max(rates, key=rates.__getitem__)
+        return max(speeds, key=lambda contender: speeds[contender])
 
-    def _try(self, contender: Contender) -> Trial:
+    def _try(self, contender: Contender) -> None:
         run = RunFolder(self._scratch / f"run-{len(list(self._scratch.glob('run-*')))}")
-        settings = {"training.local_batch_size": contender.rows, "activation_checkpoint.mode": contender.recomputation}
-        variables = own_caches(self._scratch / ("ours" if contender.is_ours else "stock"))
-        if contender.is_ours:
+        settings = {
+            "training.local_batch_size": contender.micro_batch,
+            "activation_checkpoint.mode": contender.activation_checkpointing,
+        }
+        variables = own_caches(self._scratch / contender.program)
+        if contender.program == OURS:
             trial = train_trial([self._file], run, {**settings, "compile.enable": contender.compiled}, 1, variables)
         else:
-            settings |= {key: self._plan.job[key] for key in _SHARED} | _CONSTANT_RATE
-            flags = as_flags({**settings, "job.dump_folder": str(run.path)}) + ["--compile.enable"] * contender.compiled
-            variables |= allocator_settings(self._on_gpus) if contender.tuned_allocator else {}
-            launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-            trial = run_trial(
-                [*launcher, "-m", "oellm.diagnostics.gpu_check.stock_torchtitan", str(self._scratch), *flags],
-                run,
-                variables,
-            )
+            if contender.tuned_allocator:
+                variables |= allocator_settings(self._on_gpus)
+            trial = run_trial(self._stock_command(run, settings, contender.compiled), run, variables)
         console.note(f"{contender}: {trial.tokens_per_second:,.0f} tokens/s, {trial.memory_gib:.2f} GiB")
         self._trials[contender].append(trial)
-        return trial
 
-    def _figures(self, contender: Contender, peak_flops: float) -> dict[str, Any]:
+    def _stock_command(self, run: RunFolder, settings: Mapping[str, Any], compiled: bool) -> list[str]:
+        shared = {key: self._plan.job[key] for key in _SHARED_KEYS}
+        flags = as_flags({**settings, **shared, **_STOCK_CONSTANT_LEARNING_RATE, "job.dump_folder": str(run.path)})
+        if compiled:
+            flags.append("--compile.enable")
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        return [*torchrun, "-m", _STOCK_MODULE, str(self._scratch), *flags]
+
+    def _result(self, contender: Contender, peak_flops: float) -> dict[str, Any]:
         trials = self._trials[contender]
-        rates = [trial.tokens_per_second for trial in trials]
+        speeds = [trial.tokens_per_second for trial in trials]
         return {
             "settings": str(contender),
-            "tokens_per_second": statistics.median(rates),
-            "repeats": rates,
+            "tokens_per_second": statistics.median(speeds),
+            "repeats": speeds,
             "memory_gib": trials[-1].memory_gib,
-            "share_of_matmul_peak": statistics.median(rates) * self._plan.flops_per_token / peak_flops,
+            "share_of_matmul_peak": statistics.median(speeds) * self._plan.flops_per_token / peak_flops,
             "first_step_seconds": [trial.first_step_seconds for trial in trials],
         }
 
 
 def describe(result: dict[str, Any]) -> list[str]:
-    lines = [f"{result['parameters']:,} parameters: large products reach {result['matmul_tflops']:.3g} TFLOP/s"]
+    """The lines that say what `Benchmark.run` found. A contender that has two roles stands once."""
+    lines = [f"{result['parameters']:,} parameters: large matmuls reach {result['matmul_tflops']:.3g} TFLOP/s"]
     for role in ROLES:
         each = result[role]
-        line = (
+        lines.append(
             f"{each['settings']}: {each['tokens_per_second']:,.0f} tokens/s ({min(each['repeats']):,.0f} to "
             f"{max(each['repeats']):,.0f} in {len(each['repeats'])} run(s)), {each['memory_gib']:.2f} GiB, "
             f"{each['share_of_matmul_peak']:.0%} of that peak, first step after {min(each['first_step_seconds']):.1f} s"
         )
-        lines += [line] * (line not in lines)
-    return [
-        *lines,
+    lines.append(
         f"At their best, oellm has {result['speed_over_best']:.2f} times the speed of TorchTitan, in "
-        f"{result['memory_over_best']:.0%} of its memory; at their defaults, {result['speed_over_shipped']:.2f} times.",
-    ]
+        f"{result['memory_over_best']:.0%} of its memory; at their defaults, {result['speed_over_shipped']:.2f} times."
+    )
+    return list(dict.fromkeys(lines))

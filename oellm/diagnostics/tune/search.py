@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from oellm.errors import UserError
@@ -12,78 +11,109 @@ from oellm.planning.degrees import REPLICATE, SHARD, check_split, resolve_degree
 from oellm.planning.estimate import MODE, OPTION, REDUCE_ONCE, RESHARD, estimate_memory
 from oellm.planning.plan import Plan
 
-ROWS = "training.local_batch_size"
-TUNED = (ROWS, MODE, OPTION, REPLICATE, SHARD, RESHARD, REDUCE_ONCE)
+MICRO_BATCH = "training.local_batch_size"
+TUNED = (MICRO_BATCH, MODE, OPTION, REPLICATE, SHARD, RESHARD, REDUCE_ONCE)
 HOPELESS = 1.3  # Settings whose estimate is this many times the card's memory are not tried.
-_RECOMPUTATIONS = ({MODE: "none", OPTION: None}, {MODE: "selective", OPTION: "2"}, {MODE: "full", OPTION: None})
+# From the fastest to the one that saves the most memory.
+_ACTIVATION_CHECKPOINTING = (
+    {MODE: "none", OPTION: None},
+    {MODE: "selective", OPTION: "2"},
+    {MODE: "full", OPTION: None},
+)
 
 Settings = dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Result:
+    """What one trial measured. Both values are None if it ran out of memory."""
+
+    settings: Settings
+    tokens_per_second: float | None = None
+    memory_gib: float | None = None
+
+
 class Search:
+    """A search that starts at the plan's own choices. `measure` runs one trial."""
+
     def __init__(
-        self, plan: Plan, nodes: int, gpu_memory_gib: float | None, measure: Callable[[Settings], float | None]
+        self, plan: Plan, nodes: int, gpu_memory_gib: float | None, measure: Callable[[Settings], Result]
     ) -> None:
-        """`plan` has its choices made. `measure` gives tokens a second, or None if memory runs out."""
-        self._plan, self._nodes, self._room, self._measure = plan, nodes, gpu_memory_gib, measure
-        self.results: list[tuple[Settings, float | None]] = []
+        self._plan = plan
+        self._nodes = nodes
+        self._gpu_memory_gib = gpu_memory_gib
+        self._measure = measure
+        self.results: list[Result] = []
         self.start = {key: plan.job[key] for key in TUNED} | {SHARD: -1, REPLICATE: plan.degrees.replicas}
         if self.start[MODE] != "selective":
             self.start[OPTION] = None
 
-    @property
-    def best(self) -> Settings | None:
-        rates = [(rate, settings) for settings, rate in self.results if rate]
-        return max(rates, key=lambda pair: pair[0])[1] if rates else None
-
     def run(self) -> None:
-        self._try(self.start)
-        self._batches(self.start)
-        if not self.best:
-            self._batches({**self.start, **self._sharding(1, keeps=False)})
-        for sharding in self._shardings() if self.best else ():
-            self._try({**(self.best or {}), **sharding})
+        self._fits(self.start)
+        self._try_micro_batches(self.start)
+        if not self.best():
+            self._try_micro_batches({**self.start, **self._sharding(replicas=1, stays_gathered=False)})
+        for sharding in self._shardings():
+            if best := self.best():
+                self._fits({**best.settings, **sharding})
 
-    def _batches(self, base: Settings) -> None:
-        """For each recomputation, the largest micro-batches that fit. It pays only if it allows larger ones."""
-        share = self._plan.job["training.global_batch_size"] // self._plan.degrees.data
-        sizes = [rows for rows in range(share, 0, -1) if not share % rows]
-        for recomputation in _RECOMPUTATIONS:
-            fitting = (rows for rows in sizes if self._try({**base, **recomputation, ROWS: rows}))
-            if largest := next(fitting, None):
-                next(fitting, None)  # Close to the limit, an allocator can be slow.
-                sizes = [rows for rows in sizes if rows > largest]
+    def best(self) -> Result | None:
+        fitting = [result for result in self.results if result.tokens_per_second]
+        return max(fitting, key=lambda result: result.tokens_per_second or 0, default=None)
+
+    def result_of(self, settings: Settings) -> Result | None:
+        for result in self.results:
+            if result.settings == settings:
+                return result
+        return None
+
+    def _try_micro_batches(self, base: Settings) -> None:
+        """Try the largest micro-batches that fit. More activation checkpointing pays only if it allows larger ones."""
+        rank_batch = self._plan.job["training.global_batch_size"] // self._plan.degrees.data
+        sizes = [size for size in range(rank_batch, 0, -1) if rank_batch % size == 0]
+        for checkpointing in _ACTIVATION_CHECKPOINTING:
+            fitting = []
+            for size in sizes:
+                if self._fits({**base, **checkpointing, MICRO_BATCH: size}):
+                    fitting.append(size)
+                if len(fitting) == 2:  # Close to the limit the allocator can be slow, so the second may win.
+                    break
+            if fitting:
+                sizes = [size for size in sizes if size > fitting[0]]
 
     def _shardings(self) -> Iterator[Settings]:
-        degrees = self._plan.degrees
-        for copies in dict.fromkeys((1, self._nodes, degrees.data)) if degrees.data > 1 else ():
-            yield self._sharding(copies, keeps=True)
-            if copies < degrees.data:
-                yield self._sharding(copies, keeps=False)
+        """FSDP over all ranks, within each node, and none at all."""
+        data_ranks = self._plan.degrees.data
+        if data_ranks == 1:
+            return
+        for replicas in dict.fromkeys((1, self._nodes, data_ranks)):
+            yield self._sharding(replicas, stays_gathered=True)
+            if replicas < data_ranks:
+                yield self._sharding(replicas, stays_gathered=False)
 
-    def _sharding(self, copies: int, keeps: bool) -> Settings:
+    def _sharding(self, replicas: int, stays_gathered: bool) -> Settings:
         if self._plan.degrees.pipeline > 1:
-            return {REPLICATE: copies}
-        return {REPLICATE: copies, RESHARD: "never" if keeps else "always", REDUCE_ONCE: keeps}
+            return {REPLICATE: replicas}
+        return {REPLICATE: replicas, RESHARD: "never" if stays_gathered else "always", REDUCE_ONCE: stays_gathered}
 
-    def _try(self, settings: Settings) -> float | None:
-        for earlier, rate in self.results:
-            if earlier == settings:
-                return rate
-        if not self._is_possible(settings):
-            return None
-        self.results.append((settings, rate := self._measure(settings)))
-        return rate
+    def _fits(self, settings: Settings) -> bool:
+        """Run a trial of these settings, unless one has run or they cannot work."""
+        result = self.result_of(settings)
+        if result is None:
+            if not self._is_possible(settings):
+                return False
+            result = self._measure(settings)
+            self.results.append(result)
+        return result.tokens_per_second is not None
 
     def _is_possible(self, settings: Settings) -> bool:
-        job = copy.deepcopy(self._plan.job)
-        job.values |= settings
+        job = self._plan.job.with_values(settings)
         try:
             degrees = resolve_degrees(job, self._plan.ranks)
             check_split(job, self._plan.shape, degrees)
         except UserError:
             return False
-        return (
-            not self._room
-            or estimate_memory(replace(self._plan, job=job, degrees=degrees)).on_gpu <= HOPELESS * self._room
-        )
+        if not self._gpu_memory_gib:
+            return True
+        needed = estimate_memory(replace(self._plan, job=job, degrees=degrees)).on_gpu
+        return needed <= HOPELESS * self._gpu_memory_gib
