@@ -56,8 +56,9 @@ def wheel_hash(wheel: dict[str, Any]) -> str:
 
 
 def locked_versions(path: Path) -> dict[str, str]:
-    pins = read_lock(path) if path.exists() and "--upgrade" not in sys.argv else []
-    return {pin.name: pin.version for pin in pins}
+    if not path.exists() or "--upgrade" in sys.argv:
+        return {}
+    return {pin.name: pin.version for pin in read_lock(path)}
 
 
 def write_lock(path: Path, title: str, packages: list[dict[str, Any]]) -> None:

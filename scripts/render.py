@@ -6,15 +6,16 @@ from pathlib import Path
 
 from oellm.cluster.image.definition import ANY_CLUSTER, render_any_cluster, render_definition
 from oellm.cluster.image.stacks import STACKS
-from oellm.cluster.sites.profile import SHIPPED, read_profile
+from oellm.cluster.sites.profile import read_profile
 from oellm.cluster.sites.site_page import render_sites_page
 from oellm.cluster.submitting.script import render_wrapper
+from oellm.places import PROFILES
 
 ROOT = Path(__file__).parents[1]
 
 
 def rendered_files() -> dict[Path, str]:
-    profiles = [read_profile(path) for path in sorted(SHIPPED.glob("*.toml"))]
+    profiles = [read_profile(path) for path in sorted(PROFILES.glob("*.toml"))]
     files = {ROOT / ANY_CLUSTER: render_any_cluster()}
     for profile in profiles:
         files[ROOT / f"containers/{profile.name}.def"] = render_definition(profile, STACKS[profile.stack])

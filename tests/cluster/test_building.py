@@ -13,10 +13,11 @@ from oellm import versions
 from oellm.cluster.image import ability, definition, scratch
 from oellm.cluster.image.sif import image_path
 from oellm.cluster.image.stacks import STACKS
-from oellm.cluster.sites.profile import SHIPPED, load_profile
+from oellm.cluster.sites.profile import load_profile
+from oellm.places import PROFILES
 from tests.support.commands import ROOT, run
 
-CLUSTERS = sorted(path.stem for path in SHIPPED.glob("*.toml"))
+CLUSTERS = sorted(path.stem for path in PROFILES.glob("*.toml"))
 # What each program allows a user without subordinate ids.
 PROGRAMS = {
     "apptainer": ("apptainer version 1.4.5", "true"),

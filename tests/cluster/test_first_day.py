@@ -8,9 +8,10 @@ from unittest import mock
 
 import pytest
 
-from oellm.cluster.sites.profile import SHIPPED, read_profile
+from oellm.cluster.sites.profile import read_profile
 from oellm.config.cluster_paths import read_cluster_paths
 from oellm.diagnostics.doctor import compute_node as checks
+from oellm.places import PROFILES
 from tests.cluster.in_process import in_process
 from tests.system.slurm_cluster import stand_in_image
 
@@ -44,7 +45,7 @@ def test_init_prints_the_first_steps_in_order(site, words):
 
 
 def test_every_site_has_steps_and_sources():
-    sites = [profile for profile in map(read_profile, SHIPPED.glob("*.toml")) if profile.partitions]
+    sites = [profile for profile in map(read_profile, PROFILES.glob("*.toml")) if profile.partitions]
     assert sites and all(site.sources and any(step.source for step in site.first_steps) for site in sites)
 
 

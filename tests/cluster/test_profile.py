@@ -2,12 +2,13 @@ import shutil
 
 import pytest
 
-from oellm.cluster.sites.profile import SHIPPED, load_profile, read_profile, recognise
+from oellm.cluster.sites.profile import load_profile, read_profile, recognise
 from oellm.errors import UserError
+from oellm.places import PROFILES
 from scripts.render import rendered_files
 from tests.support.commands import ROOT
 
-PROFILES = [read_profile(path) for path in SHIPPED.glob("*.toml")]
+ALL_PROFILES = [read_profile(path) for path in PROFILES.glob("*.toml")]
 
 
 def test_the_rendered_files_are_current():
@@ -37,7 +38,7 @@ def test_the_rendered_files_are_current():
     ],
 )
 def test_detection(hostname, variables, cluster):
-    assert recognise(PROFILES, hostname, variables) == cluster
+    assert recognise(ALL_PROFILES, hostname, variables) == cluster
 
 
 def test_a_new_site_takes_one_file(tmp_path, dry_run):

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from oellm.cli import check
 from oellm.cluster.monitoring.continuation import ThisJob
-from oellm.cluster.sites.profile import SHIPPED, load_profile, read_profile
+from oellm.cluster.sites.profile import load_profile, read_profile
 from oellm.cluster.slurm import accounting, sbatch_options
 from oellm.cluster.slurm import commands as slurm
 from oellm.cluster.slurm.capacity import parse_nodes
@@ -21,6 +21,7 @@ from oellm.data.store.corpus import verify_files
 from oellm.data.store.indexed import read_index
 from oellm.data.store.manifest import write_manifest
 from oellm.data.tokenizer.byte_tokenizer import write_byte_tokenizer
+from oellm.places import PROFILES
 from oellm.run.gpu_use import parse_gpus
 from oellm.run.layout import first_host
 from tests.fuzz.harness import mutated
@@ -180,7 +181,7 @@ def cluster_paths(folder):
 
 
 def profiles(folder):
-    samples = [path.read_bytes() for path in (SHIPPED / "leonardo.toml", ROOT / "user/example/my-site.toml")]
+    samples = [path.read_bytes() for path in (PROFILES / "leonardo.toml", ROOT / "user/example/my-site.toml")]
     samples.append(b'based-on = "juwels"\n["partitions.booster"]\nmax-nodes = 1e2\n[qos]\nshort.max_time = "30"')
 
     def read(content):

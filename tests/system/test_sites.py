@@ -2,12 +2,13 @@
 
 import pytest
 
-from oellm.cluster.sites.profile import SHIPPED, read_profile
+from oellm.cluster.sites.profile import read_profile
+from oellm.places import PROFILES
 from tests.cluster.in_process import in_process
 from tests.support.commands import ROOT
 
 # `local` comes first: it runs on the test cluster as that starts.
-PROFILES = sorted(SHIPPED.glob("*.toml"), key=lambda path: (path.stem != "local", path))
+ALL_PROFILES = sorted(PROFILES.glob("*.toml"), key=lambda path: (path.stem != "local", path))
 
 
 def become(slurm, profile):
@@ -37,7 +38,7 @@ def become(slurm, profile):
         slurm.run("scontrol", "create", "reservation", *reservation, "Nodes=jupitera[1-4]")
 
 
-@pytest.mark.parametrize("path", PROFILES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", ALL_PROFILES, ids=lambda path: path.stem)
 def test_slurm_accepts_the_wrapper_and_every_partitions_script(slurm, tiny_job, tmp_path, path):
     profile = read_profile(path)
     if profile.partitions:

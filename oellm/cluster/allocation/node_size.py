@@ -18,11 +18,19 @@ CORES = "--cpus-per-task"
 def resolve_with_slurm(
     profile: Profile, request: Request, gpus: int | None, processes: int, dry_run: bool
 ) -> Resources:
-    """`gpus` is how many of a node's GPUs the job takes unless the request says; None is all of them."""
+    """Resolve a request, with the cores and GPUs that the profile does not state taken from Slurm.
+
+    `gpus` is how many of a node's GPUs the job takes unless the request says. None is all of them.
+    """
     resources = resolve_resources(profile, request)
     has_cores = resources.options.keys() & {CORES, "--cpus-per-gpu"}
-    has_gpus = request.gpus_per_node is not None or resources.partition.gpus_per_node is not None
-    has_gpus = has_gpus or "--gres" in resources.options or gpus == 0 or not profile.asks_for_gpus
+    has_gpus = (
+        request.gpus_per_node is not None
+        or resources.partition.gpus_per_node is not None
+        or "--gres" in resources.options
+        or gpus == 0
+        or not profile.asks_for_gpus
+    )
     if has_cores and has_gpus:
         return resources
     nodes = _nodes(profile, resources.partition.name, dry_run)
@@ -35,17 +43,23 @@ def resolve_with_slurm(
         resources = resolve_resources(profile, replace(request, gpus_per_node=min(gpus or fewest, fewest)))
     if has_cores:
         return resources
-    is_whole = resources.options.get("--exclusive", "") is None or not profile.asks_for_gpus
-    cores = min(node.cpus for node in nodes) if is_whole else share_of_cores(nodes, resources.gpus_per_node, processes)
+    is_exclusive = "--exclusive" in resources.options and resources.options["--exclusive"] is None
+    if is_exclusive or not profile.asks_for_gpus:
+        cores = min(node.cpus for node in nodes)
+    else:
+        cores = share_of_cores(nodes, resources.gpus_per_node, processes)
     return replace(resources, options={**resources.options, CORES: str(_most_that_slurm_grants(resources, cores))})
 
 
 def share_of_cores(nodes: list[Node], gpus: int, processes: int) -> int:
-    """So that the job fits each node that has its GPUs. Without GPUs, a process gets the cores of one."""
+    """Give the cores with which the job fits each node that has its GPUs. Without GPUs, a process gets those of one."""
     fitting = [node for node in nodes if node.gpus >= gpus] or nodes
-    shares = [
-        node.cpus * min(gpus or processes, node.gpus) // node.gpus if node.gpus else node.cpus for node in fitting
-    ]
+    shares = []
+    for node in fitting:
+        if node.gpus:
+            shares.append(node.cpus * min(gpus or processes, node.gpus) // node.gpus)
+        else:
+            shares.append(node.cpus)
     return max(1, min(shares))
 
 
@@ -53,12 +67,18 @@ def _nodes(profile: Profile, partition: str, dry_run: bool) -> list[Node]:
     if dry_run and not slurm.seems_set_up():
         return []
     try:
-        names = partition or next((n[:-1] for n in slurm.call("sinfo", "-h", "-o", "%P").split() if n[-1] == "*"), None)
-        return list_nodes(profile, names)
+        return list_nodes(profile, partition or _default_partition())
     except slurm.SlurmUnavailableError as error:
         if dry_run or isinstance(error, slurm.NoSlurmError):
             return []
         raise
+
+
+def _default_partition() -> str | None:
+    for name in slurm.call("sinfo", "-h", "-o", "%P").split():
+        if name.endswith("*"):
+            return name.removesuffix("*")
+    return None
 
 
 def _most_that_slurm_grants(resources: Resources, cores: int) -> int:
@@ -71,7 +91,7 @@ def _most_that_slurm_grants(resources: Resources, cores: int) -> int:
 
 
 def refusal_of(profile: Profile, options: Options) -> str | None:
-    """What Slurm would say against such a job. Nothing is queued."""
+    """Ask what Slurm would say against such a job. Nothing is queued."""
     options = {name: value for name, value in options.items() if name not in ("--hold", "--dependency")}
     hidden = variables_to_hide(options, profile.refused_options)
     try:

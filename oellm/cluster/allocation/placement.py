@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import getpass
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from oellm import console
 from oellm.cluster.allocation.node_size import refusal_of
@@ -21,7 +21,7 @@ _PLACE = ("--partition", "--qos", "--reservation")
 
 
 def _ask(program: str, *arguments: str, dry_run: bool) -> str | None:
-    """None where there is no answer. What is asked here refines a job, so no failure may keep it from sbatch."""
+    """Ask Slurm, and return None if it gives no answer. The answers only refine a job, so none is needed."""
     if dry_run and not slurm.seems_set_up():
         return None
     try:
@@ -31,7 +31,7 @@ def _ask(program: str, *arguments: str, dry_run: bool) -> str | None:
 
 
 def with_partition(profile: Profile, name: str | None, dry_run: bool) -> Profile:
-    """A partition that the profile does not list is added, with the size that Slurm reports."""
+    """Add a partition that the profile does not list, with the size that Slurm reports."""
     if not name or not profile.partitions or name in profile.partitions:
         return profile
     answer = _ask("sinfo", "--noheader", "--all", "--format=%R", dry_run=dry_run)
@@ -50,55 +50,78 @@ def with_partition(profile: Profile, name: str | None, dry_run: bool) -> Profile
 
 
 def with_qos(profile: Profile, name: str | None, dry_run: bool) -> Profile:
-    """Likewise for a QOS, whose limits sbatch checks."""
+    """Add a QOS that the profile does not list. sbatch checks its limits."""
     if not name or not profile.qos or name in profile.qos:
         return profile
     known = (_ask("sacctmgr", "-nP", "show", "qos", "format=Name", dry_run=dry_run) or "").split()
-    if name not in known and (hint := suggestion(name, profile.qos, cutoff=0.9)):
+    hint = suggestion(name, profile.qos, cutoff=0.9)
+    if name not in known and hint:
         raise UserError(f"{profile.name} has no QOS {name}.{hint}")
     return replace(profile, qos={**profile.qos, name: Limits()})
 
 
+@dataclass(frozen=True)
+class _Choice:
+    request: Request
+    resources: Resources
+
+
 def choose_place(profile: Profile, request: Request, needs_gpus: bool, dry_run: bool, more: Options) -> Request:
-    """The request with its partition and QOS: the first choice that Slurm takes, with `more` options.
+    """Give the request a partition and a QOS: the first choice that Slurm takes, with `more` options.
 
     A project may have no budget on the CPU partition, or another QOS than most.
     """
-    choices, mistakes = [], []
-    for choice in _choices(profile, request, needs_gpus):
-        try:
-            choices.append((choice, resolve_resources(profile, choice)))
-        except UserError as error:
-            mistakes.append(error)
-    if not choices:
-        raise mistakes[0]
+    choices = _valid_choices(profile, request, needs_gpus)
+    preferred = choices[0]
     if len(choices) == 1 or (dry_run and not slurm.seems_set_up()):
-        return choices[0][0]
-    first, refusals = choices[0][1].partition.name, list[str]()
-    for choice, resources in choices:
+        return preferred.request
+    refusals: list[str] = []
+    for choice in choices:
         try:
-            refusal = refusal_of(profile, {**resources.options, "--time": "10", **more})
+            refusal = refusal_of(profile, {**choice.resources.options, "--time": "10", **more})
         except slurm.SlurmUnavailableError:
             break
         if not refusal:
-            if resources.partition.name != first:
-                console.warn(f"The job goes to {resources.partition.name}, not to {first}. {refusals[0]}")
-            return choice
+            taken = choice.resources.partition.name
+            if taken != preferred.resources.partition.name:
+                console.warn(f"The job goes to {taken}, not to {preferred.resources.partition.name}. {refusals[0]}")
+            return choice.request
         refusals.append(refusal)
     # While nodes are down Slurm foresees no start for any choice, and would still queue one with the right QOS.
-    permitted = (choice for (choice, _), refusal in zip(choices, refusals) if "qos" not in refusal.lower())
-    return next(permitted, choices[0][0])
+    for choice, refusal in zip(choices, refusals):
+        if "qos" not in refusal.lower():
+            return choice.request
+    return preferred.request
 
 
-def _choices(profile: Profile, request: Request, needs_gpus: bool) -> Iterator[Request]:
-    partitions = [profile.partition(request.partition)]
+def _valid_choices(profile: Profile, request: Request, needs_gpus: bool) -> list[_Choice]:
+    """List the choices that the profile's rules allow, best first. If there is none, raise the best one's mistake."""
+    choices = []
+    mistakes = []
+    for partition in _partitions(profile, request, needs_gpus):
+        qos_names: Sequence[str | None] = partition.default_qos
+        if request.qos or not qos_names:
+            qos_names = [request.qos]
+        for qos in qos_names:
+            placed = replace(request, partition=partition.name or None, qos=qos)
+            try:
+                choices.append(_Choice(placed, resolve_resources(profile, placed)))
+            except UserError as error:
+                mistakes.append(error)
+    if not choices:
+        raise mistakes[0]
+    return choices
+
+
+def _partitions(profile: Profile, request: Request, needs_gpus: bool) -> list[Partition]:
+    usual = profile.partition(request.partition)
+    for_cpus = profile.cpu_partition()
     asks_for_gpus = request.gpus_per_node or "--gres" in request.passed_on
-    if not (request.partition or needs_gpus or asks_for_gpus) and (for_cpus := profile.cpu_partition()):
-        # The user's own QOS is most likely one of the usual partition.
-        partitions.insert(1 if request.qos and request.qos not in for_cpus.default_qos else 0, for_cpus)
-    for partition in partitions:
-        for qos in [request.qos] if request.qos or not partition.default_qos else partition.default_qos:
-            yield replace(request, partition=partition.name or None, qos=qos)
+    if request.partition or needs_gpus or asks_for_gpus or not for_cpus:
+        return [usual]
+    if request.qos and request.qos not in for_cpus.default_qos:  # It is most likely one of the usual partition.
+        return [usual, for_cpus]
+    return [for_cpus, usual]
 
 
 def within_slurms_limits(resources: Resources, dry_run: bool) -> Resources:
@@ -106,37 +129,52 @@ def within_slurms_limits(resources: Resources, dry_run: bool) -> Resources:
     if resources.is_time_given:
         return resources
     limits = [limit for limit in (resources.seconds, *_time_limits(resources, dry_run)) if limit]
-    return resources.lasting(min(limits)) if limits else resources
+    if not limits:
+        return resources
+    return resources.lasting(min(limits))
 
 
 def _time_limits(resources: Resources, dry_run: bool) -> list[int | None]:
-    shown = _ask("scontrol", "--oneliner", "--all", "show", "partition", dry_run=dry_run) or ""
-    names = (resources.options.get("--partition") or "").split(",")
-    partitions = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in shown.splitlines()]
-    partitions = [p for p in partitions if p.get("PartitionName") in names or (names == [""] and _is_default(p))]
+    """List the limits that Slurm sets for the job: those of its QOS or else its account, and of its partitions."""
+    partitions = _partition_settings(resources.options.get("--partition"), dry_run)
     if not partitions:
         return []
-    user, account = f"user={getpass.getuser()}", (resources.options.get("--account") or "").lower()
-    answer = _ask("sacctmgr", "-nP", "show", "assoc", user, "format=Account,DefaultQOS,MaxWall", dry_run=dry_run)
-    accounts = [row for row in slurm.table(answer or "", 3) if account in ("", row[0])]
-    answer = _ask("sacctmgr", "-nP", "show", "qos", "format=Name,MaxWall,Flags", dry_run=dry_run)
-    qos = {name: (wall, flags) for name, wall, flags in slurm.table(answer or "", 3)}
+    account = (resources.options.get("--account") or "").lower()
+    associations = _accounting(dry_run, "Account,DefaultQOS,MaxWall", "assoc", f"user={getpass.getuser()}")
+    associations = [entry for entry in associations if account in ("", entry["Account"])]
+    all_qos = {entry["Name"]: entry for entry in _accounting(dry_run, "Name,MaxWall,Flags", "qos")}
 
     asked = resources.options.get("--qos")
-    own = [asked] if asked else [default or "normal" for _, default, _ in accounts] or ["normal"]
-    walls = [qos[name][0] for name in own if name in qos]
-    flags = qos[asked][1] if asked in qos else ""
-    if not any(walls):
-        walls += [wall for _, _, wall in accounts]
+    flags = ""
+    if asked:
+        qos_names = [asked]
+        flags = all_qos.get(asked, {}).get("Flags", "")
+    else:
+        qos_names = [entry["DefaultQOS"] or "normal" for entry in associations] or ["normal"]
+    limits = [all_qos[name]["MaxWall"] for name in qos_names if name in all_qos]
+    if not any(limits):
+        limits += [entry["MaxWall"] for entry in associations]
     if "OverPartQOS" not in flags:
-        walls += [qos[partition["QoS"]][0] for partition in partitions if partition.get("QoS") in qos]
+        limits += [all_qos[partition["QoS"]]["MaxWall"] for partition in partitions if partition.get("QoS") in all_qos]
     if "PartitionTimeLimit" not in flags:
-        walls += [partition.get("MaxTime", "") for partition in partitions]
-    return list(map(parse_duration, walls))
+        limits += [partition.get("MaxTime", "") for partition in partitions]
+    return list(map(parse_duration, limits))
 
 
-def _is_default(partition: dict[str, str]) -> bool:
-    return partition.get("Default") == "YES"
+def _partition_settings(names: str | None, dry_run: bool) -> list[dict[str, str]]:
+    """Give Slurm's settings of the partitions in a comma-separated list, or else of the default one."""
+    shown = _ask("scontrol", "--oneliner", "--all", "show", "partition", dry_run=dry_run) or ""
+    partitions = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in shown.splitlines()]
+    if not names:
+        return [partition for partition in partitions if partition.get("Default") == "YES"]
+    return [partition for partition in partitions if partition.get("PartitionName") in names.split(",")]
+
+
+def _accounting(dry_run: bool, fields: str, *what: str) -> list[dict[str, str]]:
+    """Give the entries of `sacctmgr show`, each by the names of its comma-separated `fields`."""
+    answer = _ask("sacctmgr", "-nP", "show", *what, f"format={fields}", dry_run=dry_run) or ""
+    names = fields.split(",")
+    return [dict(zip(names, values)) for values in slurm.table(answer, len(names))]
 
 
 def with_room_in_the_queue(resources: Resources, dry_run: bool) -> Resources:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass, field, replace
 
@@ -30,7 +31,7 @@ _OURS = {
 
 @dataclass(frozen=True)
 class Request:
-    """None leaves the choice to the profile."""
+    """What the user asks for. None leaves the choice to the profile."""
 
     nodes: int = 1
     gpus_per_node: int | None = None
@@ -43,6 +44,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Resources:
+    """What a job gets: a request as the profile settles it, with the options for sbatch."""
+
     profile: Profile
     partition: Partition
     nodes: int
@@ -58,8 +61,10 @@ class Resources:
 
     @property
     def room(self) -> int | None:
-        """For further jobs in the queue. Where there is none, sbatch says so."""
-        return self.max_jobs and max(1, self.max_jobs - self.queued_jobs)
+        """How many further jobs the queue takes. It is at least one, since sbatch tells if there is no room."""
+        if not self.max_jobs:
+            return None
+        return max(1, self.max_jobs - self.queued_jobs)
 
     @property
     def warning_seconds(self) -> int:
@@ -69,27 +74,33 @@ class Resources:
 
     @property
     def gpu_hours(self) -> float | None:
-        return self.seconds and self.gpu_hours_of(self.seconds)
+        return self.gpu_hours_of(self.seconds) if self.seconds else None
 
     def gpu_hours_of(self, seconds: int) -> float:
         """Where nodes are not shared, all their GPUs are charged."""
-        is_whole = not self.partition.shared and self.partition.gpus_per_node
-        gpus = self.partition.gpus_per_node if is_whole else self.gpus_per_node
-        return self.nodes * (gpus or 0) * seconds / 3600
+        gpus = self.gpus_per_node
+        if not self.partition.shared and self.partition.gpus_per_node:
+            gpus = self.partition.gpus_per_node
+        return self.nodes * gpus * seconds / 3600
 
     def summary(self, jobs: int | None = 1) -> str:
-        """`jobs` is None where the one job is requeued as often as it takes."""
+        """Describe the jobs in a sentence. `jobs` is None where one job is requeued as often as it takes."""
         place = ", ".join(filter(None, (self.profile.name, self.partition.name)))
-        gpus = f" x {self.gpus_per_node} {self.partition.gpu or 'GPU(s)'}" if self.gpus_per_node else ""
+        line = f"{place}: {self.nodes} node(s)"
+        if self.gpus_per_node:
+            line += f" x {self.gpus_per_node} {self.partition.gpu or 'GPU(s)'}"
         time = in_words(self.seconds) if self.seconds else "the partition's default time"
-        line, hours = f"{place}: {self.nodes} node(s){gpus} for {time}", self.gpu_hours
-        line += f" = {in_hours(hours)} GPU hours" if hours else ""
+        line += f" for {time}"
+        if self.gpu_hours:
+            line += f" = {in_hours(self.gpu_hours)} GPU hours"
         if jobs == 1:
             return f"{line}."
         if jobs is None:
             return f"{line} an allocation, requeued until the run ends."
-        most = f" ({in_hours(hours * jobs)} GPU hours at most)" if hours else ""
-        return f"{line} a job, in up to {jobs} jobs{most}."
+        line += f" a job, in up to {jobs} jobs"
+        if self.gpu_hours:
+            line += f" ({in_hours(self.gpu_hours * jobs)} GPU hours at most)"
+        return f"{line}."
 
     def continuation_options(self, continue_by: str) -> Options:
         """Slurm's warning goes to the batch shell alone: a signal to a step can end the image's mount."""
@@ -98,8 +109,10 @@ class Resources:
             raise UserError(f"{self.profile.name} refuses requeueing. Use --continue-by=chain.")
         if not re.fullmatch(r"(B|BR|RB):(SIG)?USR1(@[0-9]+)?", self.options.get("--signal", "B:USR1") or ""):
             raise UserError("--signal must have the form B:USR1@SECONDS, with the time that a step and a save take.")
-        requeue: Options = {"--requeue": None} if continue_by == "requeue" else {}
-        return {"--signal": self.options.get("--signal") or f"B:USR1@{lead}", **requeue, "--open-mode": "append"}
+        options: Options = {"--signal": self.options.get("--signal") or f"B:USR1@{lead}"}
+        if continue_by == "requeue":
+            options["--requeue"] = None
+        return {**options, "--open-mode": "append"}
 
 
 def in_hours(hours: float) -> str:
@@ -107,45 +120,72 @@ def in_hours(hours: float) -> str:
 
 
 def resolve_resources(profile: Profile, request: Request) -> Resources:
+    """Check a request against the profile's rules, and fill in what it leaves open. Slurm is not asked."""
     partition = profile.partition(request.partition)
-    passed_on, gpus = _sort_out(profile, request)
-    asked_qos = request.qos or next(iter(partition.default_qos), None)
-    # The QOS that Slurm applies by itself is described for the GPUs.
-    qos_name = asked_qos or (next(iter(profile.qos), None) if partition.gpus_per_node != 0 else None)
-    qos = profile.qos.get(qos_name or "", Limits())
-    place = f"{profile.name}'s partition {partition.name}"
-    if qos_name:
-        place += f" with QOS {qos_name}"
-    # A QOS may lift a partition's limit as well as lower it.
-    limits = Limits(**{name: value or getattr(partition, name) for name, value in vars(qos).items()})
-    if not (limits.min_nodes or 1) <= request.nodes <= (limits.max_nodes or request.nodes):
-        span = f"{limits.min_nodes or 1} to {limits.max_nodes}" if limits.max_nodes else f"at least {limits.min_nodes}"
-        raise UserError(f"--nodes is {request.nodes}, and {place} takes {span}.{_alternatives(profile)}")
-    most_gpus = partition.gpus_per_node
-    gpus = (most_gpus or 0) if gpus is None else gpus
-    if most_gpus is not None and not min(1, most_gpus) <= gpus <= most_gpus:
-        raise UserError(f"--gpus-per-node is {gpus}, and {place} takes {min(1, most_gpus)} to {most_gpus}.")
+    passed_on, asked_gpus = _sort_out(profile, request)
+    qos = request.qos
+    if not qos and partition.default_qos:
+        qos = partition.default_qos[0]
+    limits, place = _limits(profile, partition, qos)
+    _check_nodes(request.nodes, limits, place, profile)
+    gpus = _gpus(asked_gpus, partition, place)
     seconds = _seconds(request.time, limits, place, profile)
 
-    options: Options = {"--partition": partition.name} if partition.name else {}
-    options |= {name: value for name, value in (("--qos", asked_qos), ("--account", request.account)) if value}
+    named = {"--partition": partition.name, "--qos": qos, "--account": request.account}
+    options: Options = {name: value for name, value in named.items() if value}
     options |= {"--nodes": str(request.nodes), "--ntasks-per-node": "1"}
     if gpus and profile.asks_for_gpus:
         options["--gres"] = f"gpu:{gpus}"
-    part, whole = (gpus, most_gpus) if partition.shared and most_gpus else (1, 1)
     if partition.cpus_per_node:
-        options["--cpus-per-task"] = str(max(1, partition.cpus_per_node * part // whole))
+        options["--cpus-per-task"] = str(max(1, _share(partition.cpus_per_node, gpus, partition)))
     if partition.memory_mb and not passed_on.keys() & {"--mem-per-cpu", "--mem-per-gpu"}:
-        options["--mem"] = f"{partition.memory_mb * part // whole}M"
+        options["--mem"] = f"{_share(partition.memory_mb, gpus, partition)}M"
     if seconds:
         options["--time"] = for_slurm(seconds)
     options |= sbatch_options.from_list([*profile.options, *partition.options]) | passed_on
     return Resources(profile, partition, request.nodes, gpus, seconds, limits.max_jobs, options, bool(request.time))
 
 
+def _limits(profile: Profile, partition: Partition, qos: str | None) -> tuple[Limits, str]:
+    """Give the limits that hold for a job, and the words by which a message names their origin."""
+    if not qos and profile.qos and partition.gpus_per_node != 0:
+        qos = next(iter(profile.qos))  # Slurm applies the first by itself. A profile describes it for the GPUs.
+    place = f"{profile.name}'s partition {partition.name}"
+    if qos:
+        place += f" with QOS {qos}"
+    # A QOS may lift a partition's limit as well as lower it.
+    of_qos = vars(profile.qos.get(qos or "", Limits()))
+    return Limits(**{name: value or getattr(partition, name) for name, value in of_qos.items()}), place
+
+
+def _check_nodes(nodes: int, limits: Limits, place: str, profile: Profile) -> None:
+    fewest = limits.min_nodes or 1
+    if fewest <= nodes <= (limits.max_nodes or nodes):
+        return
+    span = f"{fewest} to {limits.max_nodes}" if limits.max_nodes else f"at least {fewest}"
+    raise UserError(f"--nodes is {nodes}, and {place} takes {span}.{_alternatives(profile)}")
+
+
+def _gpus(asked: int | None, partition: Partition, place: str) -> int:
+    most = partition.gpus_per_node
+    if asked is None:
+        return most or 0
+    if most is not None and not min(1, most) <= asked <= most:
+        raise UserError(f"--gpus-per-node is {asked}, and {place} takes {min(1, most)} to {most}.")
+    return asked
+
+
+def _share(amount: int, gpus: int, partition: Partition) -> int:
+    """On a shared node, a job gets cores and memory in proportion to its GPUs."""
+    if partition.shared and partition.gpus_per_node:
+        return amount * gpus // partition.gpus_per_node
+    return amount
+
+
 def _sort_out(profile: Profile, request: Request) -> tuple[Options, int | None]:
-    """The options that sbatch may have, and the GPUs, which a `--gres` among them may state."""
-    options, gpus = dict(request.passed_on), request.gpus_per_node
+    """Check the options that go to sbatch. Return them, and the GPUs, which a `--gres` among them may state."""
+    options = dict(request.passed_on)
+    gpus = request.gpus_per_node
     if options.get("--ntasks-per-node") == "1":
         del options["--ntasks-per-node"]
     gres = re.fullmatch(r"gpu(:[\w.-]+)?:([0-9]{1,4})", options.get("--gres") or "")
@@ -173,10 +213,12 @@ def _seconds(time: str | None, limits: Limits, place: str, profile: Profile) -> 
             f"--time is {time}, and {place} allows {limits.max_time}. "
             f"A longer run continues in further jobs by itself.{_alternatives(profile)}"
         )
-    return -(-seconds // 60) * 60  # Slurm rounds up to minutes.
+    return math.ceil(seconds / 60) * 60  # Slurm rounds up to minutes.
 
 
 def _alternatives(profile: Profile) -> str:
     if profile.qos:
         return f" --qos may be {', '.join(profile.qos)}."
-    return f" --partition may be {', '.join(profile.partitions)}." if len(profile.partitions) > 1 else ""
+    if len(profile.partitions) > 1:
+        return f" --partition may be {', '.join(profile.partitions)}."
+    return ""

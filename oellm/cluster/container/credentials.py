@@ -13,17 +13,19 @@ _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
 
 
 def _secrets() -> dict[str, str]:
-    """Each with the variable that holds it."""
+    """Map each secret in the environment to the variable that holds it."""
     found: dict[str, str] = {}
     for name, value in os.environ.items():
-        is_secret = name.upper().endswith(_SECRET_ENDINGS) and not value.startswith("/")  # Not the path of a key.
-        passwords = [login.partition(":")[2] for login in _URL_LOGIN.findall(value)]
-        found |= {secret: name for secret in ([value] if is_secret else passwords) if len(secret) >= _SHORTEST_SECRET}
+        if name.upper().endswith(_SECRET_ENDINGS) and not value.startswith("/"):  # The path of a key is no secret.
+            secrets = [value]
+        else:
+            secrets = [login.partition(":")[2] for login in _URL_LOGIN.findall(value)]
+        found |= {secret: name for secret in secrets if len(secret) >= _SHORTEST_SECRET}
     return found
 
 
 def redact(text: str) -> str:
-    """For the output of other programs."""
+    """Hide the secrets in the output of another program."""
     for secret in sorted(_secrets(), key=len, reverse=True):
         text = text.replace(secret, "****")
     return _URL_LOGIN.sub("****", text)

@@ -28,6 +28,8 @@ PACKAGE_IN_IMAGE = f"/opt/oellm/venv/lib/python{PYTHON}/site-packages/oellm"
 
 @dataclass(frozen=True)
 class Setup:
+    """Where and in what a job runs: the cluster, the user's paths there, and the image."""
+
     profile: Profile
     paths: ClusterPaths
     image: Image
@@ -35,32 +37,41 @@ class Setup:
 
     @property
     def has_cuda(self) -> bool | None:
-        """None where the image is not on this machine."""
+        """Whether the image has torch for GPUs. It is None where the image is not on this machine."""
         stack = STACKS.get(self.image.labels.get("stack", ""))
         return stack.has_cuda if stack else None
 
     def container(self, needed: Iterable[Path], scratch: Path | None, job: Job | None = None) -> Container:
-        """With `dev`, a copy of this oellm goes into `scratch` and lies over the image's. None copies nothing."""
+        """Describe how to start the image so that it sees the `needed` paths.
+
+        With `dev`, a copy of this oellm goes into `scratch` and lies over the image's. A dry run has no `scratch`.
+        """
         variables = {**variables_for_jobs(), **self.paths.job_variables()}
-        # A site's own certificate authorities matter wherever a job may download.
-        known = [*variables.values(), *(os.environ.get(name) for name in ("HF_TOKEN_PATH", "SSL_CERT_FILE"))]
-        around = [Path.cwd(), user_cache(), Path.home() / ".cache/huggingface", *(Path(path) for path in known if path)]
-        # The job creates a cache that does not exist yet, so what will hold it is bound.
-        around += [Path(cache).parent for cache in variables.values() if not Path(cache).exists()]
-        binds = folders_to_bind(needed, filter(Path.exists, around))
+        binds = folders_to_bind(needed, _surroundings(list(variables.values())))
         binds = [path for path in binds if not any(path.is_relative_to(root) for root in self.profile.binds)]
         if job and job["job.plugin"] and os.path.isfile(job["job.plugin"]):
             variables[trust.VARIABLE] = sha256_file(Path(job["job.plugin"]))  # Its plan has had the user's consent.
         options = []
         if self.dev:
-            copy, variables[DEV_VARIABLE] = _copy_package(scratch) if scratch else (Path("/working/copy"), "dry-run")
+            copy, variables[DEV_VARIABLE] = _copy_package(scratch)
             quoted = f"src={copy}".replace('"', '""')
             options = ["--mount", f'type=bind,"{quoted}",dst={PACKAGE_IN_IMAGE},ro']
         return Container(self.profile, str(self.image.path), list(map(str, binds)), variables, options)
 
 
-def _copy_package(folder: Path) -> tuple[Path, str]:
-    """The copy, and the name by which a run records it. Later edits do not reach a job."""
+def _surroundings(caches: list[str]) -> list[Path]:
+    """List what every container sees: the current folder, the caches, the hub's token and a site's certificates."""
+    named = [*caches, os.environ.get("HF_TOKEN_PATH"), os.environ.get("SSL_CERT_FILE")]
+    paths = [Path.cwd(), user_cache(), Path.home() / ".cache/huggingface", *(Path(name) for name in named if name)]
+    # The job creates a cache that does not exist yet, so what will hold it is bound.
+    paths += [Path(cache).parent for cache in caches if not Path(cache).exists()]
+    return [path for path in paths if path.exists()]
+
+
+def _copy_package(folder: Path | None) -> tuple[Path, str]:
+    """Copy this oellm, so that later edits do not reach a job. Return the copy, and the name that a run records."""
+    if folder is None:
+        return Path("/working/copy"), "dry-run"
     wheel = build_wheel(folder / "dev")
     shutil.unpack_archive(wheel, wheel.parent, "zip")
     return wheel.parent / "oellm", f"{revision().commit}+{sha256_file(wheel)[:12]}"
@@ -69,7 +80,7 @@ def _copy_package(folder: Path) -> tuple[Path, str]:
 def set_up(
     profile: Profile, paths: ClusterPaths, chosen: str | None, dev: bool, dry_run: bool, needs_image: bool = True
 ) -> Setup:
-    """An image that the user has named must exist, needed or not."""
+    """Find the image and check it against the cluster. One that the user has named must exist, needed or not."""
     path = image_path(profile, chosen)
     if not (needs_image or chosen or os.environ.get("CONTAINER") or path.exists()):
         return Setup(profile, paths, Image(path, {}), dev)
@@ -97,4 +108,5 @@ def set_up(
 
 
 def _short(commit: str) -> str:
+    """Shorten a commit's hash, and keep the mark of uncommitted changes that may follow it."""
     return commit[:8] + commit[40:]

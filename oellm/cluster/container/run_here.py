@@ -25,7 +25,7 @@ from oellm.run.folder import RunFolder
 
 
 def container_command(container: Container, arguments: Sequence[str] | None) -> list[str]:
-    """Runs oellm with `arguments` in the image, or with None a shell."""
+    """Make the command that runs oellm with `arguments` in the image. With None, it opens a shell there."""
     lines = container_lines(container)
     if arguments is None:
         lines += ["container[1]=shell", 'exec "${container[@]}" --nv "$image"']
@@ -35,7 +35,7 @@ def container_command(container: Container, arguments: Sequence[str] | None) -> 
 
 
 def for_this_machine(container: Container) -> Container:
-    """With the program that is installed here, and the options that it needs here."""
+    """Adapt a container to the program that is installed here, and to the options that it needs here."""
     program = require_program(container.profile)
     options = working_options(program, Path(str(container.image)))
     profile = replace(container.profile, container_command=program, modules=[])
@@ -43,7 +43,7 @@ def for_this_machine(container: Container) -> Container:
 
 
 def run_locally(arguments: Sequence[str], needed: Sequence[Path], setup: Setup, dry_run: bool = False) -> int:
-    """The exit code of oellm in the image. A dry run prints the shell that would start it."""
+    """Run oellm in the image, and return its exit code. A dry run prints the shell that would start it."""
     if dry_run:
         print(container_command(setup.container(needed, None), arguments)[-1])
         return 0
@@ -53,19 +53,22 @@ def run_locally(arguments: Sequence[str], needed: Sequence[Path], setup: Setup, 
 
 
 def train_locally(job: Job, setup: Setup, processes: int | None, dry_run: bool = False) -> int:
-    job["job.dump_folder"] = str(RunFolder(job["job.dump_folder"]).path)  # So the image does not place it again.
+    # The whole path keeps the image from placing the run in `output_dir` again.
+    job = job.with_values({"job.dump_folder": str(RunFolder(job["job.dump_folder"]).path)})
     if job["job.plugin"] and not dry_run:
-        job["job.plugin"] = os.path.expanduser(job["job.plugin"])
+        job = job.with_values({"job.plugin": os.path.expanduser(job["job.plugin"])})
         read_plugin(job)  # Asks for consent where that is due: the copy below passes for the user's own file.
     with tempfile.TemporaryDirectory(prefix="oellm-") as scratch:
         frozen = Path(scratch, job.path.name)
         frozen.write_text(job.to_toml(), encoding="utf-8")
-        arguments = ["train", str(frozen), *([f"--nproc={processes}"] if processes else [])]
+        arguments = ["train", str(frozen)]
+        if processes:
+            arguments.append(f"--nproc={processes}")
         return run_locally(arguments, [frozen.parent, *job.paths()], setup, dry_run)
 
 
 def run_in_foreground(command: Sequence[str]) -> int:
-    """The exit code. The terminal sends Ctrl-C to the child itself; other signals are passed on."""
+    """Run a command, and return its exit code. The terminal sends it Ctrl-C directly; other signals are passed on."""
     with subprocess.Popen(command) as child:
         handlers = {signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: None)}
         for number in (signal.SIGTERM, signal.SIGUSR1):
@@ -77,23 +80,33 @@ def run_in_foreground(command: Sequence[str]) -> int:
 
 
 def interactive_command(container: Container, resources: Resources) -> list[str]:
-    """Allocates, and ends in a shell inside the image on the first node."""
-    profile, options = container.profile, {"--job-name": "oellm-shell", **resources.options}
+    """Make the command that allocates nodes, and ends in a shell inside the image on the first of them."""
+    profile = container.profile
     if profile.interactive == "idev":
-        # idev takes no command, and ends in a login on the node.
         console.note("Once idev has put you on the node, run `oellm shell` again to enter the image.")
-        time = ["-t", for_slurm(resources.seconds)] if resources.seconds else []
-        account = ["-A", str(options["--account"])] if "--account" in options else []
-        nodes = str(resources.nodes)
-        return ["idev", "-p", resources.partition.name, "-N", nodes, "-n", nodes, *time, *account]
+        return _idev_command(resources)
     if profile.hides_gpus and resources.gpus_per_node:
         visible = {"APPTAINERENV_CUDA_VISIBLE_DEVICES": ",".join(map(str, range(resources.gpus_per_node)))}
         container = replace(container, variables={**container.variables, **visible})
-    step = [*(["--pty"] if os.isatty(0) else []), "--mpi=none", *container_command(container, None)]
+    step = ["--mpi=none", *container_command(container, None)]
+    if os.isatty(0):
+        step.insert(0, "--pty")
+    options = {"--job-name": "oellm-shell", **resources.options}
     if profile.interactive == "srun":
         return ["srun", *as_arguments(options), *step]
     cores = as_arguments({name: value for name, value in options.items() if name == "--cpus-per-task"})
     return ["salloc", *as_arguments(options), "srun", "--nodes=1", "--ntasks=1", *cores, *step]
+
+
+def _idev_command(resources: Resources) -> list[str]:
+    """idev takes no command, and ends in a login on the node."""
+    nodes = str(resources.nodes)
+    command = ["idev", "-p", resources.partition.name, "-N", nodes, "-n", nodes]
+    if resources.seconds:
+        command += ["-t", for_slurm(resources.seconds)]
+    if "--account" in resources.options:
+        command += ["-A", str(resources.options["--account"])]
+    return command
 
 
 def require_on_path(program: str) -> None:

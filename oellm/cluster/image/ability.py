@@ -15,9 +15,8 @@ from oellm.cluster.container.credentials import redact
 from oellm.cluster.image.apptainer import HOW_TO_INSTALL, NO_PROGRAM, build_environment, how_to_get_program
 from oellm.cluster.image.scratch import choose_scratch
 from oellm.cluster.image.stacks import STACKS
-from oellm.cluster.image.target import Target
+from oellm.cluster.image.target import CannotBuildError, Target
 from oellm.cluster.sites.profile import Profile
-from oellm.errors import UserError
 from oellm.files import user_cache
 
 SUBORDINATE_IDS = Path("/etc/subuid")
@@ -29,6 +28,8 @@ _ELSEWHERE = "Build on another machine of this architecture, and copy the image"
 
 @dataclass(frozen=True)
 class Way:
+    """A way of building is a program with the options that it needs on this machine."""
+
     program: str
     options: tuple[str, ...]
 
@@ -43,26 +44,18 @@ class Ability:
     remedies: list[str]
 
 
-class CannotBuildError(UserError):
-    def __init__(self, problem: str, remedies: list[str]) -> None:
-        self.problem, self.remedies = f"{problem}.", [f"{remedy}." for remedy in remedies]
-        lines = self.remedies if len(remedies) == 1 else ["Any of these helps:", *self.remedies]
-        super().__init__("\n  ".join([self.problem, *lines]))
-
-
 def build_ability(profile: Profile) -> Ability:
-    """For `doctor`. It needs no network."""
+    """Tell `doctor` whether this machine can build the cluster's image. It needs no network."""
     target = Target(profile.name, STACKS[profile.stack], profile.architecture)
     try:
         target.require_this_machine()
         way = require_way(profile)
     except CannotBuildError as error:
         return Ability(False, error.problem, error.remedies)
-    except UserError as error:
-        problem, _, remedy = str(error).partition(". ")
-        return Ability(False, f"{problem}.", [remedy])
+
     scratch = choose_scratch(target.stack, user_cache())
-    return Ability(True, f"`{way}` works here, in {scratch.folder}.", [scratch.warning] if scratch.warning else [])
+    remedies = [scratch.warning] if scratch.warning else []
+    return Ability(True, f"`{way}` works here, in {scratch.folder}.", remedies)
 
 
 def require_way(profile: Profile) -> Way:
@@ -71,15 +64,17 @@ def require_way(profile: Profile) -> Way:
         raise CannotBuildError(NO_PROGRAM, [how_to_get_program(profile)])
     complaints = []
     for options in _modes():
-        for way in (Way(program, options) for program in programs):
-            if (complaint := _try(way)) is None:
+        for program in programs:
+            way = Way(program, options)
+            complaint = _try(way)
+            if complaint is None:
                 return way
             complaints.append(f"`{way}` says: {complaint}")
     raise CannotBuildError(f"No program here can build an image. {complaints[0]}", _remedies(programs))
 
 
 def _programs(profile: Profile) -> list[str]:
-    """All on the PATH, the site's first: a user's own Apptainer may build where that cannot."""
+    """List all programs on the PATH, the site's first: a user's own Apptainer may build where that cannot."""
     found: dict[str, str] = {}
     for name in (profile.container_command, "apptainer", "singularity"):
         for folder in os.get_exec_path():
@@ -89,12 +84,14 @@ def _programs(profile: Profile) -> list[str]:
 
 
 def _modes() -> list[tuple[str, ...]]:
-    """Best first. Without options and without root, SingularityCE builds through proot, which is slow."""
-    if os.geteuid() == 0:  # Root has subordinate ids only where its capabilities are cut.
-        return [("--fakeroot",), ()] if _has_subordinate_ids() else [()]
-    if _has_subordinate_ids():  # A user's own Apptainer cannot use them where the site lacks newuidmap.
-        return [("--fakeroot",), ("--fakeroot", "--ignore-subuid"), ()]
-    return [("--fakeroot",), ()]
+    """List the options to try, best first. With none and without root, SingularityCE uses proot, which is slow."""
+    is_root = os.geteuid() == 0
+    if not _has_subordinate_ids():
+        return [()] if is_root else [("--fakeroot",), ()]
+    if is_root:  # Root has subordinate ids only where its capabilities are cut.
+        return [("--fakeroot",), ()]
+    # A user's own Apptainer cannot use them where the site lacks newuidmap.
+    return [("--fakeroot",), ("--fakeroot", "--ignore-subuid"), ()]
 
 
 def _has_subordinate_ids() -> bool:
@@ -106,7 +103,7 @@ def _has_subordinate_ids() -> bool:
 
 
 def _try(way: Way) -> str | None:
-    """The program's complaint, if it cannot build an empty image."""
+    """Build an empty image, and return the program's complaint if that fails."""
     with tempfile.TemporaryDirectory(prefix="oellm-") as folder:
         Path(folder, "empty.def").write_text(_EMPTY_IMAGE)
         # The user's own temporary folder may not exist yet, and Apptainer would not make it.
@@ -147,7 +144,7 @@ def _remedies(programs: list[str]) -> list[str]:
 
 
 def _singularity_version(program: str) -> tuple[int, int] | None:
-    """None for Apptainer, which also answers to the name `singularity`."""
+    """The version is None for Apptainer, which also answers to the name `singularity`."""
     try:
         said = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
     except OSError:
@@ -158,4 +155,6 @@ def _singularity_version(program: str) -> tuple[int, int] | None:
 
 def _has_user_namespaces() -> bool:
     unshare = shutil.which("unshare", path=os.defpath)
-    return not unshare or not subprocess.run([unshare, "--map-root-user", "/bin/true"], capture_output=True).returncode
+    if not unshare:  # Nothing shows that they are off.
+        return True
+    return subprocess.run([unshare, "--map-root-user", "/bin/true"], capture_output=True).returncode == 0

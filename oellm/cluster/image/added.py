@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
 from oellm import console
-from oellm.cluster.image.added_lock import Locked, canonical, lock_path, read_added_lock, write_added_lock
+from oellm.cluster.image.added_lock import Locked, lock_path, read_added_lock, write_added_lock
 from oellm.cluster.image.image_pip import ImagePip, PipError
 from oellm.cluster.image.stacks import Pin, read_lock, transformers_lock
 from oellm.cluster.image.target import Target
@@ -49,15 +51,20 @@ def add_packages(requirements: Path, target: Target, pip: ImagePip, cache: Path)
     _require_no_overlap(added, fetch_wheels(target.pins(), target.architecture, cache / "wheels"))
     write_added_lock(path, packages, requirements, target)
     listing = ", ".join(f"{package.name} {package.version}" for package in packages)
-    console.note(f"Adding {listing}." if packages else f"{requirements.name} asks for nothing that the image lacks.")
+    if packages:
+        console.note(f"Adding {listing}.")
+    else:
+        console.note(f"{requirements.name} asks for nothing that the image lacks.")
     return added
 
 
 def stage_added(stage: Path, added: list[Added]) -> dict[str, Any]:
-    """Returns what the image records of them. No address is part of that, since one may hold a login."""
-    record, pins = {}, []
+    """Stage the wheels, and return what the image records of them. That has no URL, since one may hold a login."""
+    record = {}
+    pins = []
     for each in added:
-        package, wheel_hash = each.locked, sha256_file(each.wheel)
+        package = each.locked
+        wheel_hash = sha256_file(each.wheel)
         (stage / "added").mkdir(exist_ok=True)
         (stage / "added" / each.wheel.name).symlink_to(each.wheel)
         pins.append(Pin(package.name, each.wheel.name.split("-")[1], (wheel_hash,)))
@@ -70,25 +77,27 @@ def stage_added(stage: Path, added: list[Added]) -> dict[str, Any]:
 
 
 def _resolve(requirements: Path, target: Target, earlier: list[Locked], pip: ImagePip, folder: Path) -> list[Locked]:
-    """What the lock has already stays, as far as the requirements allow."""
+    """Ask pip what it would install. The `earlier` lock's versions stay, as far as the requirements allow."""
     ours = {pin.name: pin.version for pin in target.pins()}
     # Unless Transformers is held too, pip goes back to one so old that it says nothing of tokenizers.
     held = {pin.name: pin.version for pin in read_lock(transformers_lock(target.architecture))}
     ours["transformers"] = held["transformers"]
     kept = {package.name: package.version for package in earlier if not package.url}
-    constraints, report = folder / "constraints.txt", folder / "report.json"
+    constraints = folder / "constraints.txt"
+    report = folder / "report.json"
     while True:
         constraints.write_text("".join(f"{name}=={version}\n" for name, version in {**kept, **ours}.items()))
         try:
             said = pip.run(folder, "install", "--dry-run", f"--report={report}", "-c", constraints, "-r", requirements)
             break
         except PipError as error:
-            in_the_way = set(map(canonical, _CONSTRAINT.findall(str(error))))
+            in_the_way = {str(canonicalize_name(name)) for name in _CONSTRAINT.findall(error.output)}
             if not in_the_way & kept.keys():
                 raise _refusal(requirements, error, {name: ours[name] for name in in_the_way & ours.keys()}) from None
             kept = {name: version for name, version in kept.items() if name not in in_the_way}
     packages = [Locked.from_report(entry) for entry in json.loads(report.read_bytes())["install"]]
-    for name in (*(package.name for package in packages), *map(canonical, _PASSED_OVER.findall(said))):
+    passed_over = [canonicalize_name(name) for name in _PASSED_OVER.findall(said)]
+    for name in [package.name for package in packages] + passed_over:
         if name in ours or name in _NOT_IN_THE_LOCK:
             raise UserError(f"{requirements} would replace the image's {name}. {_HOW_TO_KEEP}")
     by_request = {package.request(): package for package in earlier if package.sha256 or package.commit}
@@ -96,7 +105,7 @@ def _resolve(requirements: Path, target: Target, earlier: list[Locked], pip: Ima
 
 
 def _refusal(requirements: Path, error: PipError, in_the_way: dict[str, str]) -> UserError:
-    output = str(error)
+    output = error.output
     if causes := re.search(r"The conflict is caused by:\n((?: +.*\n)+)", output):
         said = "".join(line for line in causes[1].splitlines(keepends=True)[-_SHOWN_LINES:] if "constraint" not in line)
     else:
@@ -112,11 +121,12 @@ def _refusal(requirements: Path, error: PipError, in_the_way: dict[str, str]) ->
 
 
 def _wheel(package: Locked, requirements: Path, target: Target, pip: ImagePip, folder: Path, cache: Path) -> Path:
-    """pip checks the lock's hash. A wheel made from sources is kept, since a compiler may not repeat itself."""
+    """Fetch or build a package's wheel, by the lock's hash. It is kept, since a compiler may not repeat itself."""
     stored = cache / "added" / sha256_json([package.requirement(), target.labels()["lock_sha256"]])[:24]
     is_fixed = package.sha256 or package.commit  # A folder's content may have changed.
     if not (is_fixed and any(stored.glob("*.whl"))):
-        wanted, made = folder / "wanted.txt", folder / "made"
+        wanted = folder / "wanted.txt"
+        made = folder / "made"
         wanted.write_text(_asking_for(package, requirements))
         try:
             pip.run(folder, "wheel", "--no-deps", f"--wheel-dir={made}", "-r", wanted)
@@ -130,8 +140,9 @@ def _wheel(package: Locked, requirements: Path, target: Target, pip: ImagePip, f
 
 
 def _asking_for(package: Locked, requirements: Path) -> str:
-    """A requirements file for this package alone, with the indexes and logins that the user's files give."""
-    lines, requirement = [], package.requirement()
+    """Write a requirements file for this package alone, with the indexes and logins that the user's files give."""
+    lines = []
+    requirement = package.requirement()
     if package.commit:  # After a name, the image's pip refuses a repository on this machine.
         requirement = requirement.partition(" @ ")[2]
     for file, text in _with_included(requirements):
@@ -145,8 +156,9 @@ def _asking_for(package: Locked, requirements: Path) -> str:
 
 
 def _with_included(file: Path) -> Iterator[tuple[Path, str]]:
-    """pip has read them all before, so they form no circle."""
-    yield file, (text := read_text(file))
+    """Yield this file and those that it includes, with their texts. pip has read them, so they form no circle."""
+    text = read_text(file)
+    yield file, text
     for name in _INCLUDED.findall(text):
         if (file.parent / name).is_file():
             yield from _with_included(file.parent / name)
@@ -154,17 +166,21 @@ def _with_included(file: Path) -> Iterator[tuple[Path, str]]:
 
 def _require_no_overlap(added: list[Added], stack_wheels: list[Path]) -> None:
     """A fork under another name, such as pytorch-triton, would overwrite the files of a locked package."""
-    ours = {name: (wheel, checksum) for wheel in stack_wheels for name, checksum in _contents(wheel).items()}
+    owners: dict[str, str] = {}
+    checksums: dict[str, int] = {}
+    for wheel in stack_wheels:
+        contents = _contents(wheel)
+        owners |= dict.fromkeys(contents, wheel.name.split("-")[0])
+        checksums |= contents
     for each in added:
         for name, checksum in _contents(each.wheel).items():
-            wheel, our_checksum = ours.get(name, (Path("oellm"), None if name.startswith("oellm/") else checksum))
-            if checksum != our_checksum:
-                owner = wheel.name.split("-")[0]
+            if name.startswith("oellm/") or checksums.get(name, checksum) != checksum:
+                owner = owners.get(name, "oellm")
                 raise UserError(f"{each.locked.name} would overwrite {name} of the image's {owner}. Leave it out.")
 
 
 def _contents(wheel: Path) -> dict[str, int]:
-    """Code, and not the stray READMEs and tests that many wheels put under the same names."""
+    """Give the checksums of a wheel's code. Many wheels put stray READMEs and tests under the same names."""
     with zipfile.ZipFile(wheel) as archive:
         files = {file.filename: file.CRC for file in archive.infolist() if file.filename.endswith((".py", ".so"))}
     return {name: checksum for name, checksum in files.items() if not name.startswith(("test/", "tests/"))}

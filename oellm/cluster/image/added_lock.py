@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
 from oellm import console
 from oellm.cluster.image.target import Target
 from oellm.config.toml_file import read_text
@@ -21,12 +23,10 @@ _FROM_A_URL = re.compile(
 )
 
 
-def canonical(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
 @dataclass(frozen=True)
 class Locked:
+    """One package of a user's lock, with all that is needed to fetch the same bytes again."""
+
     name: str
     version: str
     sha256: str | None = None  # Of the wheel or the archive of sources. A repository or a folder has none.
@@ -37,20 +37,27 @@ class Locked:
 
     @staticmethod
     def from_report(entry: dict[str, Any]) -> Locked:
-        """An entry of `pip install --report`. pip has taken any login out of its URL."""
-        name, version = canonical(entry["metadata"]["name"]), entry["metadata"]["version"]
+        """Read an entry of `pip install --report`. pip has taken any login out of its URL."""
+        name = canonicalize_name(entry["metadata"]["name"])
+        version = entry["metadata"]["version"]
         origin = entry["download_info"]
         algorithm, _, digest = origin.get("archive_info", {}).get("hash", "").partition("=")
         sha256 = digest if algorithm == "sha256" else None
         if not entry["is_direct"] and "archive_info" in origin:
             return Locked(name, version, sha256)
         if vcs := origin.get("vcs_info"):
-            url, revision = f"{vcs['vcs']}+{origin['url']}", vcs.get("requested_revision")
-            return Locked(name, version, None, url, origin.get("subdirectory"), revision, vcs["commit_id"])
+            return Locked(
+                name,
+                version,
+                url=f"{vcs['vcs']}+{origin['url']}",
+                subdirectory=origin.get("subdirectory"),
+                revision=vcs.get("requested_revision"),
+                commit=vcs["commit_id"],
+            )
         return Locked(name, version, sha256, origin["url"], origin.get("subdirectory"))
 
     def request(self) -> tuple[str | None, ...]:
-        """While this stays the same, so do the hash and the commit."""
+        """What the user asked for. While this stays the same, so do the hash and the commit."""
         if self.commit:
             return (self.name, self.url, self.subdirectory, self.revision)
         return (self.name, self.url, self.version)
@@ -61,11 +68,17 @@ class Locked:
             text += f"@{self.commit}"
         if self.subdirectory:
             text += f"#subdirectory={self.subdirectory}"
-        return f"{text} --hash=sha256:{self.sha256}" if self.sha256 else text
+        if self.sha256:
+            text += f" --hash=sha256:{self.sha256}"
+        return text
 
     def line(self) -> str:
-        remark = f"{self.version}, from {self.revision}" if self.revision else self.version
-        return f"{self.requirement()}  # {remark}" if self.url else self.requirement()
+        if not self.url:
+            return self.requirement()
+        line = f"{self.requirement()}  # {self.version}"
+        if self.revision:
+            line += f", from {self.revision}"
+        return line
 
 
 def lock_path(requirements: Path, target: Target) -> Path:
@@ -73,8 +86,10 @@ def lock_path(requirements: Path, target: Target) -> Path:
 
 
 def read_added_lock(path: Path) -> list[Locked]:
+    if not path.exists():
+        return []
     packages = []
-    for number, line in enumerate(map(str.strip, read_text(path).splitlines() if path.exists() else []), 1):
+    for number, line in enumerate(map(str.strip, read_text(path).splitlines()), 1):
         if found := _FROM_AN_INDEX.fullmatch(line) or _FROM_A_URL.fullmatch(line):
             packages.append(Locked(**found.groupdict()))
         elif line and not line.startswith("#"):

@@ -1,13 +1,11 @@
-"""The site's Apptainer or Singularity: finding it, building through spython, and starting an image."""
+"""The site's Apptainer or Singularity: finding it, building with it, and starting an image."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import shutil
 import subprocess
-import tempfile
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,6 +19,7 @@ NO_PROGRAM = "Neither apptainer nor singularity is on the PATH"
 HOW_TO_INSTALL = "Without root, `micromamba create -p DIR -c conda-forge apptainer` installs it in DIR/bin"
 _PACKING = {"gzip": "-comp gzip -Xcompression-level 3", "zstd": "-comp zstd -Xcompression-level 3"}
 _MOST_THREADS = 8  # Of mksquashfs, which would take every core of a login node.
+_SHOWN_LINES = 15  # Of a failed build's output.
 # A user's settings for running an image. They would reach into a build, or take its subordinate ids away.
 _FOR_RUNNING = re.compile(r"(APPTAINER|SINGULARITY)(ENV_|_BIND|_MOUNT|_USERNS|_UNSQUASH|_NV)")
 _ADVICE = {
@@ -35,7 +34,10 @@ _ADVICE = {
 
 
 def find_program(profile: Profile) -> str | None:
-    return next(filter(None, map(shutil.which, (profile.container_command, "apptainer", "singularity"))), None)
+    for name in (profile.container_command, "apptainer", "singularity"):
+        if program := shutil.which(name):
+            return program
+    return None
 
 
 def require_program(profile: Profile) -> str:
@@ -56,14 +58,14 @@ def help_text(program: str, command: str) -> str:
 
 
 def build_environment(program: str) -> dict[str, str]:
-    """This process's, with the program's own helpers on the PATH."""
+    """The environment of a build is this process's, with the program's own helpers on the PATH."""
     kept = {name: value for name, value in os.environ.items() if not _FOR_RUNNING.match(name)}
     search = [str(Path(program).parent), os.environ.get("PATH", ""), "/usr/sbin", "/sbin"]
     return {**kept, "PATH": os.pathsep.join(search)}
 
 
 def working_options(program: str, image: Path, environment: Mapping[str, str] | None = None) -> list[str]:
-    """The first way of starting `image` that this machine allows."""
+    """Find the options with which this machine can start `image`."""
     complaints = []
     for options in _ways_to_start(program):
         command = [program, "exec", *options, str(image), "true"]
@@ -83,6 +85,8 @@ def _ways_to_start(program: str) -> Iterator[list[str]]:
 
 
 class Builder:
+    """Runs `apptainer build`, and keeps its output in a log without the user's secrets."""
+
     def __init__(
         self,
         program: str,
@@ -91,50 +95,48 @@ class Builder:
         options: Sequence[str] = (),
         variables: Mapping[str, str] | None = None,
     ) -> None:
-        self._program, self._log, self._options = program, log, options
+        self._program = program
+        self._log = log
+        self._options = options
         self._variables = {**(variables or {}), "SOURCE_DATE_EPOCH": str(source_date)}
         self._chooses_packing = "--mksquashfs-args" in help_text(program, "build")  # From Apptainer 1.4.
 
     def build(self, definition: str, folder: Path, compression: str) -> Path:
         """Build `folder/image.sif`. Paths in `definition` are relative to `folder`, so any name is safe."""
-        from spython.main import Client
-        from spython.utils import stream_command
-
         options = list(self._options)
         if self._chooses_packing:
             # A user without subordinate ids cannot unpack a file that has another owner.
             packing = f"{_PACKING[compression]} -all-root -processors {min(usable_cores(), _MOST_THREADS)}"
             options += ["--mksquashfs-args", packing]
         (folder / "image.def").write_text(definition)
-        last_lines: deque[str] = deque(maxlen=15)
-        with self._surroundings(folder), self._log.open("a", buffering=1) as log:
-            # `Client.build` would leave the standard error in a pipe that nothing empties.
-            command = [*Client._init_command("build"), "--force", *options, "image.sif", "image.def"]
-            try:
-                for line in map(redact, stream_command(command, output_type="both")):
-                    log.write(line)
-                    last_lines.append(line)
-            except subprocess.CalledProcessError:
-                output = "".join(last_lines).strip()
-                advice = next((f" Likely remedy: {a}." for sign, a in _ADVICE.items() if sign in output), "")
-                raise RunError(f"Apptainer failed:\n{output}\nThe whole log is {self._log}.{advice}") from None
+        self._run([self._program, "build", "--force", *options, "image.sif", "image.def"], folder)
         return folder / "image.sif"
 
-    @contextlib.contextmanager
-    def _surroundings(self, folder: Path) -> Iterator[None]:
-        """spython takes no folder and no environment, and calls the program `singularity`."""
-        before, environment = Path.cwd(), dict(os.environ)
-        with tempfile.TemporaryDirectory() as programs:
-            alias = Path(programs, "singularity")
-            alias.symlink_to(self._program)
-            during = {**build_environment(self._program), **self._variables}
-            during["PATH"] = os.pathsep.join([programs, during["PATH"]])
-            os.environ.clear()
-            os.environ.update(during)
-            os.chdir(folder)
-            try:
-                yield
-            finally:
-                os.chdir(before)
-                os.environ.clear()
-                os.environ.update(environment)
+    def _run(self, command: list[str], folder: Path) -> None:
+        last_lines: deque[str] = deque(maxlen=_SHOWN_LINES)
+        with self._log.open("a", buffering=1, encoding="utf-8") as log:
+            process = subprocess.Popen(
+                command,
+                cwd=folder,
+                env={**build_environment(self._program), **self._variables},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                encoding="utf-8",
+                errors="replace",
+            )
+            with process:
+                assert process.stdout
+                for line in map(redact, process.stdout):
+                    log.write(line)
+                    last_lines.append(line)
+        if process.returncode:
+            output = "".join(last_lines).strip()
+            raise RunError(f"Apptainer failed:\n{output}\nThe whole log is {self._log}.{_advice(output)}")
+
+
+def _advice(output: str) -> str:
+    for sign, remedy in _ADVICE.items():
+        if sign in output:
+            return f" Likely remedy: {remedy}."
+    return ""

@@ -41,14 +41,15 @@ def build_image(
     base: Path | None = None,
     requirements: Path | None = None,
 ) -> Path:
-    """Returns the cluster's link in `folder`. It leads to a file that no later build touches."""
+    """Build the image, and return the cluster's link in `folder`. It leads to a file that no later build touches."""
     target = Target(profile.name, STACKS[stack_name or profile.stack], profile.architecture)
     target.require_this_machine()
     if base and not base.exists():
         raise UserError(f"The base {base} does not exist. Give a SIF or a root file system of Debian 12.")
     if requirements:
         read_text(requirements)  # It is refused now, and not after the minutes that the stack takes.
-    way, cache = require_way(profile), user_cache() / "images"
+    way = require_way(profile)
+    cache = user_cache() / "images"
     cache.mkdir(parents=True, exist_ok=True)
     (folder / IMAGES).mkdir(parents=True, exist_ok=True)
     with locked(cache / "lock"):
@@ -73,7 +74,10 @@ def _point(link: Path, target: Path) -> None:
 
 class _Build:
     def __init__(self, profile: Profile, target: Target, way: Way, cache: Path) -> None:
-        self._profile, self._target, self._way, self._cache = profile, target, way, cache
+        self._profile = profile
+        self._target = target
+        self._way = way
+        self._cache = cache
         log = cache / "build.log"
         log.unlink(missing_ok=True)
         self._scratch = choose_scratch(target.stack, cache)
@@ -83,9 +87,14 @@ class _Build:
         self._builder = Builder(way.program, log, revision().time, way.options, self._scratch.variables())
 
     def image(self, folder: Path, base: Path | None, requirements: Path | None) -> Path:
-        layer, text = self._layer(base.absolute() if base else self._base()), self._definition()
+        """Build the last step on the cached stack. The image is named by the hash of all its inputs."""
+        if base is None:
+            base = self._base()
+        layer = self._layer(base.absolute())
+        text = self._definition()
         with self._context(layer) as context:
-            stage, added = context / definition.STAGE, []
+            stage = context / definition.STAGE
+            added = []
             if requirements:
                 pip = ImagePip(self._way.program, layer, self._scratch, requirements)
                 added = add_packages(requirements, self._target, pip, self._cache)
@@ -101,11 +110,13 @@ class _Build:
         return image
 
     def _definition(self) -> str:
-        """The committed file where there is one for this profile, so that an edit to it takes effect."""
+        """Take the committed definition if its labels are those of this build, so that an edit to it takes effect."""
         rendered = definition.render_definition(self._profile, self._target.stack)
+        labels = rendered[rendered.index("%labels") : rendered.index("%help")]
         committed = ASSETS / "containers" / f"{self._profile.name}.def"
-        text = committed.read_text() if committed.exists() else ""
-        return text if rendered[rendered.index("%labels") : rendered.index("%help")] in text else rendered
+        if committed.exists() and labels in committed.read_text():
+            return committed.read_text()
+        return rendered
 
     def _base(self) -> Path:
         def make(context: Path) -> Path:
@@ -129,7 +140,7 @@ class _Build:
         return self._cached(self._target.stack.name, key, base, make)
 
     def _cached(self, kind: str, key: object, below: Path | None, make: Callable[[Path], Path]) -> Path:
-        """One file of each kind is kept for an architecture: nothing but a build reads them."""
+        """Return a step's image, made on `below` unless it is cached. Older ones go: only a build reads them."""
         prefix = f"{kind}-{self._profile.architecture}"
         path = self._cache / f"{prefix}-{sha256_json(key)[:12]}.sif"
         if not path.exists():
@@ -141,6 +152,7 @@ class _Build:
 
     @contextlib.contextmanager
     def _context(self, below: Path | None) -> Iterator[Path]:
+        """Make the folder in which Apptainer runs, with the scripts, the locks and a link to the image below."""
         with tempfile.TemporaryDirectory(dir=self._cache, prefix=".build-") as name:
             stage = Path(name, definition.STAGE)
             stage.mkdir()
@@ -153,7 +165,7 @@ class _Build:
 
 
 def _identity(path: Path) -> list[object]:
-    """Changes when an image, or the packages of a root file system, do."""
+    """The identity changes when an image does, or the packages of a root file system."""
     packages = path / "var/lib/dpkg/status"
     status = (packages if packages.is_file() else path).stat()
     return [str(path), status.st_size, status.st_mtime_ns]
@@ -161,9 +173,8 @@ def _identity(path: Path) -> list[object]:
 
 def _bootstrap_header(registry_error: RunError) -> str:
     script = shutil.which("debootstrap", path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin")
-    default = re.search(r'^DEF_MIRROR="(.+)"', Path(script).read_text(), re.M) if script else None
-    mirror = os.environ.get("OELLM_DEBIAN_MIRROR") or (default and default[1])
-    if not script or not mirror:
+    mirror = _debian_mirror(Path(script)) if script else None
+    if not mirror:
         raise RunError(
             f"{registry_error}\nNo registry gave {definition.DEBIAN_IMAGE}, and debootstrap is not here to make one. "
             f"Run `apptainer pull base.sif docker://{definition.DEBIAN_IMAGE}` elsewhere, "
@@ -174,6 +185,13 @@ def _bootstrap_header(registry_error: RunError) -> str:
             "OELLM_DEBIAN_MIRROR has a login, which would stay in the image. Name an open mirror, or a --base."
         )
     return f"Bootstrap: debootstrap\nOSVersion: {definition.DEBIAN_SUITE}\nMirrorURL: {mirror}\n"
+
+
+def _debian_mirror(debootstrap: Path) -> str | None:
+    default = re.search(r'^DEF_MIRROR="(.+)"', debootstrap.read_text(), re.M)
+    if chosen := os.environ.get("OELLM_DEBIAN_MIRROR"):
+        return chosen
+    return default[1] if default else None
 
 
 def _publish(built: Path, path: Path) -> None:

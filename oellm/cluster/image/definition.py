@@ -31,14 +31,15 @@ def image_name(cluster: str) -> str:
 
 
 def on_layer(text: str) -> str:
-    """A definition for `oellm build`, which has staged its files and starts from the cached stack."""
+    """Rewrite a definition for `oellm build`, which has staged its files and starts from the cached stack."""
     text = re.sub(rf"^ +(.*containers/setup\.sh.*|\S+ {_BUILD}/\S*)\n", "", text, flags=re.MULTILINE)
     text = re.sub(r"^%(setup|files)\n\s*(?=^[%#])", "", text, flags=re.MULTILINE)  # Those that this left empty.
     return re.sub(r"^Bootstrap:.*\nFrom:.*\n", _STAGED, text, count=1, flags=re.MULTILINE)
 
 
 def render_definition(profile: Profile, stack: Stack) -> str:
-    target, image = Target(profile.name, stack, profile.architecture), image_name(profile.name)
+    target = Target(profile.name, stack, profile.architecture)
+    image = image_name(profile.name)
     program = profile.container_command
     # Without subordinate ids SingularityCE builds through proot, and then refuses a definition that has %setup.
     may_be_proot = PurePath(program).name == "singularity"
@@ -83,7 +84,7 @@ def render_any_cluster() -> str:
 
 
 def _files(*more: str) -> str:
-    """`.git*` finds .gitignore at least, so that a download without .git builds too."""
+    """Make the %files section. `.git*` finds .gitignore at least, so that a download without .git builds too."""
     lines = [f"{script} {_BUILD}/" for script in SCRIPTS]
     for name in ("oellm", *BESIDE, ".git*"):
         lines.append(f"{name} {PurePath(_BUILD, 'checkout', name).parent}/")

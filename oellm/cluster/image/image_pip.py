@@ -29,20 +29,27 @@ _START = '. ./environment; unset CFLAGS CXXFLAGS CPPFLAGS LDFLAGS; cd "$1"; shif
 
 
 class PipError(Exception):
-    """Its text is what pip printed."""
+    """pip has failed. `output` is what it printed, without the user's secrets."""
+
+    def __init__(self, output: str) -> None:
+        super().__init__(output)
+        self.output = output
 
 
 class ImagePip:
     def __init__(self, program: str, image: Path, scratch: Scratch, requirements: Path) -> None:
-        self._program, self._image, self._requirements = program, image, requirements
-        self._variables, self.scratch = scratch.variables(), scratch.folder
+        self._program = program
+        self._image = image
+        self._requirements = requirements
+        self._variables = scratch.variables()
+        self.scratch = scratch.folder
 
     def run(self, folder: Path, *arguments: str | Path) -> str:
-        """What pip printed. `folder` is for its files; it runs in the current one, where the user's paths start."""
+        """Return what pip printed. It runs in the current folder, where the user's paths start, and fills `folder`."""
         try:
             return self._run(folder, *arguments)
         except PipError as error:
-            if "No module named 'torch'" not in str(error):
+            if "No module named 'torch'" not in error.output:
                 raise
             # An extension of torch is compiled against the torch that it will run with.
             return self._run(folder, *arguments, "--no-build-isolation")
@@ -66,16 +73,18 @@ class ImagePip:
         return result.stdout
 
     def _environment(self, folder: Path) -> dict[str, str]:
-        """Other variables stay, since a requirements file may name them."""
-        variables = {name: value for name, value in build_environment(self._program).items() if name[:4] != "PIP_"}
+        """Replace pip's variables. The others stay, since a requirements file may name them."""
+        inherited = build_environment(self._program)
+        variables = {name: value for name, value in inherited.items() if not name.startswith("PIP_")}
         variables |= {f"PIP_{name.upper().replace('-', '_')}": value for name, value in self._settings.items()}
         known = (
             self._settings.get("cert"),
             os.environ.get("REQUESTS_CA_BUNDLE"),
             ssl.get_default_verify_paths().cafile,
         )
-        if authorities := next((path for path in known if path and os.path.isfile(path)), None):
-            copy = str(shutil.copyfile(authorities, folder / "authorities.pem"))
+        authorities = [path for path in known if path and os.path.isfile(path)]
+        if authorities:
+            copy = str(shutil.copyfile(authorities[0], folder / "authorities.pem"))
             variables |= dict.fromkeys(("PIP_CERT", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE", "GIT_SSL_CAINFO"), copy)
         variables |= {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_CACHE_DIR": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
         variables |= {"TMPDIR": str(folder), "SOURCE_DATE_EPOCH": str(FIRST_ZIP_SECOND)}
@@ -89,8 +98,12 @@ class ImagePip:
     def _settings(self) -> dict[str, str]:
         listed = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True).stdout
         values = {key: ast.literal_eval(value) for key, value in re.findall(r"^(.+?)=(.*)$", listed, re.MULTILINE)}
-        keys = [(f"{section}.{name}", name) for section in _SECTIONS for name in (*_SETTINGS, *_PATIENCE)]
-        return {name: values[key] for key, name in keys if values.get(key)}
+        settings = {}
+        for section in _SECTIONS:
+            for name in (*_SETTINGS, *_PATIENCE):
+                if value := values.get(f"{section}.{name}"):
+                    settings[name] = value
+        return settings
 
     @cached_property
     def _named_paths(self) -> list[Path]:
@@ -115,5 +128,7 @@ def _paths_in(text: str, start: Path) -> list[Path]:
         name = unquote(word.partition("file://")[2]) or os.path.expanduser(word)
         if os.path.exists(start / name):
             path = (start / name).resolve()
-            paths.append(path.parent if path.name == "simple" else path)  # An index links to files beside it.
+            if path.name == "simple":  # An index links to files beside it.
+                path = path.parent
+            paths.append(path)
     return paths

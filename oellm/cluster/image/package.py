@@ -10,7 +10,7 @@ from oellm.versions import source_files
 
 
 def copy_sources(folder: Path) -> None:
-    """The same tree from a checkout and from an installed package alike."""
+    """Copy oellm's sources. A checkout and an installed package give the same tree."""
     for name, path in source_files().items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)
@@ -19,7 +19,7 @@ def copy_sources(folder: Path) -> None:
 
 
 def build_wheel(folder: Path) -> Path:
-    """The same bytes for the same files."""
+    """Build oellm's wheel in `folder`. The same files give the same bytes."""
     from hatchling.builders.wheel import WheelBuilder
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -25,9 +25,10 @@ class Scratch:
 
     def variables(self) -> dict[str, str]:
         """Apptainer and SingularityCE each read their own."""
-        folders = {"TMPDIR": str(self.folder), "CACHEDIR": _users("CACHEDIR")}
-        prefixes = ("APPTAINER", "SINGULARITY")
-        return {f"{prefix}_{name}": value for name, value in folders.items() if value for prefix in prefixes}
+        variables = dict.fromkeys(("APPTAINER_TMPDIR", "SINGULARITY_TMPDIR"), str(self.folder))
+        if cache := _chosen_folder("CACHEDIR"):
+            variables |= dict.fromkeys(("APPTAINER_CACHEDIR", "SINGULARITY_CACHEDIR"), cache)
+        return variables
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,15 @@ class _Disk:
             return "is mounted with noexec"
         if self.free_gb < needed_gb:
             return f"has {self.free_gb:.1f} GB free"
-        return f"is on {self.kind}" if self.kind.startswith(_NETWORKED) else None
+        if self.kind.startswith(_NETWORKED):
+            return f"is on {self.kind}"
+        return None
 
 
 def choose_scratch(stack: Stack, last_resort: Path) -> Scratch:
-    """The user's own, else a local disk with room, else memory with room."""
+    """Choose the user's own folder, else a local disk with room, else memory with room."""
     needed_gb = _CUDA_GB if stack.has_cuda else _CPU_GB
-    if chosen := _users("TMPDIR"):
+    if chosen := _chosen_folder("TMPDIR"):
         disks = [_disk(Path(chosen))]
     else:
         named = [*filter(None, map(os.environ.get, VARIABLES)), *FOLDERS]
@@ -61,17 +64,24 @@ def choose_scratch(stack: Stack, last_resort: Path) -> Scratch:
     return Scratch(best.folder, f"The build's temporary folder {best.folder} {best.flaw(needed_gb)}. {remedy}")
 
 
-def _users(name: str) -> str | None:
+def _chosen_folder(name: str) -> str | None:
     value = os.environ.get(f"APPTAINER_{name}") or os.environ.get(f"SINGULARITY_{name}")
     return os.path.abspath(value) if value else None  # The build runs in another folder.
 
 
 def _disk(folder: Path) -> _Disk:
-    real = next(path for path in (folder.resolve(), *folder.resolve().parents) if os.path.exists(path))
-    kind, options, depth = "", "", -1
+    """Describe the file system that holds `folder`, or will hold it."""
+    existing = folder.resolve()
+    while not os.path.exists(existing):
+        existing = existing.parent
+    kind = options = ""
+    depth = -1
     for line in MOUNTS.read_text(errors="replace").splitlines():
         _, point, its_kind, its_options, *_ = line.split()
         mount = Path(point.replace("\\040", " "))
-        if real.is_relative_to(mount) and len(mount.parts) >= depth:  # A later mount hides an earlier one.
-            kind, options, depth = its_kind, its_options, len(mount.parts)
-    return _Disk(folder.absolute(), kind, "noexec" not in options.split(","), shutil.disk_usage(real).free / 1e9)
+        if existing.is_relative_to(mount) and len(mount.parts) >= depth:  # A later mount hides an earlier one.
+            kind = its_kind
+            options = its_options
+            depth = len(mount.parts)
+    may_execute = "noexec" not in options.split(",")
+    return _Disk(folder.absolute(), kind, may_execute, free_gb=shutil.disk_usage(existing).free / 1e9)

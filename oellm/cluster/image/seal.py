@@ -34,7 +34,7 @@ def _describe(path: Path) -> bytes:
 
 
 def content_digest(folders: Sequence[Path]) -> str:
-    """Of the names and contents of all files. Owners and times, which differ between builds, stay out."""
+    """Hash the names and contents of all files. Owners and times, which differ between builds, stay out."""
     digest = hashlib.sha256()
     with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
         for description in pool.map(_describe, [path for folder in folders for path in _entries(folder)]):
@@ -50,7 +50,9 @@ def main(staged_labels: Path, label_file: Path, writes_all: bool) -> None:
     # Debian keeps every program and library under /usr.
     record["digest"] = content_digest([Path("/usr"), home])
     write_record(IMAGE_RECORD, record)
-    names = [name for name in record if name not in ("debian", "added")] if writes_all else ["commit", "digest"]
+    names = ["commit", "digest"]
+    if writes_all:
+        names = [name for name in record if name not in ("debian", "added")]
     with label_file.open("a") as file:
         file.writelines(f"{LABEL_PREFIX}{name} {record[name]}\n" for name in names)
 

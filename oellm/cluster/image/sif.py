@@ -30,19 +30,28 @@ class Image:
 
 
 def image_path(profile: Profile, chosen: str | None = None) -> Path:
-    """`chosen`, else `CONTAINER`, else the cluster's own; looked for here, in the workspace, and where gathered."""
+    """Find the image: `chosen`, else `CONTAINER`, else the cluster's own. The path need not exist."""
     chosen = chosen or os.environ.get("CONTAINER")
-    names = [chosen] if chosen else [image_name(profile.name), *(["titan.sif"] if profile.name == LOCAL else [])]
-    folders = [Path.cwd(), workspace(), *filter(None, [gathered.find_folder()])]
+    names = [chosen or image_name(profile.name)]
+    if not chosen and profile.name == LOCAL:
+        names.append("titan.sif")
+    folders = [Path.cwd(), workspace()]
+    if gathered_folder := gathered.find_folder():
+        folders.append(gathered_folder)
     candidates = [folder / os.path.expanduser(name) for name in names for folder in folders]
-    found = next((path for path in candidates if path.exists()), None)
-    return found or (None if chosen else _built_by_hand(profile)) or candidates[0]
+    for path in candidates:
+        if path.exists():
+            return path
+    if chosen:
+        return candidates[0]
+    return _built_by_hand(profile) or candidates[0]
 
 
 def _built_by_hand(profile: Profile) -> Path | None:
     """A plain `apptainer build` makes one file, under the name that its user typed."""
     for folder in (Path.cwd(), workspace()):
-        if profile.name == LOCAL and len(images := list(folder.glob(image_name("*")))) == 1:
+        images = list(folder.glob(image_name("*")))
+        if profile.name == LOCAL and len(images) == 1:
             return images[0]
         with contextlib.suppress(OSError, *_DAMAGE):
             if _read_labels(folder / "titan.sif").get(f"{LABEL_PREFIX}cluster") == profile.name:
@@ -58,17 +67,20 @@ def open_image(profile: Profile, chosen: str | None = None) -> Image:
         labels = _read_labels(path)
     except _DAMAGE:
         raise UserError(f"{path} is not a whole SIF. Build or copy it again.") from None
-    ours = {key[len(LABEL_PREFIX) :]: value for key, value in labels.items() if key.startswith(LABEL_PREFIX)}
+    ours = {key.removeprefix(LABEL_PREFIX): value for key, value in labels.items() if key.startswith(LABEL_PREFIX)}
     if not {"architecture", "stack", "digest", "commit"} <= ours.keys():
         raise UserError(f"{path} is not an image of oellm. Run {_how_to_build(profile)}.")
     return Image(path.resolve(), ours)
 
 
 def _how_to_build(profile: Profile) -> str:
-    return f"`make build CLUSTER={profile.name}`" if IS_CHECKOUT else f"`oellm build --cluster {profile.name}`"
+    if IS_CHECKOUT:
+        return f"`make build CLUSTER={profile.name}`"
+    return f"`oellm build --cluster {profile.name}`"
 
 
 def _read_labels(path: Path) -> dict[str, str]:
+    """Read the labels from a SIF's JSON objects, which a table of descriptors after its header lists."""
     if path.is_dir():  # A sandbox, for sites that cannot mount a SIF.
         file = path / ".singularity.d/labels.json"
         return json.loads(file.read_bytes()) if file.exists() else {}

@@ -29,7 +29,7 @@ def stage_locks(stage: Path, target: Target) -> None:
 
 
 def stage_wheels(stage: Path, target: Target, store: Path, place: Callable[[Path, Path], object]) -> None:
-    """`place` gets a wheel's path in the stage, and its path in the store."""
+    """Put the locked wheels into the stage, by calling `place(path in the stage, path in the store)`."""
     (stage / "wheels").mkdir()
     pins = [pin for lock in target.locks().values() for pin in read_lock(lock)]
     for wheel in fetch_wheels(pins, target.architecture, store):

@@ -12,6 +12,18 @@ from oellm.errors import UserError
 from oellm.files import sha256_file
 
 
+class CannotBuildError(UserError):
+    """This machine cannot build the image. `doctor` shows the problem and its remedies apart."""
+
+    def __init__(self, problem: str, remedies: list[str]) -> None:
+        self.problem = f"{problem}."
+        self.remedies = [f"{remedy}." for remedy in remedies]
+        lines = [self.problem]
+        if len(remedies) > 1:
+            lines.append("Any of these helps:")
+        super().__init__("\n  ".join([*lines, *self.remedies]))
+
+
 @dataclass(frozen=True)
 class Target:
     cluster: str
@@ -27,14 +39,14 @@ class Target:
         return Target(cluster, STACKS[stack], architecture)
 
     def locks(self) -> dict[str, Path]:
-        """By the names that install.sh knows them by."""
+        """The lock files, under the names that install.sh knows them by."""
         return {
             "requirements.txt": self.stack.lock(self.architecture),
             "transformers.txt": transformers_lock(self.architecture),
         }
 
     def pins(self) -> list[Pin]:
-        """Of the image's Python environment. Transformers lies apart from it."""
+        """The packages of the image's Python environment. Transformers lies apart from it."""
         return read_lock(self.stack.lock(self.architecture))
 
     def labels(self) -> dict[str, str]:
@@ -52,12 +64,12 @@ class Target:
     def require_this_machine(self) -> None:
         if self.architecture not in self.stack.architectures:
             others = " or ".join(name for name, stack in STACKS.items() if self.architecture in stack.architectures)
-            remedy = f"Use STACK={others} (for `oellm build`, --stack)."
-            if not others:
-                remedy = "Build on Linux, for x86_64 or aarch64."
-            raise UserError(f"The stack {self.stack.name} does not exist for {self.architecture}. {remedy}")
+            remedy = "Build on Linux, for x86_64 or aarch64"
+            if others:
+                remedy = f"Use STACK={others} (for `oellm build`, --stack)"
+            raise CannotBuildError(f"The stack {self.stack.name} does not exist for {self.architecture}", [remedy])
         if platform.machine() != self.architecture:
-            raise UserError(
-                f"{self.cluster} is {self.architecture}, and this machine is {platform.machine()}. Build on that "
-                f"cluster or on another {self.architecture} machine, and copy the image."
+            raise CannotBuildError(
+                f"{self.cluster} is {self.architecture}, and this machine is {platform.machine()}",
+                [f"Build on that cluster or on another {self.architecture} machine, and copy the image"],
             )

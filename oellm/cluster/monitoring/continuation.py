@@ -27,6 +27,8 @@ _UNFIT = "It cannot start the container, or does not see the run's files."
 
 @dataclass(frozen=True)
 class ThisJob:
+    """The Slurm job in which this code runs, as its batch script saw it a moment ago."""
+
     id: str
     restarts: int
     view: str  # What `scontrol show job` printed. Empty where the controller did not answer.
@@ -49,13 +51,14 @@ class ThisJob:
     @property
     def log(self) -> str | None:
         match = re.search(r"^\s*StdOut=(.*)$", self.view, re.M)
-        if match and match[1] == os.devnull:  # The script writes it, in the submission's folder.
+        if not match or match[1] == os.devnull:  # Then the script writes it, in the submission's folder.
             return None
-        return re.sub("%[%j]", lambda code: self.id if code[0] == "%j" else "%", match[1]) if match else None
+        expansions = {"%j": self.id, "%%": "%"}
+        return re.sub("%[%j]", lambda code: expansions[code[0]], match[1])
 
     @property
     def unfit_nodes(self) -> list[tuple[str, str]]:
-        """The allocations before this one that could keep no books, each with its node. They left it in the comment."""
+        """The earlier allocations that could not record their fault but in the job's comment, each with its node."""
         comment = re.search(r"^\s*Comment=(.*)$", self.view, re.M)
         return re.findall(r"unfit:([0-9]+\.[0-9]+)@([\w.-]+)", comment[1]) if comment else []
 
@@ -77,6 +80,8 @@ class ThisJob:
 
 @dataclass(frozen=True)
 class Decision:
+    """What the batch script is to do. `oellm allocation` prints the fields as assignments for the shell."""
+
     action: str  # train, requeue, requeued (by Slurm), add (a job to the chain), or none
     spare_jobs: list[str] = field(default_factory=list)  # To be cancelled.
     later_jobs: list[str] = field(default_factory=list)  # To be kept off faulty nodes.
@@ -86,7 +91,7 @@ class Decision:
 
 
 def begin(submission: Submission, job: ThisJob, history: str) -> Decision:
-    """`history` is the accounting's `JobID|State` for the user's latest jobs."""
+    """Decide whether this allocation trains. `history` is the accounting's `JobID|State` for the user's latest jobs."""
     if outcome := submission.outcome():
         console.note(f"Nothing to do: {outcome['message']}")
         return Decision("none", _later_jobs(submission, job))
@@ -96,18 +101,20 @@ def begin(submission: Submission, job: ThisJob, history: str) -> Decision:
     if problem := _out_of_tries(submission):
         return _conclude(submission, job, "gave_up", problem)
     clear_stale_lock(submission, job.allocation)
-    step, last = _saved_step(submission), submission.tries()[-1:]
+    step = _saved_step(submission)
+    earlier = submission.tries()
     submission.add_try({"allocation": job.allocation, "node": this_node(), "from_step": step, "log": job.log})
     console.note(f"Allocation {job.allocation}, try {len(submission.tries())}, from step {step}.")
     next_time = _next_time(submission, job) if submission.read().get("extends") else ""
     decision = Decision("train", later_jobs=_later_jobs(submission, job), next_time=next_time)
-    if last and not _faults_in(submission, last):
-        return replace(decision, last_allocation=last[0]["allocation"], last_node=last[0].get("node", ""))
+    if earlier and not _faults_in(submission, earlier[-1:]):
+        return replace(decision, last_allocation=earlier[-1]["allocation"], last_node=earlier[-1].get("node", ""))
     return decision
 
 
 def end(submission: Submission, job: ThisJob, exit_code: int) -> Decision:
-    record, status = submission.read(), RunFolder(submission.parent).read_status()
+    """Decide whether the run is over, after this allocation has trained, and otherwise how it continues."""
+    status = RunFolder(submission.parent).read_status()
     # `train` leaves the status alone if it refuses the job, or finds the run finished.
     if status.get("allocation") != job.allocation and (exit_code or status.get("state") != "finished"):
         status = {}
@@ -125,6 +132,11 @@ def end(submission: Submission, job: ThisJob, exit_code: int) -> Decision:
         return _conclude(submission, job, "misconfigured", "The job has a mistake, which its log names.")
     if problem := _out_of_tries(submission):
         return _conclude(submission, job, "gave_up", problem)
+    return _continue(submission, job, status)
+
+
+def _continue(submission: Submission, job: ThisJob, status: dict[str, Any]) -> Decision:
+    record = submission.read()
     later = _later_jobs(submission, job)
     if job.is_requeued:
         console.note("Slurm has requeued the job.")
@@ -132,8 +144,9 @@ def end(submission: Submission, job: ThisJob, exit_code: int) -> Decision:
     if record["continue_by"] == "requeue":
         console.note("Requeueing.")
         was_short = job.fact("Reason") == "TimeLimit" or _was_warned(submission, job, status)
-        is_longer = was_short and record.get("longest_seconds")
-        return Decision("requeue", next_time=_next_time(submission, job) if is_longer else "")
+        if was_short and record.get("longest_seconds"):
+            return Decision("requeue", next_time=_next_time(submission, job))
+        return Decision("requeue")
     if later:
         console.note(f"Job {later[-1]} continues.")
         return Decision("none", later_jobs=later)
@@ -145,10 +158,11 @@ def end(submission: Submission, job: ThisJob, exit_code: int) -> Decision:
 
 
 def _was_warned(submission: Submission, job: ThisJob, status: dict[str, Any]) -> bool:
-    """Of the time limit. Ranks that were still starting have left STOP unread."""
+    """Whether Slurm has warned of the time limit. Ranks that were still starting have left STOP unread."""
+    if status.get("reason") == "time_limit":
+        return True
     stop = RunFolder(submission.parent).read_stop() or {}
-    reasons = [status.get("reason"), stop.get("allocation") == job.allocation and stop["reason"]]
-    return "time_limit" in reasons
+    return stop.get("allocation") == job.allocation and stop["reason"] == "time_limit"
 
 
 def _next_time(submission: Submission, job: ThisJob) -> str:
@@ -156,8 +170,9 @@ def _next_time(submission: Submission, job: ThisJob) -> str:
     seconds = parse_duration(job.fact("TimeLimit")) or record.get("seconds")
     if not seconds:
         return job.fact("TimeLimit")
-    longest = record.get("longest_seconds")
-    return for_slurm(next_limit(seconds, longest) if longest else seconds)
+    if longest := record.get("longest_seconds"):
+        seconds = next_limit(seconds, longest)
+    return for_slurm(seconds)
 
 
 def _record_unfit_nodes(submission: Submission, job: ThisJob) -> None:
@@ -182,7 +197,8 @@ def _conclude(submission: Submission, job: ThisJob, outcome: str, message: str) 
     status = run.read_status()
     # A kill leaves "running", and the ranks cannot tell a cancellation from preemption.
     if status.get("allocation") in [entry["allocation"] for entry in submission.tries()]:
-        state, step = status.pop("state"), status.pop("step")
+        state = status.pop("state")
+        step = status.pop("step")
         if outcome in ("cancelled", "stopped") and state != "finished":
             status.pop("error", None)
             run.write_status("stopped", step, **{**status, "reason": "user"})
@@ -192,17 +208,24 @@ def _conclude(submission: Submission, job: ThisJob, outcome: str, message: str) 
 
 
 def _later_jobs(submission: Submission, job: ThisJob) -> list[str]:
-    """The last first, so that cancelling one does not start the next."""
+    """List the chain's jobs after this one, the last first, so that cancelling one does not start the next."""
     jobs = submission.jobs()
-    return jobs[jobs.index(job.id) + 1 :][::-1] if job.id in jobs else []
+    if job.id not in jobs:
+        return []
+    return list(reversed(jobs[jobs.index(job.id) + 1 :]))
 
 
 def _cancelled_before(submission: Submission, job: ThisJob, history: str) -> str | None:
-    """Where the accounting is silent, a job that never began is taken for cancelled."""
-    jobs, states = submission.jobs(), dict(slurm.table(history, 2))
+    """Find an earlier job of the chain that was cancelled."""
+    jobs = submission.jobs()
+    if job.id not in jobs:
+        return None
+    states = dict(slurm.table(history, 2))
     begun = {job_of(entry["allocation"]) for entry in submission.tries()}
-    for earlier in jobs[: jobs.index(job.id)] if job.id in jobs else []:
-        if states.get(earlier, "" if earlier in begun else "CANCELLED").startswith("CANCELLED"):
+    for earlier in jobs[: jobs.index(job.id)]:
+        if states.get(earlier, "").startswith("CANCELLED"):
+            return earlier
+        if earlier not in states and earlier not in begun:  # The accounting is silent, and the job never began.
             return earlier
     return None
 
@@ -213,7 +236,9 @@ def _saved_step(submission: Submission) -> int:
 
 
 def _out_of_tries(submission: Submission) -> str | None:
-    step, most = _saved_step(submission), submission.read()["max_tries"]
+    """Give the reason for giving up, if the last `max_tries` allocations saved nothing new."""
+    step = _saved_step(submission)
+    most = submission.read()["max_tries"]
     recent = submission.tries()[-most:]
     if len(recent) == most and all(entry["from_step"] >= step for entry in recent):
         why = " ".join(dict.fromkeys(map(str, _faults_in(submission, recent)))) or "The logs show why."

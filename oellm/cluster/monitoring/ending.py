@@ -24,7 +24,7 @@ def _forbid_further_jobs(target: Target, outcome: str) -> None:
 
 
 def _latest_allocation(target: Target) -> str | None:
-    """Of the submissions that may still train. It may not have written its status yet."""
+    """Name the latest allocation of the submissions that may still train. It may not have written its status yet."""
     open_ones = [submission for submission in target.own_submissions if not submission.outcome()]
     tries = [entry for submission in open_ones for entry in submission.tries()]
     return tries[-1]["allocation"] if tries else None
@@ -32,7 +32,8 @@ def _latest_allocation(target: Target) -> str | None:
 
 def _ask_run_to_stop(target: Target, run: RunFolder, outcome: str) -> None:
     """A STOP for an allocation that is over stops nothing."""
-    allocation, status = _latest_allocation(target), run.read_status()
+    allocation = _latest_allocation(target)
+    status = run.read_status()
     _forbid_further_jobs(target, outcome)
     if status.get("state") == "running" and (not allocation or (target.is_by_hand(status) and _may_live(target, run))):
         allocation = status.get("allocation")
@@ -49,7 +50,7 @@ def _may_live(target: Target, run: RunFolder) -> bool:
 
 
 def stop(target: Target) -> str:
-    """What happened, in a sentence."""
+    """Have the run save and stop, and cancel its waiting jobs. Return what happened, in a sentence."""
     run = target.run
     if run is None:
         raise UserError(f"{target.records[0]['command']} has nothing to save. Use `oellm cancel`.")
@@ -63,10 +64,13 @@ def stop(target: Target) -> str:
     if any(not job.is_waiting for job in jobs) or _may_live(target, run):
         return "The run saves and stops after its current step."
     run.stop.unlink(missing_ok=True)
-    return f"Cancelled {len(jobs)} waiting job(s)." if jobs else "The run has no job. Nothing was stopped."
+    if jobs:
+        return f"Cancelled {len(jobs)} waiting job(s)."
+    return "The run has no job. Nothing was stopped."
 
 
 def cancel(target: Target) -> str:
+    """Cancel all of the target's jobs at once. Return what happened, in a sentence."""
     try:
         jobs = list(dict.fromkeys(job.id for job in target.queued_jobs()))
         if jobs:
@@ -78,8 +82,10 @@ def cancel(target: Target) -> str:
         _ask_run_to_stop(target, target.run, "cancelled")
         instead = "The run was asked to save and stop instead, and jobs that wait leave as soon as they start."
         raise slurm.SlurmUnavailableError(f"{error} {instead}") from None
+    if jobs and target.run:
+        return f"Cancelled job(s) {', '.join(jobs)}. The checkpoints stay."
     if jobs:
-        return f"Cancelled job(s) {', '.join(jobs)}." + (" The checkpoints stay." if target.run else "")
+        return f"Cancelled job(s) {', '.join(jobs)}."
     if target.run and is_training(target.run):
         raise UserError(f"{target.path} was not started through Slurm. Use `oellm stop`, or Ctrl-C twice.")
     return "There is no job to cancel."

@@ -14,11 +14,13 @@ from oellm.cluster.slurm import commands as slurm
 
 _BLOCK_BYTES = 1 << 16
 _POLL_SECONDS = 0.5
-_FIRST_ASK_SECONDS, _ASK_SECONDS = 2.0, 30.0  # The controller is shared by all users.
+# The pause between questions to Slurm doubles from the first to the longest, since all users share the controller.
+_FIRST_ASK_SECONDS = 2.0
+_LONGEST_ASK_SECONDS = 30.0
 
 
 def log_files(target: Target) -> list[Path]:
-    """The latest submission's in order; rank 0's for a run that was last started by hand."""
+    """List the latest submission's logs in order, or rank 0's for a run that was last started by hand."""
     files: list[Path] = []
     if target.submissions:
         latest = target.submissions[-1]
@@ -28,7 +30,8 @@ def log_files(target: Target) -> list[Path]:
     files = [path for path in dict.fromkeys(files) if path.is_file()]
     run = target.run
     if run and target.is_by_hand(run.read_status()) and (not files or _is_newer(run.status, files[-1])):
-        return [path for path in [run.logs / "rank-0.log"] if path.is_file()]
+        rank_0 = run.logs / "rank-0.log"
+        return [rank_0] if rank_0.is_file() else []
     return files
 
 
@@ -44,15 +47,20 @@ def start_of_last_lines(path: Path, count: int) -> int:
             position = max(0, position - _BLOCK_BYTES)
             file.seek(position)
             text = file.read(end - position - len(text)) + text
-    return end - sum(map(len, text.splitlines(keepends=True)[-count:])) if count else end
+    if not count:
+        return end
+    return end - sum(map(len, text.splitlines(keepends=True)[-count:]))
 
 
 def read_logs(target: Target, lines: int, follow: bool) -> Iterator[bytes]:
-    """The last `lines` of the latest log, or of each of an array's. Following ends when the jobs have."""
+    """Yield the last `lines` of the latest log, or of each of an array's. Following ends when the jobs have."""
     files = log_files(target)
     earlier = files[:-1] if target.run else []
     positions = {path: start_of_last_lines(path, 0 if path in earlier else lines) for path in files}
-    shown, is_last_round, next_ask, pause = None, not follow, 0.0, _FIRST_ASK_SECONDS
+    shown = None
+    is_last_look = not follow
+    next_ask = 0.0
+    pause = _FIRST_ASK_SECONDS
     while True:
         for path in log_files(target):
             with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
@@ -60,14 +68,17 @@ def read_logs(target: Target, lines: int, follow: bool) -> Iterator[bytes]:
                 while block := file.read(_BLOCK_BYTES):
                     if path != shown:
                         yield b"==> %s <==\n" % os.fsencode(path)
-                    shown, positions[path] = path, file.tell()
+                    shown = path
+                    positions[path] = file.tell()
                     yield block
-        if is_last_round:
+        if is_last_look:
             return
-        if time.monotonic() >= next_ask or (target.submissions and target.submissions[-1].outcome()):
-            is_last_round = _has_ended(target)
-            next_ask, pause = time.monotonic() + pause, min(2 * pause, _ASK_SECONDS)
-        time.sleep(_POLL_SECONDS if not target.submissions or not target.submissions[-1].outcome() else 2.0)
+        is_ending = target.submissions and target.submissions[-1].outcome()
+        if is_ending or time.monotonic() >= next_ask:
+            is_last_look = _has_ended(target)
+            next_ask = time.monotonic() + pause
+            pause = min(2 * pause, _LONGEST_ASK_SECONDS)
+        time.sleep(_FIRST_ASK_SECONDS if is_ending else _POLL_SECONDS)
 
 
 def _has_ended(target: Target) -> bool:

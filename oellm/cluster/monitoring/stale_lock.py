@@ -13,16 +13,20 @@ from oellm.run.node_faults import Fault, this_node, write_fault
 
 
 def clear_stale_lock(submission: Submission, allocation: str) -> None:
-    """Before `allocation` is recorded as a try. Where the lock stays, its refusal counts as a node's fault."""
+    """Free a lock that an earlier allocation has left. Call it before `allocation` is recorded as a try.
+
+    Where the lock stays, the refusal of `train` counts as a node's fault.
+    """
     run = RunFolder(submission.parent)
     if not submission.tries() or not _is_held(run):
         return
     owner = locks.read_owner(owner_file(run.lock))
     holder = owner.allocation if owner else run.read_status().get("allocation")
-    earlier = next((entry for entry in submission.tries() if entry["allocation"] == holder), None)
+    earlier = {entry["allocation"]: entry for entry in submission.tries()}.get(holder)
     if earlier is None:  # Somebody has started the run a second time, which `train` refuses.
         return
-    node, problem = earlier.get("node") or this_node(), f"A process of allocation {holder} still holds the run's lock."
+    node = earlier.get("node") or this_node()
+    problem = f"A process of allocation {holder} still holds the run's lock."
     if owner and _has_fallen_silent(run, owner):
         # It was killed, and runs no more code. `flock` holds on to the file, and not to its name.
         run.lock.unlink(missing_ok=True)

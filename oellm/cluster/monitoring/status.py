@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import statistics
 import time
 from dataclasses import asdict
 from typing import Any
@@ -19,28 +20,35 @@ from oellm.run.node_faults import Fault, read_faults
 
 _LATEST_LINES = 2000
 _RECENT_SECONDS = 120
-_RATES_FOR_MEDIAN = 9
+_SPEEDS_FOR_MEDIAN = 9
 _ENDED_AS_ASKED = ("finished", "stopped", "cancelled")
 _KILLED = "It was killed without a word. The same command resumes it."
 
 
 def describe(target: Target, queue: list[QueuedJob] | None) -> dict[str, Any]:
-    """`queue` holds the jobs of the target's users, and is None where Slurm could not be asked."""
+    """Give the facts of `status --json`. `queue` has the jobs of the target's users, or is None without Slurm."""
     jobs = [job for job in queue or [] if job.id in target.jobs]
     status = target.run.read_status() if target.run else {}
-    latest, record = (target.submissions[-1], target.records[-1]) if target.submissions else (None, {})
     state, message = _state(target, status, jobs, is_queue_known=queue is not None or not target.jobs)
-    if state == "finished" and target.run and (loss := _lost_checkpoint(target.run, status)):
-        state, message = "damaged", f"It finished, but {loss}. Restore it, or train again from an earlier checkpoint."
-    facts = {
+    if state == "finished" and target.run:
+        damage = _lost_checkpoint(target.run, status)
+        if damage:
+            state = "damaged"
+            message = f"It finished, but {damage}. Restore it, or train again from an earlier checkpoint."
+    facts: dict[str, Any] = {
         "path": str(target.path),
-        "command": record.get("command", "train"),
+        "command": "train",
         "state": state,
         "message": message,
         "jobs": [{**asdict(job), "why_waiting": job.why_waiting if job.is_waiting else None} for job in jobs],
-        "allocations": len(latest.tries()) if latest else None,
-        "node_faults": [asdict(fault) for fault in read_faults(latest.faults)] if latest else [],
+        "allocations": None,
+        "node_faults": [],
     }
+    if target.submissions:
+        latest = target.submissions[-1]
+        facts["command"] = target.records[-1]["command"]
+        facts["allocations"] = len(latest.tries())
+        facts["node_faults"] = [asdict(fault) for fault in read_faults(latest.faults)]
     if target.run:
         facts |= _progress(target.run, status)
         facts["gpus"] = read_gpu_use(target.run) if state == "running" else None
@@ -50,8 +58,11 @@ def describe(target: Target, queue: list[QueuedJob] | None) -> dict[str, Any]:
 def _state(
     target: Target, status: dict[str, Any], jobs: list[QueuedJob], is_queue_known: bool
 ) -> tuple[str, str | None]:
-    run, outcome = target.run, _outcome(target, status)
-    state, message = status.get("state", "ended"), status.get("error", {}).get("message")
+    """Give the state and a message. Slurm's queue counts first, then the submission's outcome, then the status."""
+    run = target.run
+    outcome = _outcome(target, status)
+    state = status.get("state", "ended")
+    message = status.get("error", {}).get("message")
     if any(job.is_running for job in jobs):
         return "running", None
     if any(job.is_waiting for job in jobs):
@@ -66,16 +77,20 @@ def _state(
         return "interrupted", _KILLED
     if state == "stopped" and status.get("reason") != "user":
         return state, f"Stopped ({status.get('reason')}), and no job is queued. Submit it again to continue."
-    return (state if status or is_queue_known else "unknown"), message
+    if not status and not is_queue_known:
+        return "unknown", message
+    return state, message
 
 
 def _outcome(target: Target, status: dict[str, Any]) -> dict[str, Any] | None:
-    """Of the latest submission, unless another job has trained here since."""
+    """Give the outcome of the latest submission, unless another job has trained here since."""
     if not target.submissions:
         return None
     latest = target.submissions[-1]
     is_newer = status.get("updated", "") > target.records[-1]["created"]
-    return None if is_newer and job_of(status.get("allocation", "")) not in latest.jobs() else latest.outcome()
+    if is_newer and job_of(status.get("allocation", "")) not in latest.jobs():
+        return None
+    return latest.outcome()
 
 
 def _may_train_unseen(target: Target, run: RunFolder, status: dict[str, Any], is_queue_known: bool) -> bool:
@@ -97,7 +112,8 @@ def _lost_checkpoint(run: RunFolder, status: dict[str, Any]) -> str | None:
 
     path = run.checkpoints / f"step-{status['step']}"
     try:
-        if not (saved := read_saved(path)):
+        saved = read_saved(path)
+        if not saved:
             return f"its last checkpoint, {path}, is missing or damaged"
         if problem := saved.missing_file():
             return f"in {path}, {problem}"
@@ -107,53 +123,79 @@ def _lost_checkpoint(run: RunFolder, status: dict[str, Any]) -> str | None:
 
 
 def _progress(run: RunFolder, status: dict[str, Any]) -> dict[str, Any]:
-    lines = [line for line in itertools.islice(run.read_latest_metrics(), _LATEST_LINES) if "loss" in line][::-1]
-    last = lines[-1] if lines else {}
-    rates = [line["tokens_per_second"] for line in lines if "tokens_per_second" in line][-_RATES_FOR_MEDIAN:]
-    step, steps = last.get("step", status.get("step", 0)), status.get("steps")
-    rate, seconds_left = sorted(rates)[len(rates) // 2] if rates else None, None
-    if rate and steps:
-        tokens_in_step = last["tokens"] - lines[-2]["tokens"] if len(lines) > 1 else last["tokens"] / step
-        seconds_left = max(steps - step, 0) * tokens_in_step / rate
+    newest_first = itertools.islice(run.read_latest_metrics(), _LATEST_LINES)
+    lines = [line for line in newest_first if "loss" in line]
+    last = lines[0] if lines else {}
+    step = last.get("step", status.get("step", 0))
+    steps = status.get("steps")
+    speeds = [line["tokens_per_second"] for line in lines if "tokens_per_second" in line][:_SPEEDS_FOR_MEDIAN]
+    speed = statistics.median_high(speeds) if speeds else None
+    seconds_left = None
+    if speed and steps:
+        tokens_per_step = last["tokens"] - lines[1]["tokens"] if len(lines) > 1 else last["tokens"] / step
+        seconds_left = max(steps - step, 0) * tokens_per_step / speed
+    memory = [line["memory_gib"] for line in lines if "memory_gib" in line]
     return {
         "step": step,
         "steps": steps,
         "loss": last.get("loss"),
-        "tokens_per_second": rate,
+        "tokens_per_second": speed,
         "seconds_left": seconds_left,
-        "memory_gib": next((line["memory_gib"] for line in reversed(lines) if "memory_gib" in line), None),
+        "memory_gib": memory[0] if memory else None,
     }
 
 
 def in_lines(facts: dict[str, Any]) -> list[str]:
-    name = facts["path"] if facts["command"] == "train" else f"{facts['command']} ({facts['path']})"
-    lines = [f"{name}: {facts['state']}"]
-    if facts.get("steps"):
-        parts = [f"step {facts['step']:,} of {facts['steps']:,}"]
-        if facts["loss"] is not None:
-            parts.append(f"loss {facts['loss']:.4f}")
-        if facts["tokens_per_second"]:
-            parts.append(f"{facts['tokens_per_second']:,.0f} tokens/s")
-        if facts["seconds_left"]:
-            parts.append(f"{in_words(facts['seconds_left'])} of training left")
-        lines.append(f"  {', '.join(parts)}")
+    """Write the facts of `describe` for people."""
+    name = facts["path"]
+    if facts["command"] != "train":
+        name = f"{facts['command']} ({name})"
+    details = [*_progress_lines(facts), *_gpu_lines(facts), *_job_lines(facts["jobs"])]
+    faults = dict.fromkeys(str(Fault(**fault)) for fault in facts["node_faults"])
+    details += [fault for fault in faults if fault not in (facts["message"] or "")]
+    if facts["message"]:
+        details.append(facts["message"])
+    return [f"{name}: {facts['state']}", *(f"  {line}" for line in details)]
+
+
+def _progress_lines(facts: dict[str, Any]) -> list[str]:
+    if not facts.get("steps"):
+        return []
+    parts = [f"step {facts['step']:,} of {facts['steps']:,}"]
+    if facts["loss"] is not None:
+        parts.append(f"loss {facts['loss']:.4f}")
+    if facts["tokens_per_second"]:
+        parts.append(f"{facts['tokens_per_second']:,.0f} tokens/s")
+    if facts["seconds_left"]:
+        parts.append(f"{in_words(facts['seconds_left'])} of training left")
+    return [", ".join(parts)]
+
+
+def _gpu_lines(facts: dict[str, Any]) -> list[str]:
     if gpus := facts.get("gpus"):
-        lines.append(
-            f"  {gpus['count']} GPU(s): {gpus['utilisation']:.0f}% busy (the least {gpus['least_utilisation']:.0f}%), "
+        return [
+            f"{gpus['count']} GPU(s): {gpus['utilisation']:.0f}% busy (the least {gpus['least_utilisation']:.0f}%), "
             f"up to {gpus['memory_gib']:.1f} of {gpus['total_memory_gib']:.0f} GiB"
-        )
-    elif facts["state"] == "running" and facts.get("memory_gib"):
-        lines.append(f"  {facts['memory_gib']:.1f} GiB at the peak on the fullest rank; no figures from nvidia-smi")
-    shown = [job for job in facts["jobs"] if job["why_waiting"] is None] or facts["jobs"][:1]
+        ]
+    if facts["state"] == "running" and facts.get("memory_gib"):
+        return [f"{facts['memory_gib']:.1f} GiB at the peak on the fullest rank; no metrics from nvidia-smi"]
+    return []
+
+
+def _job_lines(jobs: list[dict[str, Any]]) -> list[str]:
+    """Show the jobs that run, or else the first that waits, and count the others."""
+    shown = [job for job in jobs if job["why_waiting"] is None] or jobs[:1]
+    lines = []
     for job in shown:
         if job["why_waiting"]:
-            start = f"; Slurm expects it to start at {job['start']}" if job["start"] else ""
-            lines.append(f"  job {job['id']} waits: {job['why_waiting']}{start}")
+            line = f"job {job['id']} waits: {job['why_waiting']}"
+            if job["start"]:
+                line += f"; Slurm expects it to start at {job['start']}"
         else:
-            left = "" if job["seconds_left"] is None else f", {in_words(job['seconds_left'])} to its time limit"
-            lines.append(f"  job {job['id']} is {job['state'].lower()} on {job['nodes']} node(s){left}")
-    if behind := len(facts["jobs"]) - len(shown):
-        lines.append(f"  {behind} more job(s) queued")
-    faults = dict.fromkeys(str(Fault(**fault)) for fault in facts["node_faults"])
-    lines += [f"  {fault}" for fault in faults if fault not in (facts["message"] or "")]
-    return lines + ([f"  {facts['message']}"] if facts["message"] else [])
+            line = f"job {job['id']} is {job['state'].lower()} on {job['nodes']} node(s)"
+            if job["seconds_left"] is not None:
+                line += f", {in_words(job['seconds_left'])} to its time limit"
+        lines.append(line)
+    if len(jobs) > len(shown):
+        lines.append(f"{len(jobs) - len(shown)} more job(s) queued")
+    return lines

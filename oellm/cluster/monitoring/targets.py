@@ -1,4 +1,4 @@
-"""What a daily command is about: a run, a sweep's runs, or another queued command, by folder, job file or job id."""
+"""What `status`, `logs`, `stop` and `cancel` are about, found by folder, job file or job id."""
 
 from __future__ import annotations
 
@@ -21,13 +21,16 @@ from oellm.run.folder import RunFolder
 
 @dataclass(frozen=True)
 class Target:
+    """A run with its submissions, or the one submission of another queued command, which has no run."""
+
     run: RunFolder | None
     submissions: list[Submission]  # The oldest first. Empty for a run that was started by hand.
 
     @classmethod
     def of(cls, submission: Submission) -> Target:
-        is_training = submission.read()["command"] == "train"
-        return cls.of_run(RunFolder(submission.parent)) if is_training else cls(None, [submission])
+        if submission.read()["command"] == "train":
+            return cls.of_run(RunFolder(submission.parent))
+        return cls(None, [submission])
 
     @classmethod
     def of_run(cls, run: RunFolder) -> Target:
@@ -43,7 +46,7 @@ class Target:
 
     @cached_property
     def own_submissions(self) -> list[Submission]:
-        """Without those that came with a copy or a move of the folder, whose jobs are another run's."""
+        """The submissions but for those that came with a copy or a move of the folder, whose jobs are another run's."""
         return [submission for submission in self.submissions if not self.run or submission.trains_in(self.run.path)]
 
     @cached_property
@@ -69,39 +72,54 @@ def is_training(run: RunFolder) -> bool:
 
 def find_targets(names: Iterable[str]) -> list[Target]:
     """Like `find_target`, but a folder of runs, such as a sweep's, stands for all of them."""
-    targets = []
+    targets: list[Target] = []
     for name in names:
-        folder = locate(name)
-        targets += [Target.of_run(run) for run in runs_in(folder)] or [find_target(name)]
+        if runs := runs_in(locate(name)):
+            targets += [Target.of_run(run) for run in runs]
+        else:
+            targets.append(find_target(name))
     return targets
 
 
 def find_target(name: str | None) -> Target:
-    """Without a name, the latest submission."""
-    if name is None or (name.isdigit() and not locate(name).exists()):
-        for submission in reversed(registered_submissions()):
-            if name is None or name in submission.jobs():
-                return Target.of(submission)
-        problem = f"oellm did not submit job {name}" if name else "You have submitted nothing yet"
-        raise UserError(f"{problem}. Name a run folder or a job file.")
+    """Find what a folder, a job file or a job id stands for. No name stands for the latest submission."""
+    if name is None:
+        return _latest_submitted()
     path = locate(name)
+    if name.isdigit() and not path.exists():
+        return _of_job_id(name)
     if Submission(path).exists():
         return Target.of(Submission(path.absolute()))
     if path.is_file() and Submission(path.parent).exists():  # A frozen job names the folder from before any copy.
         return Target.of(Submission(path.absolute().parent))
-    run = RunFolder(_run_of(path) if path.is_file() else path)
-    if not _is_run(run):
-        inner = runs_in(run.path)
-        remedy = f"Name one, such as {inner[0].path}." if inner else "Name a run folder, its job file or a job id."
-        raise UserError(
-            f"{run.path} holds several runs. {remedy}" if inner else f"There is no run in {run.path}. {remedy}"
-        )
-    return Target.of_run(run)
+    if path.is_file():
+        path = _run_of(path)
+    run = RunFolder(path)
+    if _is_run(run):
+        return Target.of_run(run)
+    if inner := runs_in(run.path):
+        raise UserError(f"{run.path} holds several runs. Name one, such as {inner[0].path}.")
+    raise UserError(f"There is no run in {run.path}. Name a run folder, its job file or a job id.")
+
+
+def _latest_submitted() -> Target:
+    submissions = registered_submissions()
+    if not submissions:
+        raise UserError("You have submitted nothing yet. Name a run folder or a job file.")
+    return Target.of(submissions[-1])
+
+
+def _of_job_id(job: str) -> Target:
+    for submission in reversed(registered_submissions()):
+        if job in submission.jobs():
+            return Target.of(submission)
+    raise UserError(f"oellm did not submit job {job}. Name a run folder or a job file.")
 
 
 def locate(name: str) -> Path:
     """`submit` puts runs/first into the cluster's `output_dir`, and the user goes on calling it that."""
-    if os.path.lexists(path := os.path.expanduser(name)) or os.path.isabs(path):
+    path = os.path.expanduser(name)
+    if os.path.lexists(path) or os.path.isabs(path):
         return Path(path)
     # Few calls get here, and `status` should start quickly.
     from oellm.cluster.submitting.launched_job import here_or_in_output_dir, own_paths
@@ -114,7 +132,7 @@ def locate(name: str) -> Path:
 
 
 def runs_in(folder: Path) -> list[RunFolder]:
-    """The runs that lie directly in a folder which is no run itself, by the numbers in their names."""
+    """List the runs that lie directly in a folder which is no run itself, sorted by the numbers in their names."""
     if not folder.is_dir() or _is_run(RunFolder(folder)):
         return []
     return list(filter(_is_run, map(RunFolder, sorted(folder.glob("[!.]*"), key=_by_numbers))))
@@ -131,7 +149,7 @@ def _is_run(run: RunFolder) -> bool:
 
 
 def _run_of(job_file: Path) -> Path:
-    """Where its latest submission went, which an override may have changed; else, or after an edit, where it says."""
+    """Find a job file's run. An override may have sent it elsewhere, so its latest submission counts until an edit."""
     if job_file.name == "config.toml" and _is_run(RunFolder(job_file.parent)):
         return job_file.parent
     from oellm.cluster.submitting.launched_job import load_launched_job, own_paths
@@ -140,10 +158,13 @@ def _run_of(job_file: Path) -> Path:
         return Path(load_launched_job([str(job_file)], own_paths(), quiet=True)["job.dump_folder"])
 
     for submission in reversed(registered_submissions()):
-        if submission.read().get("job_file") == str(job_file.resolve()):
-            if job_file.stat().st_mtime > submission.job_file.stat().st_mtime:
-                with contextlib.suppress(UserError):
-                    if _is_run(RunFolder(folder := named_folder())):
-                        return folder
-            return submission.parent
+        if submission.read().get("job_file") != str(job_file.resolve()):
+            continue
+        was_edited = job_file.stat().st_mtime > submission.job_file.stat().st_mtime
+        if was_edited:
+            with contextlib.suppress(UserError):
+                folder = named_folder()
+                if _is_run(RunFolder(folder)):
+                    return folder
+        return submission.parent
     return named_folder()

@@ -18,10 +18,11 @@ UNFINISHED = "UNFINISHED"
 
 
 class Gathering:
-    """The manifest is written after each file, so a killed command goes on where it was."""
+    """A folder that is being gathered. The manifest is written after each file, so a killed command can resume."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.copied_bytes = folder, 0
+        self.folder = folder
+        self.copied_bytes = 0
         if (folder / gathered.MANIFEST).exists():
             self.manifest = gathered.read_manifest(folder)
         elif folder.exists() and any(folder.iterdir()):
@@ -40,14 +41,17 @@ class Gathering:
         (self.folder / UNFINISHED).unlink()
 
     def _is_unchanged(self, name: str) -> bool:
-        file, entry = self.folder / name, self.files[name]
+        file = self.folder / name
+        entry = self.files[name]
         if gathered.size_problem(file, entry):
             return False
         return file.stat().st_mtime_ns == entry.get("modified") or sha256_file(file) == entry["sha256"]
 
     def add(self, name: str, source: Path) -> None:
         """Copies the content of `source`, unless the folder has it already."""
-        target, status, entry = self.folder / name, source.stat(), self.files.get(name)
+        target = self.folder / name
+        status = source.stat()
+        entry = self.files.get(name)
         if entry and entry["bytes"] == status.st_size:
             is_known = source.samefile(target) or entry.get("source_modified") == status.st_mtime_ns
             if is_known or sha256_file(source) == entry["sha256"]:
@@ -83,7 +87,8 @@ class Gathering:
 
     def save(self) -> None:
         """A manifest that is up to date is left alone, so that rsync has nothing to send."""
-        manifest, checksums = self.folder / gathered.MANIFEST, self.folder / CHECKSUMS
+        manifest = self.folder / gathered.MANIFEST
+        checksums = self.folder / CHECKSUMS
         if manifest.exists() and checksums.exists() and gathered.read_manifest(self.folder) == self.manifest:
             return
         write_record(manifest, self.manifest)
@@ -94,7 +99,8 @@ class Gathering:
 
 def check_copy(folder: Path) -> dict[str, dict[str, Any]]:
     """Reads every byte, and refuses a copy that differs from what was gathered. Returns the files."""
-    files, problems = gathered.read_manifest(folder)["files"], []
+    files = gathered.read_manifest(folder)["files"]
+    problems = []
     with console.progress("Checking", sum(entry["bytes"] for entry in files.values())) as progress:
         for name, entry in files.items():
             if problem := gathered.size_problem(folder / name, entry):

@@ -46,7 +46,7 @@ WHEELS = "wheels"
 
 
 def gather_image(gathering: Gathering, profile: Profile, chosen: str | None) -> Image:
-    """Under the name that `submit` and the wrapper look for. Where there is none yet, it is built."""
+    """Add the image under the name that `submit` and the wrapper look for. Where there is none yet, build it."""
     if not chosen and not os.environ.get("CONTAINER") and not image_path(profile).exists():
         _build(profile)
     image = set_up(profile, own_paths(), chosen, dev=False, dry_run=False).image  # Checked as `submit` will.
@@ -74,15 +74,16 @@ def gather_tokenizer(gathering: Gathering, name: str) -> None:
         key = os.path.normpath(name)
         copy = f"tokenizers/{sha256_json(key)[:12]}"
         gathering.replace_folder(copy, {str(path.relative_to(file.parent)): path for path in files})
-        # A job may name one file in a folder that holds several vocabularies.
-        gathering.manifest["tokenizers"][key] = copy if Path(name).expanduser().is_dir() else f"{copy}/{file.name}"
+        if not Path(name).expanduser().is_dir():  # A job may name one file in a folder of several vocabularies.
+            copy += f"/{file.name}"
+        gathering.manifest["tokenizers"][key] = copy
         gathering.save()
     elif not gathered.tokenizer_for(name) and not _has_model(gathering, name):
         _add_snapshot(gathering, name, file.parent, files)
 
 
 def _has_model(gathering: Gathering, name: str) -> bool:
-    """Its tokenizer came with it, and another commit's would take its place."""
+    """A gathered model has brought its tokenizer, which that of another commit must not replace."""
     return any(snapshot.is_relative_to(gathering.folder) and has_weights(snapshot) for snapshot in snapshots(name))
 
 
@@ -97,11 +98,13 @@ def _tokenizer_files(folder: Path) -> list[Path]:
 
 
 def _add_snapshot(gathering: Gathering, name: str, snapshot: Path, files: list[Path]) -> None:
-    """In the layout of the hub's cache. The file that names the commit comes last, as it makes the others count."""
-    repository, copy = snapshot.parents[1], f"{gathered.HUB}/{entry_name(name)}"
+    """Add files in the layout of the hub's cache. The one that names the commit comes last: it validates the others."""
+    repository = snapshot.parents[1]
+    copy = f"{gathered.HUB}/{entry_name(name)}"
     listed = listed_files(snapshot) or sorted({str(file.relative_to(snapshot)) for file in files})
     with tempfile.TemporaryDirectory() as scratch:
-        write_record(listing := Path(scratch, "listing.json"), {"files": listed})
+        listing = Path(scratch, "listing.json")
+        write_record(listing, {"files": listed})
         gathering.add(f"{copy}/{listing_file(snapshot).relative_to(repository)}", listing)
     for file in [*files, repository / MAIN]:
         gathering.add(f"{copy}/{file.relative_to(repository)}", file)
@@ -116,7 +119,7 @@ def gather_benchmarks(gathering: Gathering, names: Sequence[str], chosen: str | 
         _prepare(missing, cache, image)
     for name in names:
         task = prepared_task(name, next(place for place in places if name in prepared_in(place)), None)
-        task.items()
+        task.items()  # Reading it refuses a damaged file.
         gathering.add(f"{gathered.BENCHMARKS}/{task.path.name}", task.path)
 
 
@@ -130,7 +133,7 @@ def _prepare(names: list[str], folder: Path, image: Image) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     setup = Setup(load_profile(LOCAL), own_paths(), image)
     if run_locally(["benchmarks", "prepare", *names, f"--output={folder}"], [folder], setup):
-        raise RunError("The benchmarks could not be prepared. The same command goes on from here.")
+        raise RunError("The benchmarks could not be prepared. The same command resumes from here.")
 
 
 def gather_wheels(gathering: Gathering, python: str, architecture: str) -> None:

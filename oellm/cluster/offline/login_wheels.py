@@ -12,13 +12,14 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from oellm.cluster.container.credentials import redact
+from oellm.cluster.image.wheels import platform_options
 from oellm.errors import RunError
 
 _OLDEST_GLIBC = 28  # That of RHEL 8. A wheel for it runs on any login node.
 
 
 def needs_of(wheel: Path, python: str, architecture: str) -> set[str]:
-    """What a wheel requires on the login node, without the conditions."""
+    """List what a wheel requires on the login node, without the environment markers."""
     login_node = {
         "python_version": python,
         "python_full_version": f"{python}.0",
@@ -41,7 +42,10 @@ def _metadata_files(archive: zipfile.ZipFile) -> list[str]:
 
 
 def download_needs(own_wheel: Path, python: str, architecture: str, folder: Path) -> list[Path]:
-    """pip judges a requirement's condition by this Python, whatever it is told. So what it left out is asked for."""
+    """Download all that `own_wheel` needs.
+
+    pip judges a requirement's marker by this Python, whatever it is told. So what it left out is asked for by name.
+    """
     wanted = needs_of(own_wheel, python, architecture)
     while True:
         for stale in folder.glob("*.whl"):
@@ -62,10 +66,9 @@ def _is_met(need: str, wheels: list[Path]) -> bool:
 
 
 def _download(requirements: list[str], python: str, architecture: str, folder: Path) -> None:
-    platforms = [f"manylinux_2_{minor}" for minor in range(_OLDEST_GLIBC, 4, -1)] + ["manylinux2014"]
     command = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", "--implementation=cp"]
     command += [f"--python-version={python}", f"--dest={folder}"]
-    command += [f"--platform={name}_{architecture}" for name in platforms]
+    command += platform_options(_OLDEST_GLIBC, architecture)
     result = subprocess.run([*command, *requirements], capture_output=True, text=True)
     if result.returncode:
         problem = redact("\n".join(result.stderr.strip().splitlines()[-5:]))

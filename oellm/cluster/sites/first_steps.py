@@ -20,7 +20,7 @@ def steps_of(profile: Profile) -> list[Step]:
 
 
 def what_is_missing(step: Step) -> str | None:
-    """None also where a step cannot be checked."""
+    """Tell what shows that a step is not done. None means that it is done, or cannot be checked."""
     if step.group and not _is_in_group(step.group):
         return f"this login is not in the group {step.group}"
     if step.folder and not glob.glob(os.path.expandvars(step.folder)):
@@ -41,8 +41,11 @@ def in_plain_text(step: Step) -> str:
 
 
 def as_checklist(profile: Profile) -> str:
-    lines, can_check = [], is_on_site(profile)
+    can_check = is_on_site(profile)
+    lines = []
     for number, step in enumerate(steps_of(profile), 1):
-        is_done = can_check and (step.group or step.folder) and not what_is_missing(step)
-        lines.append(f"  {number}. {'Done: ' if is_done else ''}{in_plain_text(step)}")
+        text = in_plain_text(step)
+        if can_check and (step.group or step.folder) and not what_is_missing(step):
+            text = f"Done: {text}"
+        lines.append(f"  {number}. {text}")
     return "\n".join(lines)

@@ -22,10 +22,9 @@ from oellm.cluster.sites.profile_keys import (
 )
 from oellm.config.toml_file import read_settings
 from oellm.errors import UserError, suggestion
-from oellm.places import PROFILES, profile_files
+from oellm.places import profile_files
 from oellm.versions import image_record
 
-SHIPPED = PROFILES
 LOCAL = "local"
 _SYSTEM_NAME_FILE = Path("/etc/FZJ/systemname")
 _WORD = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
@@ -33,6 +32,8 @@ _WORD = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 @dataclass(frozen=True)
 class Limits:
+    """The limits of a partition or a QOS. None is no limit, or one that is not known."""
+
     max_time: str | None = None
     default_time: str | None = None
     min_nodes: int | None = None
@@ -74,6 +75,8 @@ class Storage:
 
 @dataclass(frozen=True)
 class Profile:
+    """What oellm knows of a cluster. "Profiles" in docs/clusters.md explains each key."""
+
     name: str
     title: str = ""
     hostnames: list[str] = field(default_factory=list)  # Regular expressions for the whole name.
@@ -119,40 +122,48 @@ class Profile:
         return self.partitions[name or next(iter(self.partitions))]
 
     def cpu_partition(self) -> Partition | None:
-        return next((partition for partition in self.partitions.values() if partition.gpus_per_node == 0), None)
+        for partition in self.partitions.values():
+            if partition.gpus_per_node == 0:
+                return partition
+        return None
 
 
 _LISTS = {"storage": Storage, "first_steps": Step}
 
 
 def cluster_name(name: str | None = None) -> str:
-    """As `load_profile` names it. An image that recognises no machine is on the cluster that it was built for."""
+    """Name the cluster as `load_profile` would. An image that recognises no machine is on the one it was built for."""
     name = name or os.environ.get("CLUSTER")
-    if name and not (image_record() and name not in profile_files()):
-        return load_profile(name).name
-    if name:  # The image may not see the user's own profile.
+    image = image_record()
+    if not name:
+        found = detect()
+        if found == LOCAL and image:
+            return image.get("cluster", LOCAL)
+        return found
+    if image and name not in profile_files():  # The image may not see the user's own profile.
         return Path(name).name.removesuffix(".toml")
-    found = detect()
-    return (image_record() or {}).get("cluster", LOCAL) if found == LOCAL else found
+    return load_profile(name).name
 
 
 def load_profile(name: str | None = None) -> Profile:
-    """By name or path. Without either: the one in `CLUSTER`, else this machine's."""
+    """Load a profile by name or path. Without either, it is the one in `CLUSTER`, else this machine's."""
     name = name or os.environ.get("CLUSTER") or detect()
     if name.lower().endswith(".toml"):
         return read_profile(Path(os.path.expanduser(name)))
     files = profile_files()
-    if name not in files:
-        name = next((known for known in files if known.lower() == name.lower()), name)
-    if name not in files:
-        raise UserError(
-            f"There is no cluster {name}, only {', '.join(files)}.{suggestion(name, files)} "
-            f"A new one takes the file user/clusters/{name}.toml."
-        )
-    return read_profile(files[name])
+    if name in files:
+        return read_profile(files[name])
+    for known, file in files.items():
+        if known.lower() == name.lower():
+            return read_profile(file)
+    raise UserError(
+        f"There is no cluster {name}, only {', '.join(files)}.{suggestion(name, files)} "
+        f"A new one takes the file user/clusters/{name}.toml."
+    )
 
 
 def detect() -> str:
+    """Name the cluster that this machine belongs to, or `local`."""
     environment = dict(os.environ)
     if _SYSTEM_NAME_FILE.is_file():
         environment.setdefault("SYSTEMNAME", _SYSTEM_NAME_FILE.read_text().strip())
@@ -169,9 +180,13 @@ def is_on_site(profile: Profile) -> bool:
 
 def recognise(profiles: list[Profile], hostname: str, environment: Mapping[str, str]) -> str | None:
     settings = {f"{name}={value}" for name, value in environment.items()}
-    by_variable = [p for p in profiles if settings.intersection(p.variables)]
-    by_host = [p for p in profiles if any(re.fullmatch(pattern, hostname, re.I) for pattern in p.hostnames)]
-    return next((profile.name for profile in by_variable + by_host), None)
+    for profile in profiles:
+        if settings.intersection(profile.variables):
+            return profile.name
+    for profile in profiles:
+        if any(re.fullmatch(pattern, hostname, re.I) for pattern in profile.hostnames):
+            return profile.name
+    return None
 
 
 def read_profile(path: Path) -> Profile:
@@ -181,9 +196,8 @@ def read_profile(path: Path) -> Profile:
     try:
         return _profile(path.stem, over_its_base(in_one_spelling(document)))
     except KeyMistake as mistake:
-        name, problem = mistake.args
-        shown = re.sub(r"^(storage|first_steps)\.\d+", r"\1", name)
-        raise UserError(f"{path}: {shown} {problem}{lines.of(name)}") from None
+        shown = re.sub(r"^(storage|first_steps)\.\d+", r"\1", mistake.key)
+        raise UserError(f"{path}: {shown} {mistake.problem}{lines.of(mistake.key)}") from None
 
 
 def _profile(name: str, table: dict[str, Any]) -> Profile:

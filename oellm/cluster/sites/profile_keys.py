@@ -33,7 +33,12 @@ _PATTERNS = {
 
 
 class KeyMistake(Exception):
-    """A key's dotted name, and the rest of a sentence about it."""
+    """A key of a profile is wrong. `key` is its dotted name, and `problem` the rest of a sentence about it."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key = key
+        self.problem = problem
 
 
 def in_one_spelling(document: dict[str, Any]) -> dict[str, Any]:
@@ -43,11 +48,12 @@ def in_one_spelling(document: dict[str, Any]) -> dict[str, Any]:
         group, _, name = spelling.partition(".")
         if group not in GROUPS:
             _add_keys(table, {spelling: value}, "")
-        elif not name and not isinstance(value, dict):
+            continue
+        members = {name: value} if name else value
+        if not isinstance(members, dict):
             raise KeyMistake(group, f"must be written as [{group}.NAME] tables.")
-        else:
-            for member, keys in ({name: value} if name else value).items():
-                _add_keys(table[group].setdefault(member, {}), keys, f"{group}.{member}.")
+        for member, keys in members.items():
+            _add_keys(table[group].setdefault(member, {}), keys, f"{group}.{member}.")
     return table
 
 
@@ -63,6 +69,7 @@ def _add_keys(table: dict[str, Any], keys: Any, where: str) -> dict[str, Any]:
 
 
 def over_its_base(table: dict[str, Any]) -> dict[str, Any]:
+    """Lay a profile's keys over those of the shipped profile that it is `based_on`."""
     if "based_on" not in table:
         return table
     base_name = table.pop("based_on")
@@ -83,6 +90,7 @@ def build_each(kind: Any, tables: Any, key: str) -> list[Any]:
 
 
 def build(kind: Any, keys: Any, where: str, **settled: Any) -> Any:
+    """Check a table against the fields of the dataclass `kind`, and make one. `where` is the table's dotted prefix."""
     known = {f.name: f for f in fields(kind) if f.name not in settled}
     values = {}
     for name, value in _add_keys({}, keys, where).items():
@@ -104,19 +112,27 @@ def build(kind: Any, keys: Any, where: str, **settled: Any) -> Any:
 
 
 def check_form(name: str, value: Any) -> None:
-    for item in value if isinstance(value, list) else [value]:
-        if not isinstance(item, str):
-            continue
-        if "\n" in item or "\r" in item:
-            raise ValueError("must not hold a line break.")
-        if name not in ("output_dir", "do"):  # These ask the user to complete them.
-            require_filled_in(item.replace("(?P<", "") if name == "hostnames" else item)
-        if name.endswith("_time") and not parse_duration(item):
-            raise ValueError(f'must be {FORMS}, not "{item}".')
-        if name in _PATTERNS and not re.fullmatch(_PATTERNS[name][0], item):
-            raise ValueError(f'must list {_PATTERNS[name][1]}, not "{item}".')
-        if name == "hostnames":
-            try:
-                re.compile(item)
-            except (re.error, OverflowError, RecursionError) as error:
-                raise ValueError(f'must list regular expressions, and "{item}" is none: {error}.') from None
+    """Raise a ValueError for a text, or a text in a list, that is not of the form which the key `name` takes."""
+    items = value if isinstance(value, list) else [value]
+    for item in items:
+        if isinstance(item, str):
+            _check_text(name, item)
+
+
+def _check_text(name: str, text: str) -> None:
+    if "\n" in text or "\r" in text:
+        raise ValueError("must not hold a line break.")
+    if name == "hostnames":
+        require_filled_in(text.replace("(?P<", ""))  # A named group is no placeholder.
+        try:
+            re.compile(text)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f'must list regular expressions, and "{text}" is none: {error}.') from None
+    elif name not in ("output_dir", "do"):  # These ask the user to complete them.
+        require_filled_in(text)
+    if name.endswith("_time") and not parse_duration(text):
+        raise ValueError(f'must be {FORMS}, not "{text}".')
+    if name in _PATTERNS:
+        pattern, expected = _PATTERNS[name]
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f'must list {expected}, not "{text}".')

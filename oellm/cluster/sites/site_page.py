@@ -24,7 +24,8 @@ def render_sites_page(profiles: list[Profile]) -> str:
 def _section(profile: Profile) -> str:
     lines = [f"## {profile.name}: {profile.title}", ""]
     for number, step in enumerate(steps_of(profile), 1):
-        lines.append(f"{number}. {step.do}" + (f" (Source: {step.source}.)" if step.source else ""))
+        source = f" (Source: {step.source}.)" if step.source else ""
+        lines.append(f"{number}. {step.do}{source}")
     lines += ["", _rules(profile), ""]
     lines += ["| Partition | GPUs on a node | Cores | Longest job | Most nodes | Most queued jobs |", "|---" * 6 + "|"]
     for partition in profile.partitions.values():
@@ -44,8 +45,10 @@ def _rules(profile: Profile) -> str:
         rules.append("Needs an account.")
     if profile.refused_options:
         rules.append(f"Refuses {', '.join(f'`{option}`' for option in profile.refused_options)}.")
-    if not profile.job_network:
-        rules.append("Jobs have no internet." if profile.login_network else "No node has internet.")
+    if not profile.job_network and not profile.login_network:
+        rules.append("No node has internet.")
+    elif not profile.job_network:
+        rules.append("Jobs have no internet.")
     if for_cpus := profile.cpu_partition():
         rules.append(f"Work without GPUs goes to `{for_cpus.name}`.")
     if usual := profile.partition().default_qos:

@@ -14,15 +14,19 @@ _EVERYWHERE = [Storage(path, node_local=True) for path in ("/tmp", "/var/tmp", "
 
 
 def _rule(profile: Profile, path: Path) -> Storage:
+    """Find the first rule that covers a path, as it is spelt or with its links resolved."""
     real = Path(os.path.realpath(path))
-    names = [str(folder) for spelling in (real, path) for folder in (spelling, *spelling.parents)]
-    rules = [*profile.storage, *_EVERYWHERE]
-    return next((rule for rule in rules if fnmatch.filter(names, os.path.expandvars(rule.path))), Storage(""))
+    folders = [str(folder) for folder in (real, *real.parents, path, *path.parents)]
+    for rule in [*profile.storage, *_EVERYWHERE]:
+        if fnmatch.filter(folders, os.path.expandvars(rule.path)):
+            return rule
+    return Storage("")
 
 
 def require_reachable(profile: Profile, paths: Iterable[Path]) -> None:
     for path in paths:
-        if (rule := _rule(profile, path)).login_only:
+        rule = _rule(profile, path)
+        if rule.login_only:
             raise UserError(f"{path} lies under {rule.path}, which {profile.name}'s compute nodes lack. Move it.")
 
 
@@ -41,11 +45,13 @@ def require_shared(profile: Profile, output: Path, dry_run: bool) -> None:
 
 
 def storage_warnings(profile: Profile, output: Path, inputs: Iterable[Path]) -> list[str]:
-    warnings, rule = [], _rule(profile, output)
+    warnings = []
+    rule = _rule(profile, output)
     if rule.node_local:
         warnings.append(f"{output} is on node-local storage: other nodes and later jobs will not find what it holds.")
     elif rule.purge:
         warnings.append(f"{output} is on purged storage: {rule.purge}. Copy what you want to keep.")
-    if local := next((path for path in inputs if _rule(profile, path).node_local), None):
-        warnings.append(f"{local} is on node-local storage: a job finds it only if every node has a copy.")
+    local = [path for path in inputs if _rule(profile, path).node_local]
+    if local:
+        warnings.append(f"{local[0]} is on node-local storage: a job finds it only if every node has a copy.")
     return warnings

@@ -14,7 +14,8 @@ from oellm.cluster.slurm.durations import parse_duration
 from oellm.errors import RunError, UserError
 
 TIMEOUT_SECONDS = 90
-LOOKS_FOR_A_JOB, SECONDS_BETWEEN_LOOKS = 3, 5.0
+LOOKS_FOR_A_JOB = 3  # After sbatch has given no answer.
+SECONDS_BETWEEN_LOOKS = 5.0
 _CONFIGURATIONS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 # A user's own preferences would change the output that is parsed here.
 _PREFERENCES = ("SQUEUE_", "SINFO_", "SACCT_", "SPRIO_", "SSHARE_", "SCANCEL_", "SLURM_TIME_FORMAT")
@@ -46,7 +47,7 @@ def seems_set_up() -> bool:
 
 
 def call(program: str, *arguments: str, without: Sequence[str] = ()) -> str:
-    """The standard output. `without` names variables that the command must not see."""
+    """Run a command of Slurm, and return its output. `without` names variables that the command must not see."""
     if not shutil.which(program):
         raise NoSlurmError(f"Slurm's {program} is not on the PATH. Run this on a cluster's login node.")
     environment = {k: v for k, v in os.environ.items() if not k.startswith(_PREFERENCES) and k not in without}
@@ -64,27 +65,32 @@ def call(program: str, *arguments: str, without: Sequence[str] = ()) -> str:
         raise NoAnswerError(f"Slurm did not answer {program} in {TIMEOUT_SECONDS} s. Try later.") from None
     complaint = " ".join((result.stderr or result.stdout).split())
     if result.returncode or (result.stderr and not result.stdout):
-        for sign, kind, problem in (
-            (_NO_CONFIGURATION, NoSlurmError, "Slurm is not set up on this machine"),
-            (_NO_ACCOUNTING, SlurmUnavailableError, "Slurm's accounting is down or switched off"),
-            (_NO_ANSWER, NoAnswerError, "Slurm's controller does not answer"),
-            (_NO_CONTROLLER, SlurmUnavailableError, "Slurm's controller does not answer"),
-        ):
-            if sign.search(complaint):
-                raise kind(f"{problem}. ({complaint})")
+        _raise_if_unavailable(complaint)
     if result.returncode:
         raise RefusedError(f"Slurm refused: {complaint}")
     return result.stdout
 
 
+def _raise_if_unavailable(complaint: str) -> None:
+    """Slurm's exit codes do not tell an outage from a refusal. Only its words do."""
+    if _NO_CONFIGURATION.search(complaint):
+        raise NoSlurmError(f"Slurm is not set up on this machine. ({complaint})")
+    if _NO_ACCOUNTING.search(complaint):
+        raise SlurmUnavailableError(f"Slurm's accounting is down or switched off. ({complaint})")
+    if _NO_ANSWER.search(complaint):
+        raise NoAnswerError(f"Slurm's controller does not answer. ({complaint})")
+    if _NO_CONTROLLER.search(complaint):
+        raise SlurmUnavailableError(f"Slurm's controller does not answer. ({complaint})")
+
+
 def table(output: str, columns: int) -> list[list[str]]:
-    """Rows of `|`-separated fields, of which the last may hold a `|` itself. Banners are left out."""
+    """Split lines into `|`-separated fields, of which the last may hold a `|` itself. Banners are left out."""
     rows = (line.split("|", columns - 1) for line in output.splitlines())
     return [[field.strip() for field in row] for row in rows if len(row) == columns]
 
 
 def count(text: str) -> int:
-    """The number that `text` begins with, else 0."""
+    """Read the number that `text` begins with, or 0 if there is none."""
     match = re.match(r"[0-9]{1,18}", text)
     return int(match[0]) if match else 0
 
@@ -134,32 +140,37 @@ class QueuedJob:
 
     @property
     def why_waiting(self) -> str:
-        meaning = next((_REASONS[s] for s in sorted(_REASONS, reverse=True) if self.reason.startswith(s)), None)
-        return f"{meaning} ({self.reason})" if meaning else self.reason
+        for prefix in sorted(_REASONS, key=len, reverse=True):  # DependencyNeverSatisfied before Dependency.
+            if self.reason.startswith(prefix):
+                return f"{_REASONS[prefix]} ({self.reason})"
+        return self.reason
 
 
 def parse_queue(output: str) -> list[QueuedJob]:
-    return [
-        QueuedJob(job, state, count(nodes), parse_duration(left), start if start[:1].isdigit() else None, reason)
-        for job, state, nodes, left, start, reason in table(output, 6)
-        if re.fullmatch("[0-9]+", job)
-    ]
+    jobs = []
+    for job, state, nodes, left, start, reason in table(output, 6):
+        if re.fullmatch("[0-9]+", job):
+            known_start = start if start[:1].isdigit() else None
+            jobs.append(QueuedJob(job, state, count(nodes), parse_duration(left), known_start, reason))
+    return jobs
 
 
 def own_jobs(ids: Iterable[str] | None = None, colleagues: Iterable[int] = ()) -> list[QueuedJob]:
-    """This user's jobs that wait or run, and those of `colleagues`, oldest first.
+    """List the waiting and running jobs of this user and of `colleagues`, oldest first.
 
-    Asking by id would fail for a forgotten one.
+    `ids` are picked out afterwards, since squeue fails when it is asked for a job that it has forgotten.
     """
     users = ",".join(map(str, sorted({os.getuid(), *colleagues})))
     output = call("squeue", "--noheader", "--all", f"--user={users}", "--format=%F|%T|%D|%L|%S|%r")
-    wanted = None if ids is None else set(ids)
-    jobs = [job for job in parse_queue(output) if wanted is None or job.id in wanted]
+    jobs = parse_queue(output)
+    if ids is not None:
+        wanted = set(ids)
+        jobs = [job for job in jobs if job.id in wanted]
     return sorted(jobs, key=lambda job: count(job.id))
 
 
 def submit(script: str, *options: str, without: Sequence[str] = (), earlier: Sequence[str] = ()) -> str:
-    """The new job's id. `earlier` are the jobs that the script has already."""
+    """Queue a script, and return the job's id. `earlier` are the jobs that the script has already."""
     try:
         output = call("sbatch", "--parsable", *options, script, without=without)
     except NoAnswerError:
@@ -176,7 +187,8 @@ def submit(script: str, *options: str, without: Sequence[str] = (), earlier: Seq
 
 def _find_job(script: str, earlier: Sequence[str]) -> str | None:
     for look in range(LOOKS_FOR_A_JOB):
-        time.sleep(SECONDS_BETWEEN_LOOKS if look else 0)
+        if look:
+            time.sleep(SECONDS_BETWEEN_LOOKS)
         try:
             output = call("squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%F|%o")
         except SlurmUnavailableError:
@@ -188,6 +200,6 @@ def _find_job(script: str, earlier: Sequence[str]) -> str | None:
 
 
 def cancel(ids: Sequence[str]) -> None:
-    """The last first, so that the end of one job does not start the next."""
+    """Cancel the last job first, so that the end of one does not start the next."""
     if ids:
         call("scancel", "--quiet", *reversed(ids))

@@ -10,7 +10,7 @@ GROWTH = 4
 
 
 def parse_duration(text: str) -> int | None:
-    """Seconds. None for anything else, `UNLIMITED` and `INVALID` included."""
+    """Read a time of Slurm as seconds. Anything else gives None, `UNLIMITED` and `INVALID` included."""
     match = re.fullmatch(r"(?:([0-9]{1,6})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text.strip())
     if not match:
         return None
@@ -28,7 +28,7 @@ def for_slurm(seconds: int) -> str:
 
 
 def next_limit(seconds: int, longest: int) -> int:
-    """The time limit that follows one which was too short. A wrong estimate then costs few waits in the queue."""
+    """Give the time limit that follows one which was too short. A wrong estimate then costs few waits in the queue."""
     return max(seconds, min(GROWTH * seconds, longest))
 
 
@@ -38,6 +38,8 @@ def in_words(seconds: float) -> str:
         return f"{seconds:.0f} s"
     if minutes < 60:
         return f"{minutes} min"
-    if minutes < 48 * 60:
-        return f"{minutes // 60} h" + (f" {minutes % 60} min" if minutes % 60 else "")
-    return f"{seconds / 86400:.3g} days"
+    if minutes >= 48 * 60:
+        return f"{seconds / 86400:.3g} days"
+    if minutes % 60 == 0:
+        return f"{minutes // 60} h"
+    return f"{minutes // 60} h {minutes % 60} min"

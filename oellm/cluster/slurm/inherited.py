@@ -7,6 +7,7 @@ import re
 
 from oellm.cluster.slurm.sbatch_options import Options
 
+# sbatch reads --some-option from SBATCH_SOME_OPTION, but for these.
 _SBATCH_NAMES = {
     "--time": "TIMELIMIT",
     "--array": "ARRAY_INX",
@@ -44,12 +45,13 @@ FORGET_AN_OUTER_JOB = [
 
 
 def variables_to_hide(options: Options, refused: list[str]) -> list[str]:
-    """For a job with `options`, at a site that refuses some. It then runs as if it came from a fresh login."""
+    """List the variables that sbatch must not see, so that a job with `options` runs as if from a fresh login."""
     settled = {*options, *refused, *_ALWAYS_OURS}
     for rivals in (_MEMORY, _CORES):
         if options.keys() & set(rivals):
             settled.update(rivals)
     hidden = [f"SBATCH_{_SBATCH_NAMES.get(name, name[2:].upper().replace('-', '_'))}" for name in settled]
     is_inside_a_job = "SLURM_JOB_ID" in os.environ or "SLURM_JOBID" in os.environ
-    left_over = filter((OF_A_JOB if is_inside_a_job else _A_SHAPE).fullmatch, os.environ)
-    return [*hidden, *_FOR_BUILDS, *(name for name in left_over if name not in REACH_THE_CONTROLLER)]
+    pattern = OF_A_JOB if is_inside_a_job else _A_SHAPE
+    left_over = [name for name in os.environ if pattern.fullmatch(name) and name not in REACH_THE_CONTROLLER]
+    return [*hidden, *_FOR_BUILDS, *left_over]

@@ -43,7 +43,9 @@ def long_form(word: str) -> list[str]:
     """`-N2` gives `--nodes=2`. Any other word stays as it is."""
     if word[:2] not in SHORT:
         return [word]
-    return [f"{SHORT[word[:2]]}={word[2:]}" if word[2:] else SHORT[word]]
+    if word in SHORT:
+        return [SHORT[word]]
+    return [f"{SHORT[word[:2]]}={word[2:]}"]
 
 
 def take_option(words: list[str]) -> tuple[str, str | None]:
@@ -51,15 +53,21 @@ def take_option(words: list[str]) -> tuple[str, str | None]:
     name, equals, value = words.pop(0).partition("=")
     if not re.fullmatch(r"--[a-z][a-z-]*", name):
         raise UserError(f"{name} is not an option of oellm. Give an option for sbatch in its long form.")
-    if equals or name in _BARE:
-        return name, value if equals else None
+    if equals:
+        return name, value
+    if name in _BARE:
+        return name, None
     if not words or words[0].startswith("--"):
         raise UserError(f"{name} is not an option of oellm. For sbatch, write it as {name}=VALUE.")
     return name, words.pop(0)
 
 
-def from_list(options: Iterable[str]) -> Options:
-    return {name: value if equals else None for name, equals, value in (o.partition("=") for o in options)}
+def from_list(arguments: Iterable[str]) -> Options:
+    options: Options = {}
+    for argument in arguments:
+        name, equals, value = argument.partition("=")
+        options[name] = value if equals else None
+    return options
 
 
 def as_arguments(options: Options) -> list[str]:
@@ -70,9 +78,12 @@ def as_header(options: Options) -> list[str]:
     """sbatch reads these lines itself: it knows quotes and backslashes, and expands nothing."""
     lines = []
     for name, value in options.items():
-        if value is not None and re.search(r"[\n\r]", value):
+        if value is None:
+            lines.append(f"#SBATCH {name}")
+            continue
+        if re.search(r"[\n\r]", value):
             raise UserError(f"The value of {name} has a line break, which a batch script cannot hold.")
-        if value is not None and not re.fullmatch(r"[\w@%+=:,./-]+", value, re.ASCII):
+        if not re.fullmatch(r"[\w@%+=:,./-]+", value, re.ASCII):
             value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
-        lines.append(f"#SBATCH {name}" + ("" if value is None else f"={value}"))
+        lines.append(f"#SBATCH {name}={value}")
     return lines

@@ -22,7 +22,8 @@ from oellm.versions import image_record
 
 def adopt(arguments: Sequence[str], job: ThisJob, image: str, may_requeue: bool, dataset: str | None) -> Submission:
     """A requeued job gets the submission of its first start, whatever has become of the job file since."""
-    cluster = Path(os.environ.get("CLUSTER") or (image_record() or {}).get("cluster", LOCAL)).name.removesuffix(".toml")
+    named = os.environ.get("CLUSTER") or (image_record() or {}).get("cluster", LOCAL)
+    cluster = Path(named).name.removesuffix(".toml")
     if earlier := _of_first_start(registered_submissions(), job, cluster):
         return earlier
     paths = read_cluster_paths(cluster)
@@ -31,17 +32,16 @@ def adopt(arguments: Sequence[str], job: ThisJob, image: str, may_requeue: bool,
     if earlier := _of_first_start(submissions_of(run.path), job, cluster):  # Where the home folder is not writable.
         return earlier
     _require_bound(settings, run)
-    for warning in settings.warnings:
+    for warning in settings.notes:
         console.warn(warning)
     variables = paths.job_variables()
     if settings["job.plugin"]:
-        settings["job.plugin"] = os.path.expanduser(settings["job.plugin"])
+        settings = settings.with_values({"job.plugin": os.path.expanduser(settings["job.plugin"])})
     if plugin := read_plugin(settings):  # The consent that it has here must hold for its frozen copy.
         variables[trust.VARIABLE] = plugin.digest
     submission = Submission.named_now(run.path)
     submission.path.mkdir(parents=True)
-    settings["job.dump_folder"] = str(run.path)
-    submission.freeze(settings)
+    submission.freeze(settings.with_values({"job.dump_folder": str(run.path)}))
     submission.write(
         {
             "command": "train",
@@ -60,7 +60,9 @@ def adopt(arguments: Sequence[str], job: ThisJob, image: str, may_requeue: bool,
 
 def _of_first_start(submissions: list[Submission], job: ThisJob, cluster: str) -> Submission | None:
     """Clusters that share a home folder count their jobs apart."""
-    for submission in reversed(submissions) if job.restarts else ():
+    if not job.restarts:
+        return None
+    for submission in reversed(submissions):
         record = submission.read()
         if record["jobs"] == [job.id] and record["cluster"] == cluster:
             return submission

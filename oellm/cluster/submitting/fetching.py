@@ -19,12 +19,12 @@ TOKENIZER = "model.tokenizer_path"
 
 
 def is_download(arguments: Sequence[str]) -> bool:
-    """The one command that a job cannot run offline."""
+    """Whether this is the one command that a job cannot run offline."""
     return list(arguments[:2]) == ["benchmarks", "prepare"]
 
 
 def fetch_for_job(job: Job, profile: Profile) -> None:
-    """Comes before the plan, which reads only what this machine holds."""
+    """Download the job's model and tokenizer. This comes before the plan, which reads only what this machine holds."""
     if not profile.login_network:
         return
     job.require_filled_in()

@@ -22,19 +22,21 @@ _FOLDER = "job.dump_folder"
 
 
 def own_paths(cluster: str | None = None) -> ClusterPaths:
-    """The tables of `cluster`, else of this machine. Those of another machine may use variables that are not set."""
+    """Read the tables of `cluster`, else of this machine. Another machine's may use variables that are not set here."""
     if not paths_file().exists():  # Finding out the cluster may take a look-up.
         return ClusterPaths(paths_file(), cluster or "CLUSTER", {})
     paths = read_cluster_paths(cluster_name(cluster))
-    return paths.as_far_as_known_here() if cluster and paths.cluster != detect() else paths
+    if cluster and paths.cluster != detect():
+        return paths.as_far_as_known_here()
+    return paths
 
 
 def read_job(arguments: Sequence[str], cluster: str | None = None, dataset: str | None = None) -> Job:
-    """The job that `submit` would queue, for a command that works on it here. It gets the same caches too."""
+    """Read the job that `submit` would queue, for a command that works on it here. This sets the same caches too."""
     written = job_from_arguments(arguments)
     if Submission(written.path.parent).exists():  # Its script has set the caches. Later edits must not reach it.
         return written
-    if written.is_resolved and os.path.isabs(written[_FOLDER]) and not dataset:
+    if written.source.lists_every_key and os.path.isabs(written[_FOLDER]) and not dataset:
         # Its paths were settled when it was written.
         with contextlib.suppress(UserError):
             for name, folder in _caches(written, own_paths(cluster)).items():
@@ -42,7 +44,8 @@ def read_job(arguments: Sequence[str], cluster: str | None = None, dataset: str 
         return written
     paths = own_paths(cluster)
     job = load_launched_job(arguments, paths, dataset)
-    here, there = RunFolder(written[_FOLDER]), RunFolder(job[_FOLDER])
+    here = RunFolder(written[_FOLDER])
+    there = RunFolder(job[_FOLDER])
     if _holds_run(here) and there.path.exists() and not here.path.samefile(there.path):
         raise job.error(_FOLDER, f"names both {here.path} and {there.path}. Give the whole path of the run you mean.")
     os.environ.update(_caches(job, paths))
@@ -50,7 +53,7 @@ def read_job(arguments: Sequence[str], cluster: str | None = None, dataset: str 
 
 
 def use_cluster_cache() -> None:
-    """For a command that has a run and no job. The cache in which it was trained notes the trusted plug-ins."""
+    """Set the cache for a command that has a run and no job. The one in which it trained notes the trusted plug-ins."""
     with contextlib.suppress(UserError):
         if folder := own_paths().job_variables().get("OELLM_CACHE_DIR"):
             os.environ.setdefault("OELLM_CACHE_DIR", folder)
@@ -60,7 +63,8 @@ def _caches(job: Job, paths: ClusterPaths) -> dict[str, str]:
     """A download by hand goes into the shell's Hugging Face cache, which therefore serves where only it has a name."""
     variables = paths.job_variables()
     if "HF_HOME" in variables:
-        shells, clusters = shell_home(), Path(variables["HF_HOME"])
+        shells = shell_home()
+        clusters = Path(variables["HF_HOME"])
         for name in filter(None, (job["model.tokenizer_path"], job["checkpoint.initial_load_path"])):
             entry = f"hub/{entry_name(name)}"
             if os.path.isdir(shells / entry) and not os.path.isdir(clusters / entry):
@@ -72,14 +76,15 @@ def _holds_run(run: RunFolder) -> bool:
     return os.path.exists(run.provenance)
 
 
-def place_run(job: Job, paths: ClusterPaths) -> None:
-    """The run goes into the cluster's `output_dir`, and so the run that it branches from is looked for there."""
+def place_run(job: Job, paths: ClusterPaths) -> Job:
+    """Put the run into the cluster's `output_dir`, and look there for the run that it branches from."""
     there = in_output_dir(job[_FOLDER], paths)
     has_begun_here = _holds_run(RunFolder(job[_FOLDER])) and not os.path.lexists(there)
     if not has_begun_here:
-        job[_FOLDER] = there
+        job = job.with_values({_FOLDER: there})
     if parent := job["checkpoint.initial_load_path"]:
-        job["checkpoint.initial_load_path"] = here_or_in_output_dir(parent, paths)
+        job = job.with_values({"checkpoint.initial_load_path": here_or_in_output_dir(parent, paths)})
+    return job
 
 
 def in_output_dir(name: str, paths: ClusterPaths) -> str:
@@ -100,8 +105,9 @@ def here_or_in_output_dir(name: str, paths: ClusterPaths) -> str:
 def load_launched_job(
     arguments: Sequence[str], paths: ClusterPaths, dataset: str | None = None, quiet: bool = False
 ) -> Job:
-    """`dataset` names a table of `paths`, as NAME or NAME.TOKENIZER."""
-    looked_up, tokenizer, validation = {}, None, None
+    """Load a job with what `paths` adds to it. `dataset` names one of its tables, as NAME or NAME.TOKENIZER."""
+    looked_up = {}
+    tokenizer = validation = None
     if dataset:
         name, tokenizer = paths.split_dataset(dataset)
         looked_up = {"model.tokenizer_path": paths.tokenizer(tokenizer), **paths.dataset(name, tokenizer)}
@@ -119,9 +125,9 @@ def load_launched_job(
         used["benchmarks.folder"] = paths.benchmarks(tokenizer)
     for key, path in used.items():
         if path and not job.is_flag(key):
-            job[key], looked_up[key] = job.keys[key].convert(str(path)), str(path)
+            job = job.with_values({key: job.keys[key].convert(str(path))})
+            looked_up[key] = str(path)
     if looked_up and not quiet:
         settings = ", ".join(f"{key} = {value}" for key, value in looked_up.items() if value != "")
         console.note(f"From {paths.file}: {settings}")
-    place_run(job, paths)
-    return job
+    return place_run(job, paths)

@@ -59,42 +59,45 @@ def enqueue(
     length: int = 1,
     hold: bool = False,
 ) -> list[str]:
-    """`length` jobs, of which each waits for all before it to end. `hold` leaves the first one held."""
+    """Queue `length` jobs, of which each waits for all before it to end. `hold` leaves the first one held."""
     write_text(submission.script, script)
     submission.write({**record, "jobs": []})
     hidden = variables_to_hide(options, setup.profile.refused_options)
-    # A chain's first job is held until it can be told of the others.
-    holds = length > 1 and not hold
     output = ["--output=/dev/null"] if opens_own_log(submission, options, record) else []
-    times = [f"--time={for_slurm(seconds)}" for seconds in record.get("time_limits", [])]
+    is_chain = length > 1
+    first_options = list(output)
+    if hold or is_chain:  # A chain's first job is held until it can be told of the others.
+        first_options.append("--hold")
     try:
-        jobs = [slurm.submit(str(submission.script), *output, *(["--hold"] if hold or holds else []), without=hidden)]
+        jobs = [slurm.submit(str(submission.script), *first_options, without=hidden)]
     except slurm.NoAnswerError as error:
         raise slurm.NoAnswerError(f"{error} Submit it again: should this job still appear, it does nothing.") from None
-    try:
-        while len(jobs) < length:
+    with _cancelled_on_failure(jobs):
+        time_limits = record.get("time_limits", [])
+        for number in range(1, length):
+            own = [f"--dependency=afterany:{':'.join(jobs)}", *output]
+            if number < len(time_limits):
+                own.append(f"--time={for_slurm(time_limits[number])}")
             try:
-                after = f"--dependency=afterany:{':'.join(jobs)}"
-                own = [after, *output, *times[len(jobs) : len(jobs) + 1]]
                 jobs.append(slurm.submit(str(submission.script), *own, without=hidden, earlier=jobs))
             except slurm.RefusedError as error:
                 console.warn(f"The chain has {len(jobs)} job(s), not {length}. {error}")
                 break
         submission.write({**record, "jobs": jobs})
-        if holds:
+        if is_chain and not hold:
             slurm.call("scontrol", "release", jobs[0])
+    submission.register()
+    return jobs
+
+
+@contextlib.contextmanager
+def _cancelled_on_failure(jobs: list[str]) -> Iterator[None]:
+    """If the block fails, cancel the jobs that the list holds by then."""
+    try:
+        yield
     except BaseException:
         try:
             slurm.cancel(jobs)
         except (RunError, UserError):
             console.warn(f"Could not take back job(s) {', '.join(jobs)}. Cancel them with scancel.")
         raise
-    submission.register()
-    return jobs
-
-
-def log_pattern(submission: Submission, name: str) -> str:
-    """Logs lie in the submission's folder, which exists before the job starts."""
-    if "\\" in str(submission.path):
-        raise UserError(f"Slurm cannot write a log under {submission.parent}, because of the backslash in its name.")
-    return f"{str(submission.path).replace('%', '%%')}/{name}"

@@ -4,6 +4,7 @@ except that `submit` fills in the image, the job and its paths.
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -53,10 +54,10 @@ class Queued:
 
 
 def quote(word: object) -> str:
-    """One word of the shell, in which nothing is expanded."""
+    """Make one word of the shell, in which nothing is expanded."""
     text = str(word)
     if "$" in text or "`" in text:  # In single quotes these are as safe, but shellcheck takes them for a slip.
-        return '"' + "".join(f"\\{char}" if char in '$`"\\' else char for char in text) + '"'
+        return '"' + re.sub(r'([$`"\\])', r"\\\1", text) + '"'
     return shlex.quote(text)
 
 
@@ -65,10 +66,12 @@ def words(items: Sequence[object]) -> str:
 
 
 def container_lines(container: Container, needs_modules: bool = True) -> list[str]:
-    """Shell that sets `image`, and `container` to the command that runs one."""
+    """Write the shell that sets `image`, and `container` to the command that runs one."""
     profile = container.profile
-    or_exit = " || exit" if needs_modules else ""
-    lines = [f"module load {words(profile.modules)}{or_exit}"] if profile.modules else []
+    lines = []
+    if profile.modules:
+        or_exit = " || exit" if needs_modules else ""
+        lines.append(f"module load {words(profile.modules)}{or_exit}")
     variables = {**dict(entry.split("=", 1) for entry in profile.environment), **container.variables}
     lines += [f"export {name}={quote(value)}" for name, value in variables.items()]
     lines += [_SAME_VALUES, _SAME_BINDS]
@@ -92,7 +95,7 @@ def container_lines(container: Container, needs_modules: bool = True) -> list[st
 
 
 def _step_lines(profile: Profile, gpus: int) -> list[str]:
-    """Shell that sets `step` to the srun of one container on each node."""
+    """Write the shell that sets `step` to the srun of one container on each node."""
     lines = []
     if profile.hides_gpus and gpus:
         visible = ",".join(map(str, range(gpus)))
@@ -118,7 +121,7 @@ def _script(comments: Sequence[str], options: Options, body: Sequence[str]) -> s
 
 
 def command_script(comments: Sequence[str], options: Options, container: Container, gpus: int, command: str) -> str:
-    """`command` is shell: oellm's arguments, quoted already."""
+    """Write the script of a command other than `train`. `command` is oellm's arguments, quoted already."""
     start = f'exec "${{step[@]}}" "${{container[@]}}" --nv "$image" {command}'
     return _script(comments, options, [*container_lines(container), *_step_lines(container.profile, gpus), start])
 
@@ -126,7 +129,7 @@ def command_script(comments: Sequence[str], options: Options, container: Contain
 def opens_own_log(submission: Submission, options: Options, record: dict[str, Any]) -> bool:
     """Slurm fails a job whose node cannot open the log before its script could send the run elsewhere."""
     is_continued = record.get("continue_by", "none") != "none"
-    return is_continued and options.get("--output") == f"{str(submission.path).replace('%', '%%')}/%j.log"
+    return is_continued and options.get("--output") == submission.log_pattern("%j.log")
 
 
 def training_script(
@@ -137,31 +140,52 @@ def training_script(
     arguments: Sequence[object] = (),
     queued: Queued | None = None,
 ) -> str:
-    """Without `queued`, it is a wrapper that is given to sbatch by hand."""
-    profile, record = container.profile, queued.record if queued else {}
-    applies = {"chain": record.get("continue_by") == "chain", "requeue": "--requeue" in options, "gpus": gpus > 0}
-    applies["continues"] = applies["chain"] or applies["requeue"]
-    applies["mailing-chain"] = applies["chain"] and "--mail-type" in options
-    applies["extends"] = applies["chain"] and record.get("extends", False)
-    applies["asks-sbatch"] = applies["continues"] and profile.jobs_can_submit
-    applies["unknown-site"] = profile.may_be_one_machine
-
-    has_own_log = queued is not None and opens_own_log(Submission(queued.folder), options, record)
-    lines = [f"submission={quote(queued.folder)}"] if queued else [*FORGET_AN_OUTER_JOB, "submission=''"]
-    if has_own_log:
-        lines.append("# Slurm is told to keep no log: it would fail this job unseen on a node that lacks the folder.")
-        lines.append('[ ! /dev/stdout -ef /dev/null ] || exec >>"$submission/$SLURM_JOB_ID.log" 2>&1')
-    if applies["extends"]:
-        lines.append(f"started_as=${{1:-}} output=({'--output=/dev/null' if has_own_log else ''})")
+    """Write the script that trains. Without `queued`, it is a wrapper that is given to sbatch by hand."""
+    record = queued.record if queued else {}
+    applies = _conditions(container.profile, options, gpus, record)
+    if queued:
+        lines = _submission_lines(queued, options, applies["extends"])
+    else:
+        lines = [*FORGET_AN_OUTER_JOB, "submission=''"]
     if applies["continues"]:
         lines.append(f"max_tries={record.get('max_tries', DEFAULT_TRIES)}")
     if applies["asks-sbatch"]:
         lines.append(f"of_a_job={quote(OF_A_JOB.pattern)}")
         lines.append(f"of_the_user={quote('|'.join([*REACH_THE_CONTROLLER, 'OMP_NUM_THREADS']))}")
     # A module that does not load shows as a container that does not start, which is a node's fault.
-    lines += [*container_lines(container, needs_modules=not applies["continues"]), *_step_lines(profile, gpus)]
-    lines += [f"set -- {words(arguments)}"] if arguments else []
+    lines += container_lines(container, needs_modules=not applies["continues"])
+    lines += _step_lines(container.profile, gpus)
+    if arguments:
+        lines.append(f"set -- {words(arguments)}")
     return _script(comments, options, [*lines, *_lines_of(_TRAINING_TEMPLATE, applies)])
+
+
+def _conditions(profile: Profile, options: Options, gpus: int, record: dict[str, Any]) -> dict[str, bool]:
+    """Tell for each `@word` of the templates whether it applies to this job."""
+    chain = record.get("continue_by") == "chain"
+    requeue = "--requeue" in options
+    return {
+        "gpus": gpus > 0,
+        "chain": chain,
+        "requeue": requeue,
+        "continues": chain or requeue,
+        "mailing-chain": chain and "--mail-type" in options,
+        "extends": chain and record.get("extends", False),
+        "asks-sbatch": (chain or requeue) and profile.jobs_can_submit,
+        "unknown-site": profile.may_be_one_machine,
+    }
+
+
+def _submission_lines(queued: Queued, options: Options, extends: bool) -> list[str]:
+    lines = [f"submission={quote(queued.folder)}"]
+    output = ""
+    if opens_own_log(Submission(queued.folder), options, queued.record):
+        output = "--output=/dev/null"
+        lines.append("# Slurm is told to keep no log: it would fail this job unseen on a node that lacks the folder.")
+        lines.append('[ ! /dev/stdout -ef /dev/null ] || exec >>"$submission/$SLURM_JOB_ID.log" 2>&1')
+    if extends:
+        lines.append(f"started_as=${{1:-}} output=({output})")
+    return lines
 
 
 def _lines_of(template: Path, applies: dict[str, bool]) -> list[str]:
@@ -170,7 +194,8 @@ def _lines_of(template: Path, applies: dict[str, bool]) -> list[str]:
     for line in template.read_text().splitlines():
         condition, _, rest = line.partition(" ")
         if line == "@faults":
-            lines += _lines_of(_FAULTS_TEMPLATE, applies) if applies["continues"] else []
+            if applies["continues"]:
+                lines += _lines_of(_FAULTS_TEMPLATE, applies)
         elif not line.startswith("@"):
             lines.append(line)
         elif applies[condition[1:]]:

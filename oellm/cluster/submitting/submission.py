@@ -16,6 +16,7 @@ from typing import Any
 
 from oellm.config.job import Job
 from oellm.config.toml_file import read_toml
+from oellm.errors import UserError
 from oellm.files import aside, read_record, write_bytes, write_record, write_text
 
 FOLDER = "slurm"
@@ -48,6 +49,12 @@ class Submission:
         """See `oellm.run.node_faults`."""
         return self.path / "faults"
 
+    def log_pattern(self, name: str) -> str:
+        """Give sbatch's `--output`. Logs lie in this folder, which exists before the job starts."""
+        if "\\" in str(self.path):
+            raise UserError(f"Slurm cannot write a log under {self.parent}, because of the backslash in its name.")
+        return f"{str(self.path).replace('%', '%%')}/{name}"
+
     def exists(self) -> bool:
         return (self.path / "submission.json").is_file()
 
@@ -57,13 +64,14 @@ class Submission:
     def write(self, record: dict[str, Any]) -> None:
         write_record(self.path / "submission.json", record)
 
-    def freeze(self, job: Job) -> None:
-        """A plug-in is code that the job names, so it is frozen too."""
+    def freeze(self, job: Job) -> Job:
+        """Write the job into the folder, with a copy of its plug-in. Return the job that names that copy."""
         if plugin := job["job.plugin"]:
-            job["job.plugin"] = str(shutil.copy(plugin, self.path))
+            job = job.with_values({"job.plugin": str(shutil.copy(plugin, self.path))})
         write_text(self.job_file, job.to_toml())
         signs = dict.fromkeys(filter(None, map(_sign_of_file_system, job.paths())))
         write_bytes(self.path / "file-systems", b"".join(os.fsencode(sign) + b"\n" for sign in signs))
+        return job
 
     def trains_in(self, run: Path) -> bool:
         """False in a run folder that was copied or moved: its jobs train in the folder that the frozen job names."""
@@ -75,7 +83,7 @@ class Submission:
         return os.path.exists(named) and named.samefile(run)
 
     def jobs(self) -> list[str]:
-        """With any that began although a killed `submit` could not record it, and those that the chain has added."""
+        """List its jobs, also those that a killed `submit` could not record, and those that the chain has added."""
         queued = self.read()["jobs"] or [job_of(entry["allocation"]) for entry in self.tries()]
         added = sorted((self.path / "added").glob("[0-9]*"), key=lambda path: (len(path.name), path.name))
         return list(dict.fromkeys([*queued, *(path.name for path in added)]))
@@ -84,7 +92,7 @@ class Submission:
         return (self.path / "submission.json").stat().st_uid
 
     def tries(self) -> list[dict[str, Any]]:
-        """One for each allocation that began to train: `allocation`, `node`, `from_step` and `log`."""
+        """List the allocations that began to train, each with its `allocation`, `node`, `from_step` and `log`."""
         path = self.path / "tries.json"
         return read_record(path)["tries"] if path.exists() else []
 
@@ -92,7 +100,7 @@ class Submission:
         write_record(self.path / "tries.json", {"tries": [*self.tries(), entry]})
 
     def outcome(self) -> dict[str, Any] | None:
-        """Once it has one, none of its jobs trains again."""
+        """Tell how it ended. Once it has an outcome, none of its jobs trains again."""
         path = self.path / "outcome.json"
         return read_record(path) if path.exists() else None
 
@@ -100,7 +108,7 @@ class Submission:
         write_record(self.path / "outcome.json", {"outcome": outcome, "message": message})
 
     def register(self) -> None:
-        """Lets the daily commands find it from anywhere. They work from a run's path without this."""
+        """Let `status` and its like find it from anywhere. They work from a run's path without this."""
         link = _registry() / self.path.name
         with contextlib.suppress(OSError):
             link.parent.mkdir(parents=True, exist_ok=True)
@@ -134,10 +142,10 @@ def _found_in(folder: Path) -> list[Submission]:
 
 
 def submissions_of(parent: Path) -> list[Submission]:
-    """The oldest first."""
+    """List the submissions in a run folder or an output folder, the oldest first."""
     return _found_in(parent / FOLDER)
 
 
 def registered_submissions() -> list[Submission]:
-    """This user's, the oldest first."""
+    """List this user's submissions, the oldest first."""
     return _found_in(_registry())

@@ -13,7 +13,7 @@ from oellm.cluster.allocation.resources import Resources, in_hours
 from oellm.cluster.container.launch_setup import Setup
 from oellm.cluster.monitoring.targets import Target, is_training
 from oellm.cluster.submitting.preflight import CheckedJob, Survival, check_job
-from oellm.cluster.submitting.queueing import draft, enqueue, log_pattern, new_record
+from oellm.cluster.submitting.queueing import draft, enqueue, new_record
 from oellm.cluster.submitting.script import Queued, training_script
 from oellm.cluster.submitting.submission import FOLDER, Submission
 from oellm.config.job import Job
@@ -30,7 +30,7 @@ def submit_training(
     for warning in job.warnings:
         console.warn(warning)
     if checked.is_finished:
-        console.note(f"{checked.run.path} is finished. Nothing was queued: raise training.steps to go on.")
+        console.note(f"{checked.run.path} is finished. Nothing was queued: raise training.steps to continue it.")
         return {"run": str(checked.run.path), "jobs": []}
     console.note(checked.summary)
     if checked.gpu_hours:
@@ -40,13 +40,16 @@ def submit_training(
 
 
 def queue_training(checked: CheckedJob, dry_run: bool) -> dict[str, Any]:
-    """What was queued. A dry run writes nothing, and has the `script` too."""
-    job, run, resources = checked.job, checked.run, checked.resources
-    sizing, length = checked.sizing, len(checked.sizing.time_limits)
+    """Queue the run's jobs, and return the submission's record. A dry run writes nothing, and adds the `script`."""
+    job = checked.job
+    run = checked.run
+    resources = checked.resources
+    sizing = checked.sizing
+    length = len(sizing.time_limits)
     submission = Submission.named_now(run.path)
     options = {
         "--job-name": run.path.name,
-        "--output": log_pattern(submission, "%j.log"),
+        "--output": submission.log_pattern("%j.log"),
         **resources.options,
         **resources.continuation_options(sizing.continue_by),
     }
@@ -59,7 +62,7 @@ def queue_training(checked: CheckedJob, dry_run: bool) -> dict[str, Any]:
         "max_tries": checked.max_tries,
     }
 
-    def script(scratch: Path | None) -> str:
+    def script(job: Job, scratch: Path | None) -> str:
         comments = [f"Trains {job.path} in {run.path}. Written by `oellm submit`."]
         arguments = [submission.job_file, f"--nproc={checked.processes}"]
         container = checked.setup.container(checked.paths, scratch, job)
@@ -68,13 +71,13 @@ def queue_training(checked: CheckedJob, dry_run: bool) -> dict[str, Any]:
 
     result = {**record, "run": str(run.path), "submission": str(submission.path)}
     if dry_run:
-        return {**result, "jobs": [], "script": script(None)}
+        return {**result, "jobs": [], "script": script(job, None)}
     with draft(submission), _one_submit_at_a_time(run):
         earlier = Target.of_run(run)
-        _require_idle(earlier, run)
+        _require_no_job(earlier, run)
         secure_parent(job)
-        submission.freeze(job)
-        jobs = enqueue(submission, checked.setup, script(submission.path), options, record, length, hold)
+        frozen = submission.freeze(job)
+        jobs = enqueue(submission, checked.setup, script(frozen, submission.path), options, record, length, hold)
     # Slurm may yet requeue a job that is ending, and a killed `submit` may have left one that no record names.
     for replaced in earlier.own_submissions:
         if not replaced.outcome():
@@ -93,8 +96,9 @@ def _one_submit_at_a_time(run: RunFolder) -> Iterator[None]:
         raise UserError(f"Another command is submitting {run.path} right now. See `oellm status`.") from None
 
 
-def _require_idle(target: Target, run: RunFolder) -> None:
-    if alive := [job for job in target.queued_jobs() if job.state != "COMPLETING"]:
+def _require_no_job(target: Target, run: RunFolder) -> None:
+    alive = [job for job in target.queued_jobs() if job.state != "COMPLETING"]
+    if alive:
         raise UserError(f"Job {alive[0].id} is queued for {run.path} already. See `oellm status`, or `oellm stop` it.")
     if is_training(run):
         # An owner that was killed on another node a moment ago still looks alive. Taking the lock finds that out.

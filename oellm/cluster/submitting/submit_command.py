@@ -11,7 +11,7 @@ from oellm.cluster.allocation.resources import Resources
 from oellm.cluster.container.launch_setup import Setup
 from oellm.cluster.sites.storage import require_reachable
 from oellm.cluster.submitting.fetching import is_download
-from oellm.cluster.submitting.queueing import draft, enqueue, log_pattern, new_record
+from oellm.cluster.submitting.queueing import draft, enqueue, new_record
 from oellm.cluster.submitting.script import command_script, words
 from oellm.cluster.submitting.submission import Submission
 from oellm.errors import UserError
@@ -24,6 +24,7 @@ _SECONDS = {"doctor": 900, "gpu-check": 7200, "generate": 7200, "export": 7200}
 def submit_command(
     arguments: Sequence[str], needed: list[Path], setup: Setup, resources: Resources, shards: int | None, dry_run: bool
 ) -> dict[str, Any]:
+    """Queue oellm with `arguments`, and return the submission's record. A dry run writes nothing, and adds `script`."""
     name = arguments[0]
     if shards and name != "tokenize":
         raise UserError("--shards splits tokenize only.")
@@ -39,7 +40,8 @@ def submit_command(
         resources = resources.lasting(min(_SECONDS[name], resources.seconds or _SECONDS[name]))
 
     submission = Submission.named_now(setup.paths.path("cluster", "output_dir") or Path("outputs").absolute())
-    command, log = words(arguments), log_pattern(submission, "%A_%a.log" if shards else "%j.log")
+    command = words(arguments)
+    log = submission.log_pattern("%A_%a.log" if shards else "%j.log")
     options = {"--job-name": name, "--output": log, **resources.options}
     if shards:
         options["--array"] = f"0-{shards - 1}"
