@@ -45,8 +45,11 @@ def remove_stale_drafts(path: Path) -> None:
         names = os.listdir(path.parent)
     except OSError:
         return
-    for match in filter(None, map(_DRAFT.fullmatch, names)):
-        draft = path.parent / match[0]
+    for name in names:
+        match = _DRAFT.fullmatch(name)
+        if not match:
+            continue
+        draft = path.parent / name
         is_ours = match["writer"] or match["name"] == path.name
         with contextlib.suppress(OSError):  # It is a colleague's, or another process was quicker.
             if is_ours and _is_stale(draft, match["writer"]):
@@ -56,7 +59,8 @@ def remove_stale_drafts(path: Path) -> None:
 def _is_stale(draft: Path, writer: str | None) -> bool:
     if writer:
         machine, pid, started = writer.split("-")
-        if (is_alive := Process(machine, int(pid), int(started)).is_alive()) is not None:
+        is_alive = Process(machine, int(pid), int(started)).is_alive()
+        if is_alive is not None:
             return not is_alive
     last_change = max(path.lstat().st_mtime for path in (draft, *draft.rglob("*")))
     return time.time() - last_change > STALE_DRAFT_SECONDS
@@ -145,7 +149,9 @@ def sha256_file(
     """The checksum of bytes [start, end). `on_block` sees them on the way, which saves a second read."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
-        left = (os.fstat(file.fileno()).st_size if end is None else end) - start
+        if end is None:
+            end = os.fstat(file.fileno()).st_size
+        left = end - start
         file.seek(start)
         while left > 0 and (block := file.read(min(left, READ_BYTES))):
             digest.update(block)

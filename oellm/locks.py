@@ -36,7 +36,8 @@ def locked(path: Path, busy: str | None = None) -> Iterator[None]:
     It is both `flock` on `path` and an owner file beside it, for file systems on which other nodes see no `flock`.
     """
     with contextlib.ExitStack() as stack:
-        if (descriptor := _open_lock(path)) is not None:
+        descriptor = _open_lock(path)
+        if descriptor is not None:
             stack.callback(os.close, descriptor)
             if not busy:
                 _flock(descriptor, fcntl.LOCK_EX)
@@ -55,7 +56,8 @@ def owner_file(lock: Path) -> Path:
 
 def is_locked(path: Path) -> bool:
     """Whether a living process is inside `locked(path)`. Asking needs no right to write."""
-    if (owner := read_owner(owner_file(path))) and owner.is_alive():
+    owner = read_owner(owner_file(path))
+    if owner and owner.is_alive():
         return True
     try:
         with path.open("rb") as file:  # A job in an older image holds `flock` alone.
@@ -65,7 +67,7 @@ def is_locked(path: Path) -> bool:
 
 
 def _open_lock(path: Path) -> int | None:
-    """None for a colleague's file that is closed to us."""
+    """The lock file's descriptor, or None for a colleague's file that is closed to us."""
     try:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     except PermissionError:
@@ -78,7 +80,7 @@ def _open_lock(path: Path) -> int | None:
 
 
 def _flock(descriptor: int, operation: int) -> bool:
-    """False if another process holds it. A file system without `flock` never objects."""
+    """Call `flock`, and return False if another process holds it. A file system without `flock` never objects."""
     try:
         fcntl.flock(descriptor, operation)
     except BlockingIOError:
@@ -90,7 +92,7 @@ def _flock(descriptor: int, operation: int) -> bool:
 
 
 def _flock_at_once(descriptor: int) -> bool:
-    """`is_locked` holds it for an instant, which is no reason to refuse."""
+    """Take the lock without waiting, but for the instant in which `is_locked` may hold it."""
     for _ in range(5):
         if _flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB):
             return True
@@ -115,13 +117,16 @@ class Owner:
         if self.process is None:
             return silence < _MOMENT_SECONDS
         is_alive = self.process.is_alive()
-        return silence < DEAD_AFTER_SECONDS if is_alive is None else is_alive
+        if is_alive is None:
+            return silence < DEAD_AFTER_SECONDS
+        return is_alive
 
 
 def read_owner(path: Path) -> Owner | None:
     try:
         with path.open("rb") as file:  # Opening makes a network file system fetch the time afresh.
-            heartbeat, content = os.fstat(file.fileno()).st_mtime, file.read(1 << 16)
+            heartbeat = os.fstat(file.fileno()).st_mtime
+            content = file.read(1 << 16)
         folder, inode = _identity(path.parent)
     except (FileNotFoundError, NotADirectoryError):
         return None
@@ -163,8 +168,14 @@ def owning(path: Path, wait: bool) -> Iterator[None]:
     finally:
         ended.set()
         with contextlib.suppress(OSError):
-            if is_ours and (owner := read_owner(path)) and owner.process == Process.this():
-                path.unlink()
+            if is_ours:
+                _release(path)
+
+
+def _release(path: Path) -> None:
+    owner = read_owner(path)
+    if owner and owner.process == Process.this():
+        path.unlink()
 
 
 def _acquire(path: Path, wait: bool) -> None:
@@ -184,6 +195,7 @@ def _acquire(path: Path, wait: bool) -> None:
 
 
 def _create(path: Path) -> bool:
+    """Write the owner file, unless it exists."""
     job = os.environ.get("SLURM_JOB_ID")
     folder, inode = _identity(path.parent)
     record = {
@@ -211,7 +223,7 @@ def _create(path: Path) -> bool:
 
 
 def _remove_dead_owner(path: Path) -> None:
-    """One process at a time: a slower one would remove the file that a quicker one has just created."""
+    """Remove the owner file, one process at a time: a slower one would remove a quicker one's new file."""
     turn = path.with_name(f"{path.name}.takeover")
     try:
         turn.mkdir()
@@ -222,7 +234,8 @@ def _remove_dead_owner(path: Path) -> None:
         time.sleep(_POLL_SECONDS)
         return
     try:
-        if (owner := read_owner(path)) and not owner.is_alive():
+        owner = read_owner(path)
+        if owner and not owner.is_alive():
             path.unlink(missing_ok=True)
     finally:
         with contextlib.suppress(FileNotFoundError):
@@ -230,7 +243,7 @@ def _remove_dead_owner(path: Path) -> None:
 
 
 def _beat(path: Path, ended: threading.Event, may_share: bool) -> None:
-    """A suspended job is taken for dead. If it wakes up and another has its folder, it must write no more."""
+    """Renew the heartbeat. A suspended job is taken for dead, and must end if it wakes to find another owner."""
     while not ended.wait(BEAT_SECONDS):
         with contextlib.suppress(OSError):
             owner = read_owner(path)

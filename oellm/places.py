@@ -16,16 +16,18 @@ BESIDE = ("containers", "entrypoints", "recipes", "slurm", "user/example", "pypr
 
 
 def workspace() -> Path:
-    """Holds `user/` and the images: `OELLM_HOME`, else the current folder if it has either, else the checkout."""
+    """The folder that holds `user/` and the images."""
     if chosen := os.environ.get("OELLM_HOME"):
         return Path(chosen).expanduser().absolute()
     here = Path.cwd()
-    is_furnished = any((here / name).exists() for name in ("user/cluster_paths.toml", "user/clusters", "titan.sif"))
-    return ASSETS if IS_CHECKOUT and not is_furnished else here
+    is_workspace = any((here / name).exists() for name in ("user/cluster_paths.toml", "user/clusters", "titan.sif"))
+    if is_workspace or not IS_CHECKOUT:
+        return here
+    return ASSETS
 
 
 def user_folder() -> Path:
-    """Holds `cluster_paths.toml` and `configs/`. Earlier releases of Titan-OELLM keep one for each `TITAN_USER`."""
+    """The folder of `cluster_paths.toml` and `configs/`. Titan-OELLM may have one for each `TITAN_USER`."""
     shared = workspace() / "user"
     own = shared / os.environ.get("TITAN_USER", "")
     return own if (own / "cluster_paths.toml").exists() else shared

@@ -14,6 +14,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Process:
+    """A process, named so that no other on any machine has the same name."""
+
     machine: str  # Equal for processes that share their process ids.
     pid: int
     started: int  # Tells it from a later process with the same id. 0 where the system does not say.
@@ -23,7 +25,7 @@ class Process:
         return cls(_this_machine(), os.getpid(), _start_of(os.getpid()) or 0)
 
     def is_alive(self) -> bool | None:
-        """None for a process of another machine."""
+        """Whether it still runs, or None for a process of another machine."""
         if self.machine != _this_machine():
             return None
         try:
@@ -43,7 +45,7 @@ def _this_machine() -> str:
 
 
 def _start_of(pid: int) -> int | None:
-    """In ticks since the boot. -1 for a process that has ended and waits for its parent, None for a hidden one."""
+    """When a process started, in ticks since the boot. It is -1 for a zombie, and None for a hidden process."""
     try:
         state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (OSError, ValueError):
@@ -75,6 +77,6 @@ def end_with_parent(parent_pid: int) -> None:
 
 
 def shut_out_working_folder() -> None:
-    """`python -m` would import from it before all else. Where oellm itself came from there, children need it too."""
+    """Keep children that `python -m` starts from importing from the current folder, unless oellm lies there."""
     if Path(__file__).resolve().parents[1] != Path.cwd().resolve():
         os.environ["PYTHONSAFEPATH"] = "1"

@@ -31,7 +31,7 @@ def installed_packages() -> dict[str, str]:
 
 
 def image_record() -> dict[str, Any] | None:
-    """None outside an image."""
+    """What the image says of its own build, or None outside an image."""
     return read_record(IMAGE_RECORD) if IMAGE_RECORD.is_file() else None
 
 
@@ -48,12 +48,15 @@ def versions() -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Revision:
+    """A commit of oellm, and its time."""
+
     commit: str  # Ends in "-dirty" where the files differ from it.
     time: int
 
 
 def revision() -> Revision:
-    if _is_repository() and (head := _git("log", "-1", "--format=%H %ct")):
+    head = _git("log", "-1", "--format=%H %ct")
+    if head:
         commit, time = head.split()[-2:]
         is_dirty = _git("status", "--porcelain", "--untracked-files=no", *_PATHSPEC) or _new_sources()
         return Revision(commit + ("-dirty" if is_dirty else ""), int(time))
@@ -70,8 +73,9 @@ def _installed_commit() -> str:
 
 
 def source_files() -> dict[str, Path]:
-    """By their names in a checkout. Whatever else lies there, such as a user's jobs, logs and images, is left out."""
-    if _is_repository() and (tracked := _listed("--cached")):
+    """oellm's own files, by their names in a checkout. A user's jobs, logs and images there are left out."""
+    tracked = _listed("--cached")
+    if tracked:
         files = {name: ASSETS / name for name in (*tracked, *_new_sources())}
     else:
         beside = [path for name in BESIDE for path in (ASSETS / name, *(ASSETS / name).rglob("*"))]
@@ -84,10 +88,6 @@ def _is_litter(name: str) -> bool:
     return "/." in name or name.endswith(_LITTER_SUFFIXES) or name.startswith("oellm/assets/")
 
 
-def _is_repository() -> bool:
-    return IS_CHECKOUT and (ASSETS / ".git").exists()
-
-
 def _new_sources() -> list[str]:
     untracked = [name for name in _listed("--others", "--exclude-standard") if not _is_litter(name)]
     return [name for name in untracked if name.startswith("oellm/") and name.endswith(_SOURCE_SUFFIXES)]
@@ -98,6 +98,7 @@ def _listed(*options: str) -> list[str]:
 
 
 def _git(*arguments: str) -> str:
-    if not shutil.which("git"):
+    """What git prints, and nothing where there is no repository or no git."""
+    if not IS_CHECKOUT or not (ASSETS / ".git").exists() or not shutil.which("git"):
         return ""
     return subprocess.run(["git", "-C", str(ASSETS), *arguments], capture_output=True, text=True).stdout.strip()

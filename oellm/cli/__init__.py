@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
 import os
 import shlex
@@ -23,7 +22,7 @@ COMMANDS = {
     "check": "Resolve and check a job without training.",
     "schedule": "Plot a job's learning rate.",
     "train": "Train, or resume training.",
-    "tune": "Find the fastest batch split, recomputation and sharding.",
+    "tune": "Find the fastest micro-batch, activation checkpointing and sharding.",
     "reproduce": "Replay steps of a run, and compare the losses.",
     "report": "Write one HTML page about runs.",
     "benchmarks": "Download benchmarks, or score a model.",
@@ -42,7 +41,7 @@ COMMANDS = {
     "nodes": "Show the free GPUs, cores and memory of each node.",
     "usage": "Show your GPU hours, fair share and priority.",
     "shell": "Open a shell in the image, on a compute node.",
-    "doctor": "Check a node: driver, binds, network, compiler.",
+    "doctor": "Find what would make a job fail, here or on a compute node.",
     "gpu-check": "Check the fast paths on a GPU, and race stock TorchTitan.",
     "build": "Build the Apptainer image for a cluster.",
     "demo": "Train a tiny model on Python's own sources.",
@@ -50,28 +49,18 @@ COMMANDS = {
     "completion": "Print the script with which a shell completes these commands.",
 }
 COMPLETION_VARIABLE = "_OELLM_COMPLETE"  # click's name for it. A shell sets it when it asks.
-_BLAS_THREADS = "OPENBLAS_NUM_THREADS"
-_FOR_SCRIPTS = ("allocation", "submit_job")
+_FOR_SCRIPTS = ("allocation", "submit_job")  # The help does not list these.
 _BUILD_A_RUNS_MODEL = ("benchmarks", "export", "generate", "reproduce")
 _TRAINING_SIDE = ("torch", "torchtitan", "tokenizers", "orjson", "backports", "pyarrow", "datasets", "safetensors")
 
 
 def load_command(name: str) -> click.Command:
-    """Imports are most of a short command's time, and leave nothing for the garbage collector to find."""
-    # numpy would start a thread for each core of a login node, for linear algebra that no command does.
-    is_ours = _BLAS_THREADS not in os.environ
-    os.environ.setdefault(_BLAS_THREADS, "1")
-    gc.disable()
-    try:
-        return importlib.import_module(f"oellm.cli.{name.replace('-', '_')}").command
-    finally:
-        gc.freeze()
-        gc.enable()
-        if is_ours:  # Jobs inherit the environment.
-            del os.environ[_BLAS_THREADS]
+    return importlib.import_module(f"oellm.cli.{name.replace('-', '_')}").command
 
 
 class _Commands(click.Group):
+    """The commands of COMMANDS. Listing them imports none."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -83,7 +72,6 @@ class _Commands(click.Group):
         return None
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
-        """click would import every command for its summary."""
         from click.shell_completion import CompletionItem
 
         items = [CompletionItem(name, help=text) for name, text in COMMANDS.items() if name.startswith(incomplete)]
@@ -127,9 +115,11 @@ def main() -> None:
             raise
         _fail(_how_to_get(error.name), UserError.exit_code)
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else str(error)
+        message = os.strerror(error.errno) if error.errno else str(error)
+        if error.filename:
+            message = f"{error.filename}: {message}"
         is_mistake = isinstance(error, (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError))
-        _fail(f"{error.filename}: {reason}." if error.filename else f"{reason}.", 2 if is_mistake else 1)
+        _fail(f"{message}.", UserError.exit_code if is_mistake else RunError.exit_code)
 
 
 def _how_to_get(module: str | None) -> str:

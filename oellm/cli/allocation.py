@@ -1,4 +1,4 @@
-"""The batch script's bookkeeper. Each subcommand reads `scontrol show job`, and prints shell assignments."""
+"""The command that batch scripts call. Each subcommand reads `scontrol show job`, and prints shell assignments."""
 
 from __future__ import annotations
 
@@ -33,12 +33,15 @@ def begin(
 ) -> None:
     job = ThisJob.from_environment(sys.stdin.read())
     submission = Submission(Path(arguments[0] if arguments else ".").absolute().parent)
-    if not submission.exists() or (submission.read()["jobs"] and job.id not in submission.jobs()):
+    if not _is_job_of(submission, job):  # The user gave a wrapper script to sbatch.
         submission = adopt(arguments, job, image, may_requeue, dataset)
-    decision, record = continuation.begin(submission, job, history), submission.read()
+    decision = continuation.begin(submission, job, history)
+    record = submission.read()
     for name, value in {**record.get("variables", {}), FOLDER_VARIABLE: submission.faults}.items():
         click.echo(f"export {name}={quote(value)}")
-    train = [submission.job_file, *([f"--nproc={nproc}"] if nproc else [])]
+    train = [str(submission.job_file)]
+    if nproc:
+        train.append(f"--nproc={nproc}")
     click.echo(f"image={quote(record['image'])} allocation={job.allocation} arguments=({words(train)})")
     _answer(submission, decision)
 
@@ -49,6 +52,12 @@ def begin(
 def end(folder: Path, exit_code: int) -> None:
     submission = Submission(folder)
     _answer(submission, continuation.end(submission, ThisJob.from_environment(sys.stdin.read()), exit_code))
+
+
+def _is_job_of(submission: Submission, job: ThisJob) -> bool:
+    if not submission.exists():
+        return False
+    return not submission.read()["jobs"] or job.id in submission.jobs()
 
 
 def _answer(submission: Submission, decision: Decision) -> None:

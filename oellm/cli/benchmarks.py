@@ -10,7 +10,7 @@ import click
 
 from oellm import console
 from oellm.cli import model_options as options
-from oellm.cli.options import COUNT, json_option, print_json, print_table
+from oellm.cli.options import COUNT, OUTPUT, PATH, json_option, print_json, print_table
 from oellm.errors import UserError
 from oellm.evaluation import tasks as known
 from oellm.evaluation.metrics import UNITS, with_error
@@ -19,7 +19,6 @@ from oellm.evaluation.tasks import PUBLISHED, Task
 from oellm.files import FORMAT_VERSION, drafted
 from oellm.weights.stored import StoredModel, describe, find_model, model_folders
 
-PATH = click.Path(path_type=Path)
 _FOLDER_HELP = "The folder of prepared benchmarks. Default: benchmarks/ in oellm's cache."
 
 
@@ -35,7 +34,7 @@ def command() -> None:
 
 @command.command("prepare", epilog=f"The benchmarks: {', '.join(PUBLISHED)}.")
 @click.argument("names", nargs=-1, metavar="[NAME ...]")
-@click.option("--output", type=PATH, help=_FOLDER_HELP)
+@click.option("--output", type=OUTPUT, help=_FOLDER_HELP)
 @json_option
 def prepare(names: tuple[str, ...], output: Path | None, as_json: bool) -> None:
     """Download benchmarks, by default all, for nodes without a network. They are text, and suit any tokenizer.
@@ -65,13 +64,13 @@ def prepare(names: tuple[str, ...], output: Path | None, as_json: bool) -> None:
 @click.option("--multiple-choice", type=PATH, multiple=True, help="JSONL with `context`, `choices` and `answer`.")
 @click.option("--limit", type=COUNT, help="Only the first N items of each.")
 @click.option("--seq-len", type=click.IntRange(1, 1 << 24), help="The context in tokens. Default: the model's.")
-@click.option("--batch-tokens", type=COUNT, help="Tokens in a pass. Default: 16,384 on a GPU, 2,048 on a CPU.")
+@click.option("--batch-tokens", type=COUNT, help="Tokens in a batch. Default: 16,384 on a GPU, 2,048 on a CPU.")
 @options.step_option
 @click.option("--all-checkpoints", is_flag=True, help="Every checkpoint of the run. The JSON is then a list.")
 @options.dtype_option
 @options.device_option
 @options.tokenizer_option
-@click.option("--items", "items_file", type=PATH, help="Write each item's result to this new JSONL file.")
+@click.option("--items", "items_file", type=OUTPUT, help="Write each item's result to this new JSONL file.")
 @options.record_option
 @json_option
 def run(name: str, step: int | None, all_checkpoints: bool, records: bool, as_json: bool, **flags: Any) -> None:

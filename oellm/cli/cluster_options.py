@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -27,10 +26,19 @@ from oellm.config.cluster_paths import read_cluster_paths
 from oellm.errors import UserError, suggestion
 
 _Decorator = Callable[[Any], Any]
+_REQUESTS = ("nodes", "gpus_per_node", "partition", "qos", "time")
+_NEED_SLURM = (*_REQUESTS, "account", "continue_by", "chain", "max_tries", "shards")
 
 
 def _all_of(*options: _Decorator) -> _Decorator:
-    return lambda function: functools.reduce(lambda inner, option: option(inner), reversed(options), function)
+    """One decorator that adds these options, in this order."""
+
+    def decorate(function: Any) -> Any:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return decorate
 
 
 allocation_options = _all_of(
@@ -39,7 +47,7 @@ allocation_options = _all_of(
     click.option("--gpus-per-node", type=click.IntRange(min=0), help="Default: all of a node's."),
     click.option("--partition", envvar="SBATCH_PARTITION", help="Default: the profile's first that fits."),
     click.option("--qos", envvar="SBATCH_QOS"),
-    click.option("--time", envvar="SBATCH_TIMELIMIT", help="Of each job. Default: by the estimate."),
+    click.option("--time", envvar="SBATCH_TIMELIMIT", help="Each job's time limit. Default: by the estimate."),
     click.option("--account", envvar="SBATCH_ACCOUNT", help="Default: `account` in cluster_paths.toml."),
     click.option("--image", help="Default: CONTAINER, else titan_<cluster>_0.2.1.sif."),
     click.option("--dev", is_flag=True, help="Run this working copy over the image, and mark the run."),
@@ -49,17 +57,17 @@ allocation_options = _all_of(
 training_options = _all_of(
     click.option("--nproc", type=COUNT, help="Ranks on each node. Default: one for each GPU."),
     dataset_option,
-    click.option("--continue-by", type=click.Choice(CONTINUATIONS), help="After a time limit or a failure."),
+    click.option("--continue-by", type=click.Choice(CONTINUATIONS), help="How to survive a time limit or a failure."),
     click.option("--chain", type=COUNT, help="Jobs in a chain. Default: as many as the run needs."),
     click.option("--max-tries", type=COUNT, help=f"Allocations in a row without progress. Default: {DEFAULT_TRIES}."),
     click.option("--mail-user", help="Where Slurm sends mail."),
-    click.option("--mail-type", help="When. Default with --mail-user: END,FAIL."),
+    click.option("--mail-type", help="When it does. Default with --mail-user: END,FAIL."),
     json_option,
 )
 
 
 class TakesSbatchOptions(click.Command):
-    """Knows sbatch's short options, and lets options that it does not know through."""
+    """A command that knows sbatch's short options, and lets options that it does not know through."""
 
     ignore_unknown_options = True
 
@@ -68,34 +76,47 @@ class TakesSbatchOptions(click.Command):
 
 
 def take_sbatch_option(words: list[str]) -> tuple[str, str | None]:
-    """A slip in one of our own options must not travel on to sbatch, least of all one in `--dry-run`."""
+    """Remove the first option from `words`. A typo in one of ours, such as `--dry-run`, must not reach sbatch."""
     ours = [name for option in click.get_current_context().command.params for name in option.opts]
     name = words[0].partition("=")[0]
     is_sbatchs = name.startswith(("--mail-", "--gpus", "--node", "--time-", "--clusters", "--cont", "--mem"))
-    if not is_sbatchs and (hint := suggestion(name, ours, cutoff=0.85)):
+    hint = suggestion(name, ours, cutoff=0.85)
+    if hint and not is_sbatchs:
         raise UserError(f"There is no option {name}.{hint}")
     return sbatch_options.take_option(words)
 
 
 def sort_words(words: Sequence[str], flags: dict[str, Any], commands: Sequence[str] = ()) -> tuple[list[str], Options]:
-    """The arguments of the job, or of one of `commands`, and the options for sbatch. A job key has a dot."""
-    waiting, arguments, passed_on = list(words), list[str](), Options()
+    """Split `words` into the arguments of the job, or of one of `commands`, and the options for sbatch."""
+    waiting = list(words)
+    arguments: list[str] = []
+    passed_on = Options()
     while waiting:
         if not arguments and waiting[0] in commands:
-            arguments, waiting = waiting, []
-        elif waiting[0].startswith("-") and "." not in waiting[0].partition("=")[0] and not waiting[0][1:].isdigit():
+            arguments = waiting
+            break
+        if not arguments and waiting[0] == "train":  # `submit train JOB` means `submit JOB`.
+            waiting.pop(0)
+        elif _is_for_sbatch(waiting[0]):
             passed_on.update([take_sbatch_option(waiting)])
-        elif (word := waiting.pop(0)) != "train" or arguments:
-            arguments.append(word)
+        else:
+            arguments.append(waiting.pop(0))
     if flags["mail_user"] or flags["mail_type"]:
         passed_on["--mail-type"] = flags["mail_type"] or "END,FAIL"
-        passed_on |= {"--mail-user": flags["mail_user"]} if flags["mail_user"] else {}
+    if flags["mail_user"]:
+        passed_on["--mail-user"] = flags["mail_user"]
     if flags["local"]:
         refuse_with_local(flags, passed_on)
         if not flags["cluster"] and not os.environ.get("CLUSTER"):
             site = load_profile()
             flags["cluster"] = site.name if image_path(site, flags["image"]).exists() else LOCAL
     return arguments, passed_on
+
+
+def _is_for_sbatch(word: str) -> bool:
+    is_job_key = "." in word.partition("=")[0]
+    is_negative_number = word[1:].isdigit()
+    return word.startswith("-") and not is_job_key and not is_negative_number
 
 
 def survival(flags: dict[str, Any]) -> Survival:
@@ -110,7 +131,7 @@ def setup_from(flags: dict[str, Any], needs_image: bool = True) -> Setup:
     paths = read_cluster_paths(profile.name)
     if flags["dry_run"] and not is_on_site(profile):
         paths = paths.as_far_as_known_here()
-    paths.path("cluster", "output_dir")
+    paths.path("cluster", "output_dir")  # Refuses a placeholder or an unset variable before anything else is done.
     paths.export(for_builds=False)
     return set_up(profile, paths, flags["image"], flags["dev"], flags["dry_run"], needs_image)
 
@@ -118,17 +139,18 @@ def setup_from(flags: dict[str, Any], needs_image: bool = True) -> Setup:
 def resources_from(
     flags: dict[str, Any], setup: Setup, passed_on: Options, gpus: int | None = None, is_command: bool = False
 ) -> Resources:
-    """`gpus` is what the work can use on a node: None is all.
+    """What to ask Slurm for. `gpus` is how many the work can use on a node, and None is all.
 
     Training gets a described partition's whole nodes, and another command one GPU's share of a shared node.
     """
-    profile, account = setup.profile, flags["account"] or setup.paths.text("cluster", "account")
+    profile = setup.profile
+    account = flags["account"] or setup.paths.text("cluster", "account")
     if profile.needs_account and not account:
         problem = f"{profile.name} needs an account. Give --account, or set `account` in {setup.paths.file}."
         if not flags["dry_run"]:
             raise UserError(problem)
         console.warn(problem)
-    wishes = {name: flags[name] for name in ("nodes", "gpus_per_node", "partition", "qos", "time")}
+    wishes = {name: flags[name] for name in _REQUESTS}
     request = Request(**wishes, account=account, passed_on=passed_on)
     array: Options = {"--array": f"0-{flags['shards'] - 1}"} if flags.get("shards") else {}
     request = placement.choose_place(profile, request, gpus != 0, flags["dry_run"], array)
@@ -136,7 +158,8 @@ def resources_from(
     is_open = request.gpus_per_node is None and "--gres" not in passed_on
     if is_open and is_command and gpus is not None and partition.shared and partition.gpus_per_node:
         request = replace(request, gpus_per_node=1)
-    gpus = gpus if setup.has_cuda else 0
+    if not setup.has_cuda:
+        gpus = 0
     resources = resolve_with_slurm(profile, request, gpus, flags.get("nproc") or 1, flags["dry_run"])
     resources = placement.within_slurms_limits(resources, flags["dry_run"])
     return placement.with_room_in_the_queue(resources, flags["dry_run"])
@@ -144,9 +167,9 @@ def resources_from(
 
 def refuse_with_local(flags: dict[str, Any], passed_on: Options) -> None:
     context = click.get_current_context()
-    asking = ("nodes", "gpus_per_node", "partition", "qos", "time", "account")
-    for name in (*asking, "continue_by", "chain", "max_tries", "shards"):
-        if name in flags and context.get_parameter_source(name) == click.core.ParameterSource.COMMANDLINE:
-            passed_on = {f"--{name.replace('_', '-')}": None}
-    if passed_on:
-        raise UserError(f"{next(iter(passed_on))} is for Slurm, and --local runs without it. Leave one of them out.")
+    given = list(passed_on)
+    for name in _NEED_SLURM:
+        if context.get_parameter_source(name) == click.core.ParameterSource.COMMANDLINE:
+            given.insert(0, f"--{name.replace('_', '-')}")
+    if given:
+        raise UserError(f"{given[0]} is for Slurm, and --local runs without it. Leave one of them out.")

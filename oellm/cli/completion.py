@@ -31,7 +31,7 @@ def _clicks_class(shell: str) -> type[ShellComplete]:
 
 
 class _Completion(ShellComplete):
-    """Adds what click cannot know: the commands parse job files and job keys themselves."""
+    """Completion of clusters, job keys and job files too, which click does not know of."""
 
     def get_completions(self, args: list[str], incomplete: str) -> list[CompletionItem]:
         if args[-1:] == ["--cluster"] or args[-2:] == ["--cluster", "="]:
@@ -42,11 +42,12 @@ class _Completion(ShellComplete):
         if args and args[0] in _TAKE_JOB_KEYS and incomplete.startswith("--") and incomplete != "--":
             from oellm.config.schema import KEYS
 
-            items += [
-                CompletionItem(f"--{n}", help=key.help) for n, key in KEYS.items() if n.startswith(incomplete[2:])
-            ]
-        is_open = args and not items and not incomplete.startswith("-")
-        return [CompletionItem(incomplete, type="file")] if is_open else items
+            for name, key in KEYS.items():
+                if f"--{name}".startswith(incomplete):
+                    items.append(CompletionItem(f"--{name}", help=key.help))
+        if args and not items and not incomplete.startswith("-"):
+            return [CompletionItem(incomplete, type="file")]
+        return items
 
 
 def extend_completion() -> None:

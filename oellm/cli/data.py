@@ -9,7 +9,7 @@ import numpy as np
 
 from oellm import console
 from oellm.cli.data_inspect import inspect, plan_of
-from oellm.cli.options import COUNT, TAKES_OVERRIDES, job_arguments, json_option, print_json
+from oellm.cli.options import COUNT, OUTPUT, PATH_OR_NAME, TAKES_OVERRIDES, job_arguments, json_option, print_json
 from oellm.data.store.corpus import open_corpus, verify_files
 from oellm.data.store.indexed import bin_path
 from oellm.data.store.manifest import VALIDATION, read_manifest
@@ -20,7 +20,7 @@ from oellm.errors import RunError, UserError
 
 DEFAULT_CHUNK_MB = 1024
 
-paths_argument = click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+paths_argument = click.argument("paths", nargs=-1, required=True, type=PATH_OR_NAME, metavar="PATH...")
 
 
 @click.group("data")
@@ -40,7 +40,7 @@ command.add_command(inspect)
 
 @command.command("verify", short_help="Read every byte, and name the files that are wrong.")
 @paths_argument
-@click.option("--tokenizer", "tokenizer_name", help="Also check that the files suit this tokenizer.")
+@click.option("--tokenizer", "tokenizer_name", type=PATH_OR_NAME, help="Also check that the files suit this tokenizer.")
 @json_option
 def verify(paths: tuple[str, ...], tokenizer_name: str | None, as_json: bool) -> None:
     """Read every byte, and name all the files that are truncated, damaged or unlike their manifest.
@@ -70,16 +70,16 @@ def verify(paths: tuple[str, ...], tokenizer_name: str | None, as_json: bool) ->
         "highest_id": highest.highest_id,
     }
     if as_json:
-        return print_json(facts)
+        print_json(facts)
+        return
     click.echo(f"{facts['files']:,} file(s) are sound: {_counts(facts)}, highest id {highest.highest_id:,}.")
     if unlisted := facts["files_without_checksums"]:
         click.echo(f"No manifest has checksums for {unlisted:,} of them, so only their structure was checked.")
-    return None
 
 
 @command.command("shuffle", short_help="Write the documents in a new order and new chunks.")
 @paths_argument
-@click.option("--output", required=True, type=click.Path(path_type=Path), help="A new or empty folder.")
+@click.option("--output", required=True, type=OUTPUT, help="A new or empty folder.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Decides the order.")
 @click.option("--chunks", type=COUNT, help="How many chunks to write.")
 @click.option("--chunk-mb", type=COUNT, help=f"Or about this size for each.  [default: {DEFAULT_CHUNK_MB}]")
@@ -130,13 +130,13 @@ def pack(arguments: tuple[str, ...], as_json: bool) -> None:
         for name, source in plan.dataset.sources.items()
     }
     if as_json:
-        return print_json({"packing": packing, "sources": sources})
+        print_json({"packing": packing, "sources": sources})
+        return
     for name, source in sources.items():
         click.echo(
-            f"{name}: {_counts(source)}, {int(source['rows_per_epoch']):,} rows an epoch, "
+            f"{name}: {_counts(source)}, {int(source['rows_per_epoch']):,} sequences an epoch, "
             f"{source['padding']:.3%} padding, in {source['plan'] or source['index']}"
         )
-    return None
 
 
 def _holds_out_documents(folder: Path) -> bool:

@@ -1,4 +1,4 @@
-"""`oellm data inspect`."""
+"""`oellm data inspect`, which shows token files, the sources of a job, or the sequences of one step."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from oellm import console
-from oellm.cli.options import COUNT, TAKES_OVERRIDES, json_option, print_json
+from oellm.cli.options import COUNT, PATH_OR_NAME, TAKES_OVERRIDES, json_option, print_json
 from oellm.cluster.submitting.launched_job import read_job
 from oellm.data.loading.dataset import Dataset
 from oellm.data.loading.inspection import describe_files, describe_step
@@ -28,15 +28,17 @@ BAR_WIDTH = 40
 
 @click.command("inspect", context_settings=TAKES_OVERRIDES, short_help="Show counts, lengths, samples or a step.")
 @click.argument("arguments", nargs=-1, required=True, type=click.UNPROCESSED, metavar="PATH... | CONFIG [overrides]")
-@click.option("--step", type=COUNT, help="Show the rows of this step of the job, counting from 1.")
+@click.option("--step", type=COUNT, help="Show the sequences of this step, counting from 1.")
 @click.option("--ranks", type=COUNT, help="The job's ranks, if it sets no global batch size and has not run yet.")
 @click.option("--samples", type=click.IntRange(min=0), help=f"Documents to show.  [default: {DEFAULT_SAMPLES}]")
 @click.option("--seed", type=click.IntRange(min=0), help="Chooses the samples.  [default: 0]")
-@click.option("--tokenizer", "tokenizer_name", help="Decodes the samples.  [default: the manifest's]")
-@click.option("--full", is_flag=True, help="Show whole texts, and the files that the rows come from.")
+@click.option(
+    "--tokenizer", "tokenizer_name", type=PATH_OR_NAME, help="Decodes the samples.  [default: the manifest's]"
+)
+@click.option("--full", is_flag=True, help="Show whole texts, and the files that the sequences come from.")
 @json_option
 def inspect(arguments: tuple[str, ...], step: int | None, full: bool, as_json: bool, **flags: Any) -> None:
-    """Show counts, lengths and samples of token files or a job's sources, or the rows that a step trains on.
+    """Show counts, lengths and samples of token files or a job's sources, or the sequences of a step.
 
     \b
     Examples:
@@ -47,25 +49,19 @@ def inspect(arguments: tuple[str, ...], step: int | None, full: bool, as_json: b
     if is_job and flags["tokenizer_name"]:
         raise UserError("--tokenizer is for token files. A job is decoded with its model.tokenizer_path.")
     if step is not None and (flags["samples"], flags["seed"]) != (None, None):
-        raise UserError("--step shows every row of the step. Leave --samples and --seed out.")
+        raise UserError("--step shows every sequence of the step. Leave --samples and --seed out.")
     if step is None and flags["ranks"]:
-        raise UserError("--ranks decides the rows of a step. Give --step too.")
-    samples, seed = DEFAULT_SAMPLES if flags["samples"] is None else flags["samples"], flags["seed"] or 0
+        raise UserError("--ranks decides the sequences of a step. Give --step too.")
+    samples = DEFAULT_SAMPLES if flags["samples"] is None else flags["samples"]
+    seed = flags["seed"] or 0
     if step is not None:
         facts = _step_facts(arguments, step, flags["ranks"])
         lines = _step_lines(facts, full)
     elif is_job:
-        plan, facts = plan_of(arguments), {"sources": {}}
-        for name, source in plan.dataset.sources.items():
-            facts["sources"][name] = describe_files([str(file.prefix) for file in source.corpus.files], samples, seed)
-        _add_texts([s for source in facts["sources"].values() for s in source["samples"]], "ids", plan.tokenizer)
-        lines = (line for n, s in facts["sources"].items() for line in (f"source     {n}", *_file_lines(s, full), ""))
+        facts = _source_facts(plan_of(arguments), samples, seed)
+        lines = _source_lines(facts, full)
     else:
-        if options := [argument for argument in arguments if argument.startswith("--")]:
-            raise click.NoSuchOption(options[0], ctx=click.get_current_context())
-        facts = describe_files(arguments, samples, seed)
-        if facts["samples"] and (tokenizer := _tokenizer_of(facts["tokenizers"], flags["tokenizer_name"])):
-            _add_texts(facts["samples"], "ids", tokenizer)
+        facts = _file_facts(arguments, samples, seed, flags["tokenizer_name"])
         lines = _file_lines(facts, full)
     if as_json:
         print_json(facts)
@@ -75,15 +71,35 @@ def inspect(arguments: tuple[str, ...], step: int | None, full: bool, as_json: b
 
 def plan_of(arguments: Sequence[str], ranks: int | None = None) -> Plan:
     if arguments and Path(arguments[0]).is_dir():
-        raise UserError(f"{arguments[0]} is a folder. Give a job file: its settings decide what a row holds.")
+        raise UserError(f"{arguments[0]} is a folder. Give a job file: its settings decide what a sequence holds.")
     plan = make_plan(read_job(arguments), ranks, will_train=False)
     for warning in plan.job.warnings:
         console.warn(warning)
     return plan
 
 
+def _file_facts(paths: Sequence[str], samples: int, seed: int, tokenizer_name: str | None) -> dict[str, Any]:
+    for path in paths:
+        if path.startswith("--"):
+            raise click.NoSuchOption(path, ctx=click.get_current_context())
+    facts = describe_files(paths, samples, seed)
+    if facts["samples"]:
+        tokenizer = _tokenizer_of(facts["tokenizers"], tokenizer_name)
+        if tokenizer:
+            _add_texts(facts["samples"], "ids", tokenizer)
+    return facts
+
+
+def _source_facts(plan: Plan, samples: int, seed: int) -> dict[str, Any]:
+    sources = {}
+    for name, source in plan.dataset.sources.items():
+        sources[name] = describe_files([str(file.prefix) for file in source.corpus.files], samples, seed)
+    _add_texts([sample for facts in sources.values() for sample in facts["samples"]], "ids", plan.tokenizer)
+    return {"sources": sources}
+
+
 def _tokenizer_of(makers: list[dict[str, Any]], chosen: str | None) -> Tokenizer | None:
-    """One that was asked for must be right. The manifest's may have moved or changed since."""
+    """The tokenizer that decodes samples. One that was chosen must be right, but the manifest's may be gone."""
     try:
         if not chosen and not makers:
             raise UserError("No manifest names the tokenizer.")
@@ -105,7 +121,7 @@ def _add_texts(items: list[dict[str, Any]], key: str, tokenizer: Tokenizer) -> N
         return
     decoder = Decoder(tokenizer)
     for item in items:
-        # A row's padding is id 0, which is no padding to the tokenizer.
+        # A sequence's padding is id 0, which is no padding to the tokenizer.
         length = sum(piece["tokens"] + piece["eos_added"] for piece in item["pieces"]) if "pieces" in item else None
         item["text"] = decoder.decode(item[key][:length])
 
@@ -116,7 +132,7 @@ def _step_facts(arguments: Sequence[str], step: int, ranks: int | None) -> dict[
     if step > max(job["training.steps"], plan.start.cursor.step if plan.origin.is_resume else 0):
         raise job.error("training.steps", f"is {job['training.steps']}, so the job has no step {step}.")
     if not (ranks or plan.origin.is_resume) and read_job(arguments)["training.global_batch_size"] == -1:
-        job_ranks = f"These are the rows of {plan.ranks} rank(s); for another number, give --ranks."
+        job_ranks = f"These are the sequences of {plan.ranks} rank(s); for another number, give --ranks."
         console.warn(f"training.global_batch_size is not set, so a step grows with the ranks. {job_ranks}")
     rows = describe_step(*_data_of_step(plan, step), step)
     _add_texts(rows, "inputs", plan.tokenizer)
@@ -124,7 +140,7 @@ def _step_facts(arguments: Sequence[str], step: int, ranks: int | None) -> dict[
 
 
 def _data_of_step(plan: Plan, step: int) -> tuple[Dataset, Timeline]:
-    """A step that is already trained had the sources, the batch size and the mix of its time, not today's."""
+    """The data that a step reads. One that is already trained had the sources, batch size and mix of its time."""
     last = plan.start.cursor.step
     if step > last:
         return plan.dataset, plan.timeline()
@@ -137,9 +153,11 @@ def _data_of_step(plan: Plan, step: int) -> tuple[Dataset, Timeline]:
 
 
 def _shown(item: dict[str, Any], key: str, full: bool) -> str:
-    """Quoted and escaped, so that a corpus cannot send control characters to the terminal."""
+    """The text or ids, quoted and escaped so that a corpus cannot send control characters to the terminal."""
     text = repr(item["text"]) if "text" in item else json.dumps(item[key])
-    return f"  {text}" if full or len(text) <= SHOWN_CHARACTERS else f"  {text[:SHOWN_CHARACTERS]}..."
+    if full or len(text) <= SHOWN_CHARACTERS:
+        return f"  {text}"
+    return f"  {text[:SHOWN_CHARACTERS]}..."
 
 
 def _file_lines(facts: dict[str, Any], full: bool) -> Iterator[str]:
@@ -154,7 +172,8 @@ def _file_lines(facts: dict[str, Any], full: bool) -> Iterator[str]:
     yield f"\n{'length':>23} {'documents':>14} {'of tokens':>10}"
     tallest = max(bar["documents"] for bar in facts["histogram"])
     for bar in facts["histogram"]:
-        span, share = f"{bar['from']:,} - {bar['to']:,}", bar["tokens"] / max(facts["tokens"], 1)
+        span = f"{bar['from']:,} - {bar['to']:,}"
+        share = bar["tokens"] / max(facts["tokens"], 1)
         marks = "#" * math.ceil(BAR_WIDTH * bar["documents"] / tallest)
         yield f"{span:>23} {bar['documents']:>14,} {share:>10.1%}  {marks}".rstrip()
     for sample in facts["samples"]:
@@ -162,11 +181,20 @@ def _file_lines(facts: dict[str, Any], full: bool) -> Iterator[str]:
         yield _shown(sample, "ids", full)
 
 
+def _source_lines(facts: dict[str, Any], full: bool) -> Iterator[str]:
+    for name, source in facts["sources"].items():
+        yield f"source     {name}"
+        yield from _file_lines(source, full)
+        yield ""
+
+
 def _step_lines(facts: dict[str, Any], full: bool) -> Iterator[str]:
-    yield f"step {facts['step']:,}: {len(facts['rows']):,} rows"
-    for row in facts["rows"]:
-        yield f"\nrow {row['row']}: {row['source']}, epoch {row['epoch']}, {len(row['pieces'])} piece(s)"
-        for piece in row["pieces"] if full else []:
-            eos = ", and an EOS" if piece["eos_added"] else ""
-            yield f"  {piece['file']}: {piece['tokens']:,} tokens from token {piece['first_token']:,}{eos}"
-        yield _shown(row, "inputs", full)
+    yield f"step {facts['step']:,}: {len(facts['rows']):,} sequences"
+    for sequence in facts["rows"]:
+        pieces = sequence["pieces"]
+        yield f"\nsequence {sequence['row']}: {sequence['source']}, epoch {sequence['epoch']}, {len(pieces)} piece(s)"
+        if full:
+            for piece in pieces:
+                eos = ", and an EOS" if piece["eos_added"] else ""
+                yield f"  {piece['file']}: {piece['tokens']:,} tokens from token {piece['first_token']:,}{eos}"
+        yield _shown(sequence, "inputs", full)

@@ -5,13 +5,13 @@ from pathlib import Path
 import click
 
 from oellm.cli.model_options import DTYPES, model_argument, step_option, tokenizer_option
-from oellm.cli.options import json_option, print_json
+from oellm.cli.options import OUTPUT, json_option, print_json
 from oellm.weights.stored import find_model
 
 
 @click.command("export")
 @model_argument
-@click.option("--output", required=True, type=click.Path(path_type=Path), help="A new or empty folder.")
+@click.option("--output", required=True, type=OUTPUT, help="A new or empty folder.")
 @step_option
 @click.option("--dtype", type=DTYPES, default="float32", show_default=True, help="Checkpoints hold float32.")
 @click.option(

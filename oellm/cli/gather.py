@@ -12,7 +12,7 @@ import click
 
 from oellm import console
 from oellm.cli.benchmarks import published_names
-from oellm.cli.options import TAKES_OVERRIDES, dataset_option, json_option, print_json
+from oellm.cli.options import OUTPUT, TAKES_OVERRIDES, dataset_option, json_option, print_json
 from oellm.cluster.offline import gather_parts as parts
 from oellm.cluster.offline.gather import Gathering, check_copy
 from oellm.cluster.sites.profile import load_profile
@@ -33,7 +33,7 @@ _WHAT_TO_GATHER = ("cluster", "dataset", "image", "tokenizers", "models", "bench
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[CONFIG [--section.key=value ...]]")
 @click.option("--cluster", help="The profile of the cluster that gets the folder. Default: CLUSTER.")
 @dataset_option
-@click.option("--output", type=click.Path(path_type=Path), help=f"The folder. Default: {gathered.FOLDER}.")
+@click.option("--output", type=OUTPUT, help=f"The folder. Default: {gathered.FOLDER}.")
 @click.option("--image", help="Default: the cluster's, which is built if it is missing.")
 @click.option("--tokenizer", "tokenizers", multiple=True, help="A further tokenizer, as for `tokenize`.")
 @click.option("--model", "models", multiple=True, help="A further model on the hub, as for `benchmarks run`.")

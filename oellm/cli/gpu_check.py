@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from oellm.cli.options import OUTPUT_FILE
 from oellm.config.job import Job
 from oellm.diagnostics.gpu_check import agreement
 from oellm.diagnostics.gpu_check.record import check_and_record
@@ -13,7 +14,7 @@ from oellm.run.device import usable_gpus
 
 
 @click.command("gpu-check")
-@click.option("--output", type=click.Path(dir_okay=False, path_type=Path), default="gpu-check.json", show_default=True)
+@click.option("--output", type=OUTPUT_FILE, default="gpu-check.json", show_default=True)
 @click.option("--no-benchmark", is_flag=True, help="Only compare results. The benchmark needs a card of 80 GB.")
 @click.option("--cpu", is_flag=True, help="Run the same steps on CPUs, at a size that says nothing about speed.")
 def command(output: Path, no_benchmark: bool, cpu: bool) -> None:

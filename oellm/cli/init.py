@@ -1,9 +1,10 @@
 from __future__ import annotations
 
-import json
+import re
 from pathlib import Path
 
 import click
+import tomli_w
 
 from oellm import console
 from oellm.cli.options import cluster_option
@@ -40,13 +41,8 @@ def command(cluster: str | None, output_dir: str | None, account: str | None) ->
     if output_dir and not output.startswith(("/", "~", "$")):
         output = str(Path(output).absolute())
     keys = {"output_dir": output, "cache_base": f"{output}/cache", "account": account}
-    lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in keys.items() if value]
-    table = "\n".join([f'["cluster.{profile.name}"]', *lines, ""])
-    if paths.file.exists():
-        before = read_text(paths.file)
-    else:  # The template, as comments that show the other tables.
-        template = TEMPLATE.read_text().replace('.juwels"]', f'.{profile.name}"]').splitlines()
-        before = "".join(f"{line}\n" if line[:1] in ("#", "") else f"# {line}\n" for line in template)
+    table = tomli_w.dumps({f"cluster.{profile.name}": {key: value for key, value in keys.items() if value}})
+    before = read_text(paths.file) if paths.file.exists() else _template_as_comments(profile)
     paths.file.parent.mkdir(parents=True, exist_ok=True)
     write_text(paths.file, f"{before}\n{table}")
     click.echo(f"Wrote to {paths.file}:\n{table}", nl=False)
@@ -61,8 +57,14 @@ def command(cluster: str | None, output_dir: str | None, account: str | None) ->
         click.echo(f"\nFirst steps on {profile.name}:\n{as_checklist(profile)}")
 
 
+def _template_as_comments(profile: Profile) -> str:
+    """The start of a new file, which shows the other tables that it may have."""
+    template = TEMPLATE.read_text().replace('.juwels"]', f'.{profile.name}"]')
+    return re.sub(r"(?m)^(?=[^#\n])", "# ", template)
+
+
 def _proposal(profile: Profile, account: str | None) -> str:
-    """A site that charges projects names their folders after them."""
+    """The profile's output folder. A site that charges projects names their folders after them."""
     if profile.needs_account and account:
         return profile.output_dir.replace("<YOUR_PROJECT>", account)
     return profile.output_dir

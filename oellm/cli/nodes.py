@@ -25,14 +25,19 @@ def command(cluster: str | None, partition: str | None, free: bool, as_json: boo
     nodes = list_nodes(load_profile(cluster), partition)
     if partition and not nodes:
         raise UserError(f"Slurm shows no node in a partition {partition}. `sinfo -s` lists the partitions.")
-    shown = [node for node in nodes if not free or (node.free_gpus if node.gpus else node.free_cpus)]
+    shown = nodes
+    if free:
+        shown = [node for node in nodes if node.free_gpus or (node.free_cpus and not node.gpus)]
     if as_json:
         print_json([asdict(node) for node in shown])
         return
     rows = [
         [
-            *(node.name, ",".join(node.partitions), node.state),
-            *(f"{node.free_gpus}/{node.gpus}", f"{node.free_cpus}/{node.cpus}"),
+            node.name,
+            ",".join(node.partitions),
+            node.state,
+            f"{node.free_gpus}/{node.gpus}",
+            f"{node.free_cpus}/{node.cpus}",
             f"{node.free_memory_gib:.0f}/{node.memory_gib:.0f}",
         ]
         for node in shown

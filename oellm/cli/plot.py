@@ -9,12 +9,14 @@ def curve(values: Sequence[float], title: str, width: int = 64, height: int = 12
     """Plot one value per step, from step 1. A column spans all the values that fall into it."""
     low, high = min(values), max(values)
     if low == high:
-        low, height = high - 1, 1
+        low = high - 1
+        height = 1
     rows = [[" "] * width for _ in range(height)]
     for column in range(width):
         first = column * len(values) // width
         covered = values[first : max(first + 1, (column + 1) * len(values) // width)]
-        top, bottom = (round((high - v) / (high - low) * (height - 1)) for v in (max(covered), min(covered)))
+        top = round((high - max(covered)) / (high - low) * (height - 1))
+        bottom = round((high - min(covered)) / (high - low) * (height - 1))
         for row in range(top, bottom + 1):
             rows[row][column] = "*"
     lines = [title]

@@ -14,6 +14,7 @@ import click
 from oellm import console
 from oellm.cli import load_command
 from oellm.cli.benchmarks import chosen_tasks
+from oellm.cli.options import Output
 from oellm.cluster.container.launch_setup import Setup
 from oellm.cluster.sites.profile import Profile
 from oellm.cluster.sites.storage import require_shared, storage_warnings
@@ -31,51 +32,72 @@ from oellm.hub.cache import is_hub_name
 from oellm.run.folder import RunFolder
 from oellm.weights.stored import find_model
 
-QUEUEABLE = ("tokenize", "benchmarks", "data", "doctor", "export", "generate", "reproduce", "tune", "gpu-check")
-USE_ALL_GPUS = ("doctor", "tune", "gpu-check")
-USE_NO_GPU = ("tokenize", "data", "export")
-_TAKE_A_RUN = ("run", "export", "generate", "reproduce")
-_NAME_NO_RUN = ("--output", "--items", "--prompt", "--tasks")
+# The commands that can be queued, and how many GPUs of a node each can use. None is all of them.
+QUEUEABLE: dict[str, int | None] = {
+    "tokenize": 0,
+    "data": 0,
+    "export": 0,
+    "benchmarks": 1,
+    "generate": 1,
+    "reproduce": 1,
+    "doctor": None,
+    "tune": None,
+    "gpu-check": None,
+}
+_TAKE_A_RUN = ("benchmarks run", "export", "generate", "reproduce")
 
 
 def prepare(arguments: Sequence[str], setup: Setup, submitted: dict[str, Any]) -> tuple[list[str], list[Path]]:
-    """The arguments to run, and what the container must see. What they take from the hub is fetched now.
+    """Return the arguments to run, and the paths that the container must see. Downloads from the hub happen now.
 
     `submitted` has the flags of `submit`. A download that no job could make is turned into a `--local` one there.
     """
-    arguments = _with_cluster_paths(arguments, setup.paths)
-    name, flags, needed = arguments[0], _parse(arguments), _paths_in(arguments[1:])
-    own = flags.get("arguments", ())
+    name, command, words = _find_command(arguments)
+    words = _with_cluster_paths(name, command, words, setup.paths)
+    arguments = [*name.split(), *words]
+    flags = command.make_context(f"oellm {name}", list(words)).params  # A typo then costs no wait in the queue.
+    needed = _paths_in(command, flags)
+    own = flags.get("arguments", ())  # The words that the command parses itself: a file or run, and overrides.
+
     if name == "tokenize" and not submitted["local"]:
         needed += _prepare_tokenize(flags, setup, submitted["dry_run"])
     if is_download(arguments):
         _place_download(setup.profile, submitted)
     elif not submitted["local"] and not submitted["dry_run"]:
-        needed += _fetch_inputs(arguments, flags, setup.profile)
-    if name == "reproduce" and own and (config := RunFolder(own[0]).config).is_file():
-        trained = load_job(config)
-        if not submitted["dry_run"]:
-            fetch_for_job(trained, setup.profile)
-        needed += trained.paths()
-    if name == "tune" or (name in ("doctor", "data") and any(word.lower().endswith(".toml") for word in own)):
-        # What the tables change travels as flags, so that it holds whatever the node makes of them.
-        plain, launched = job_from_arguments(own), load_launched_job(own, setup.paths, submitted["dataset"])
-        arguments += as_flags({key: value for key, value in launched.values.items() if value != plain[key]})
-        if not submitted["dry_run"] and name != "doctor":
-            fetch_for_job(launched, setup.profile)
-        needed += [launched.path.absolute(), *launched.paths()]
-        if submitted["dry_run"] and name == "tune":
-            _check_trials(launched)
-    elif submitted["dataset"]:
-        raise UserError(f"--dataset has no meaning for {name} without a job file. Leave it out.")
+        needed += _fetch_inputs(name, flags, setup.profile)
+    if name == "reproduce" and own:
+        needed += _prepare_replay(own, setup, submitted["dry_run"])
+    elif name == "tune" or any(word.lower().endswith(".toml") for word in own):
+        overrides, job = _prepare_job(name, own, setup, submitted)
+        return [*arguments, *overrides], [*needed, job.path.absolute(), *job.paths()]
+    if submitted["dataset"]:
+        raise UserError(f"--dataset has no meaning for {arguments[0]} without a job file. Leave it out.")
     return arguments, needed
 
 
-def _check_trials(job: Job) -> None:
-    """They run in folders of their own, whatever has become of the job's."""
-    with tempfile.TemporaryDirectory() as folder:
-        job["job.dump_folder"] = folder
-        plan_as_far_as_seen(job, None)
+def _prepare_replay(own: Sequence[str], setup: Setup, dry_run: bool) -> list[Path]:
+    """The paths of the job that `reproduce` will train."""
+    config = RunFolder(own[0]).config
+    if not config.is_file():
+        return []
+    job = load_job(config, own[1:])
+    if not dry_run:
+        fetch_for_job(job, setup.profile)
+    return job.paths()
+
+
+def _prepare_job(name: str, own: Sequence[str], setup: Setup, submitted: dict[str, Any]) -> tuple[list[str], Job]:
+    """The overrides that carry what cluster_paths.toml changes to the node, and the job that they give."""
+    as_written = job_from_arguments(own)
+    job = load_launched_job(own, setup.paths, submitted["dataset"])
+    overrides = as_flags({key: value for key, value in job.values.items() if value != as_written[key]})
+    if not submitted["dry_run"] and name != "doctor":
+        fetch_for_job(job, setup.profile)
+    if submitted["dry_run"] and name == "tune":
+        # The trials run in folders of their own, whatever has become of the job's.
+        with tempfile.TemporaryDirectory() as folder:
+            plan_as_far_as_seen(job.with_values({"job.dump_folder": folder}), None)
+    return overrides, job
 
 
 def _place_download(profile: Profile, submitted: dict[str, Any]) -> None:
@@ -86,10 +108,10 @@ def _place_download(profile: Profile, submitted: dict[str, Any]) -> None:
         submitted["local"] = True
 
 
-def _fetch_inputs(arguments: list[str], flags: dict[str, Any], profile: Profile) -> list[Path]:
-    """The model and the tokenizer that a command names. Benchmarks that are not there are refused."""
+def _fetch_inputs(name: str, flags: dict[str, Any], profile: Profile) -> list[Path]:
+    """Download the model and the tokenizer that a command names, and return their paths and its benchmarks'."""
     needed = []
-    if arguments[:2] == ["benchmarks", "run"]:
+    if name == "benchmarks run":
         with _unless_still_to_be_written():
             needed += [task.path.absolute() for task in chosen_tasks(flags)]
     if "name" in flags and not os.path.lexists(flags["name"]):
@@ -99,14 +121,15 @@ def _fetch_inputs(arguments: list[str], flags: dict[str, Any], profile: Profile)
         needed.append(find_tokenizer(flags["tokenizer_name"], download=profile.login_network).file)
     elif "name" in flags:
         with contextlib.suppress(UserError):  # A run may have no checkpoint yet.
-            if is_hub_name(tokenizer := find_model(flags["name"], flags["step"], download=False).tokenizer_name):
+            tokenizer = find_model(flags["name"], flags["step"], download=False).tokenizer_name
+            if is_hub_name(tokenizer):
                 needed.append(find_tokenizer(tokenizer, download=profile.login_network).file)
     return needed
 
 
 @contextlib.contextmanager
 def _unless_still_to_be_written() -> Iterator[None]:
-    """What is missing is refused, unless this job waits for another."""
+    """Refuse what is missing, unless this job waits for another."""
     try:
         yield
     except UserError as error:
@@ -115,52 +138,72 @@ def _unless_still_to_be_written() -> Iterator[None]:
         console.warn(f"{error} The job that this one waits for may still write it.")
 
 
-def _parse(arguments: list[str]) -> dict[str, Any]:
-    """A slip then costs no wait in the queue."""
+def _find_command(arguments: Sequence[str]) -> tuple[str, click.Command, list[str]]:
+    """The full name of the command, such as `data pack`, the command itself, and the words after its name."""
     name, *words = arguments
     command = load_command(name)
-    if isinstance(command, click.Group):
-        _, inner, rest = command.resolve_command(click.Context(command, info_name=f"oellm {name}"), words or [""])
-        assert inner  # Otherwise click has refused the name.
-        command, name, words = inner, f"{name} {words[0]}", rest
-    return command.make_context(f"oellm {name}", words).params
+    if not isinstance(command, click.Group):
+        return name, command, words
+    context = click.Context(command, info_name=f"oellm {name}")
+    _, subcommand, rest = command.resolve_command(context, words or [""])
+    assert subcommand  # Otherwise click has refused the name.
+    return f"{name} {words[0]}", subcommand, rest
 
 
-def _paths_in(arguments: Sequence[str]) -> list[Path]:
-    """What the words name on this machine, and the output that they ask for."""
+def _paths_in(command: click.Command, flags: dict[str, Any]) -> list[Path]:
+    """What the command's path parameters name on this machine, and the outputs that it will write."""
     paths = []
-    for before, word in zip(["", *arguments], arguments):
-        flag, _, value = word.partition("=") if word.startswith("--") else (before, "", word)
-        name = os.path.expanduser(value)
-        if name and (flag == "--output" or os.path.lexists(name) or os.path.exists(f"{name}.idx")):
-            paths.append(Path(name))
-        elif name:
-            paths += [*matches(name), *matches(f"{name}.idx")]
-    return [path.absolute() for path in paths]
+    for parameter in command.params:
+        value = flags.get(parameter.name or "")
+        if not value:
+            continue
+        if isinstance(parameter.type, Output):
+            paths.append(value.expanduser().absolute())
+        elif isinstance(parameter.type, click.Path) or parameter.type is click.UNPROCESSED:
+            names = value if isinstance(value, tuple) else [value]
+            paths += [path for name in names for path in _existing(str(name))]
+    return paths
 
 
-def _with_cluster_paths(arguments: Sequence[str], paths: ClusterPaths) -> list[str]:
-    """Finds a run in the `output_dir`. The cluster's folder of benchmarks comes first, so that the user's beats it."""
-    place = 2 if arguments[0] in ("benchmarks", "data") else 1  # After a subcommand.
-    command, own = list(arguments[:place]), list(arguments[place:])
-    for number, word in enumerate(own if command[-1] in _TAKE_A_RUN else []):
-        is_value = number > 0 and own[number - 1] in _NAME_NO_RUN
-        if not is_value and not word.startswith("-"):
-            own[number] = here_or_in_output_dir(word, paths)
-    if command[0] == "benchmarks" and command[1:] and (folder := paths.benchmarks(None)):
-        command.append(f"{'--output' if command[1] == 'prepare' else '--folder'}={folder}")
-    return command + own
+def _existing(name: str) -> list[Path]:
+    """The paths that a file's name, a prefix of token files or a pattern stands for."""
+    name = os.path.expanduser(name)
+    if os.path.lexists(name) or os.path.exists(f"{name}.idx"):
+        return [Path(name).absolute()]
+    return [path.absolute() for path in (*matches(name), *matches(f"{name}.idx"))]
+
+
+def _with_cluster_paths(name: str, command: click.Command, words: list[str], paths: ClusterPaths) -> list[str]:
+    """The words with the cluster's folder of benchmarks, and with each input that lies in its `output_dir`."""
+    words = list(words)
+    if name in _TAKE_A_RUN:
+        other_flags = [flag for option in command.params if _takes_no_input(option) for flag in option.opts]
+        for number, word in enumerate(words):
+            is_other_value = number > 0 and words[number - 1] in other_flags
+            if not is_other_value and not word.startswith("-"):
+                words[number] = here_or_in_output_dir(word, paths)
+    folder_flag = {"benchmarks prepare": "--output", "benchmarks run": "--folder"}.get(name)
+    if folder_flag and (folder := paths.benchmarks(None)):
+        words.insert(0, f"{folder_flag}={folder}")  # First, so that the user's own flag beats it.
+    return words
+
+
+def _takes_no_input(parameter: click.Parameter) -> bool:
+    """Whether this is an option whose value is something other than a path to read."""
+    if not isinstance(parameter, click.Option) or parameter.is_flag:
+        return False
+    return isinstance(parameter.type, Output) or not isinstance(parameter.type, click.Path)
 
 
 def _prepare_tokenize(flags: dict[str, Any], setup: Setup, dry_run: bool) -> list[Path]:
-    """Checks the inputs and the output, and gives the folders that the inputs lead to."""
+    """Check the inputs and the output, and return the folders that the inputs lead to."""
     if flags["shard"] != "0/1":
         raise UserError("Give --shards N, and each job of the array gets its own --shard.")
     output = flags["output"].expanduser().absolute()
     require_shared(setup.profile, output, dry_run)
     for warning in storage_warnings(setup.profile, output, []):
         console.warn(warning)
-    missing = [name for name in flags["names"] if not _paths_in([name])]
+    missing = [name for name in flags["names"] if not _existing(name)]
     if dry_run:
         for name in missing:
             console.warn(f"{name} is not on this machine.")
@@ -170,4 +213,5 @@ def _prepare_tokenize(flags: dict[str, Any], setup: Setup, dry_run: bool) -> lis
             f"{missing[0]} does not exist, and matches no file. "
             "Fetch a Hugging Face dataset first, with `hf download --repo-type dataset NAME --local-dir DIR`."
         )
-    return [folder for path in _paths_in(flags["names"]) if path.is_dir() for folder, _ in walk(path)]
+    inputs = [path for name in flags["names"] for path in _existing(name)]
+    return [folder for path in inputs if path.is_dir() for folder, _ in walk(path)]

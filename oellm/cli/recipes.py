@@ -29,6 +29,7 @@ def command(name: str | None) -> None:
 
 
 def _summary(path: Path) -> tuple[str, str]:
+    """The GPU hours that a recipe states, and its first line."""
     text = path.read_text(encoding="utf-8")
     hours = re.search(r"about ([\d,.]+) GPU hours", text)
     return hours[1] if hours else "none", text.partition("\n")[0].removeprefix("# ")

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from oellm import console
+from oellm.cli.options import OUTPUT_FILE
 from oellm.cluster.monitoring.targets import locate, runs_in
 from oellm.cluster.submitting.submission import submissions_of
 from oellm.errors import UserError
@@ -15,7 +16,7 @@ from oellm.run.folder import RunFolder
 
 @click.command("report")
 @click.argument("runs", nargs=-1, required=True, metavar="RUN...")
-@click.option("--output", type=click.Path(dir_okay=False, path_type=Path), default="report.html", show_default=True)
+@click.option("--output", type=OUTPUT_FILE, default="report.html", show_default=True)
 def command(runs: tuple[str, ...], output: Path) -> None:
     """Write one self-contained HTML page about runs, live or finished. It needs no torch.
 
@@ -25,7 +26,8 @@ def command(runs: tuple[str, ...], output: Path) -> None:
     Example:
       oellm report runs/first runs/second --output both.html
     """
-    output, histories = output.expanduser().absolute(), read_histories(_started(runs))
+    output = output.expanduser().absolute()
+    histories = read_histories(_started(runs))
     if output.exists() and not (output.is_file() and _may_be_replaced(output)):
         raise UserError(f"{output} exists and is not a report. Give another --output.")
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -34,7 +36,10 @@ def command(runs: tuple[str, ...], output: Path) -> None:
 
 
 def _started(names: tuple[str, ...]) -> list[Path]:
-    runs = [run for folder in map(locate, names) for run in runs_in(folder) or [RunFolder(folder)]]
+    """The named runs, without those that still wait in the queue."""
+    runs = []
+    for folder in map(locate, names):
+        runs += runs_in(folder) or [RunFolder(folder)]
     waiting = [run for run in runs if not run.status.exists() and submissions_of(run.path)]
     if len(waiting) == len(runs):
         raise UserError(f"{runs[0].path} has not started, so there is nothing to report. See `oellm status`.")

@@ -45,7 +45,7 @@ def command(
         if flag.replace("-", "_").startswith(("__job.dump_folder", "__training.steps", "__training.tokens")):
             raise UserError(f"A replay sets {flag.partition('=')[0][2:]} itself. Use --scratch or --steps.")
     report = reproduce(RunFolder(locate(arguments[0])), from_step, steps, nproc, scratch, arguments[1:])
-    if report is None:
+    if report is None:  # Only the first node reports.
         return
     if as_json:
         print_json(report)
@@ -58,18 +58,19 @@ def _describe(report: dict[str, Any]) -> list[str]:
     steps = f"steps {report['first_step']} to {report['last_step']}"
     changes = [f"  {name}: {show(then)} then, {show(now)} now" for name, (then, now) in report["changed"].items()]
     if report["identical"]:
-        return [
-            f"The losses of {steps} are identical.",
-            *(["They are so although these changed:"] if changes else []),
-            *changes,
-        ]
+        lines = [f"The losses of {steps} are identical."]
+        if changes:
+            lines += ["They are so although these changed:", *changes]
+        return lines
     first = report["first_difference"]
+    lines = [
+        f"Step {first['step']} is the first that differs: its loss was {first['recorded']} and is {first['replayed']}.",
+        f"The largest difference in {steps} is {report['largest_difference']:.3g}.",
+    ]
+    if changes:
+        return [*lines, "What changed:", *changes]
     unexplained = (
         "Nothing that the run recorded has changed. Kernels may differ from run to run (on GPUs, train with "
         "debug.deterministic), or tokens may have been damaged in place (`oellm data verify`)."
     )
-    return [
-        f"Step {first['step']} is the first that differs: its loss was {first['recorded']} and is {first['replayed']}.",
-        f"The largest difference in {steps} is {report['largest_difference']:.3g}.",
-        *(["What changed:", *changes] if changes else [unexplained]),
-    ]
+    return [*lines, unexplained]

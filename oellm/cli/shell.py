@@ -30,7 +30,8 @@ def command(words: tuple[str, ...], **flags: Any) -> None:
     Example:
       oellm shell --partition develbooster --time 1:00:00
     """
-    waiting, files = list(words), []
+    waiting = list(words)
+    files = []
     passed_on: Options = {}
     while waiting:
         if waiting[0].startswith("-"):
@@ -45,12 +46,12 @@ def command(words: tuple[str, ...], **flags: Any) -> None:
     with tempfile.TemporaryDirectory(prefix=".oellm-shell-", dir=Path.cwd() if flags["dev"] else None) as scratch:
         container = setup.container(needed, None if flags["dry_run"] else Path(scratch))
         if flags["local"] or _is_on_own_node():
-            is_ready = flags["dry_run"] or setup.profile.modules
-            launch = run_here.container_command(container if is_ready else run_here.for_this_machine(container), None)
+            if not flags["dry_run"] and not setup.profile.modules:
+                container = run_here.for_this_machine(container)
+            launch = run_here.container_command(container, None)
         else:
-            resources = cluster_options.resources_from(
-                {**flags, "time": flags["time"] or DEFAULT_TIME}, setup, passed_on
-            )
+            flags["time"] = flags["time"] or DEFAULT_TIME
+            resources = cluster_options.resources_from(flags, setup, passed_on)
             console.note(resources.summary())
             launch = run_here.interactive_command(container, resources)
         if flags["dry_run"]:
@@ -61,5 +62,5 @@ def command(words: tuple[str, ...], **flags: Any) -> None:
 
 
 def _is_on_own_node() -> bool:
-    """Under salloc alone a shell may have a job and still be on the login node."""
+    """Whether this is a compute node. Under salloc alone, a shell has a job and is still on the login node."""
     return "SLURM_JOB_ID" in os.environ and any(name in os.environ for name in ("SLURMD_NODENAME", "IDEV_PWD"))

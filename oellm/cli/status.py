@@ -24,7 +24,7 @@ def command(names: tuple[str, ...], as_json: bool) -> None:
     """
     targets = find_targets(names) if names else [find_target(None)]
     queue: list[slurm.QueuedJob] | None = []
-    if any(target.jobs or not names for target in targets):
+    if not names or any(target.jobs for target in targets):
         try:
             queue = slurm.own_jobs(colleagues=[user for target in targets for user in target.users])
         except slurm.SlurmUnavailableError as error:
@@ -32,8 +32,9 @@ def command(names: tuple[str, ...], as_json: bool) -> None:
             queue = None
     if not names and queue:
         ids = {job.id for job in queue}
-        queued = [Target.of(s) for s in registered_submissions() if ids.intersection(s.jobs())]
-        targets = list({target.path: target for target in queued}.values()) or targets
+        queued = [Target.of(each) for each in registered_submissions() if ids.intersection(each.jobs())]
+        if queued:  # A run may have several submissions, and stands once.
+            targets = list({target.path: target for target in queued}.values())
     reports = [describe(target, queue) for target in targets]
     if as_json:
         print_json(reports)

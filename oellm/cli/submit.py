@@ -8,7 +8,7 @@ import click
 from oellm import console
 from oellm.cli import cluster_options
 from oellm.cli.options import COUNT, print_json
-from oellm.cli.queued import QUEUEABLE, USE_ALL_GPUS, USE_NO_GPU, prepare
+from oellm.cli.queued import QUEUEABLE, prepare
 from oellm.cluster.container.launch_setup import Setup
 from oellm.cluster.container.run_here import run_locally, train_locally
 from oellm.cluster.slurm.sbatch_options import Options
@@ -37,14 +37,21 @@ def command(words: tuple[str, ...], as_json: bool, **flags: Any) -> None:
       oellm submit job.toml --nodes 4 --time 12:00:00 --optimizer.lr=1e-3
       oellm submit --shards 8 tokenize corpus/ --tokenizer tokenizer/ --output tokens
     """
-    arguments, passed_on = cluster_options.sort_words(words, flags, QUEUEABLE)
+    arguments, passed_on = cluster_options.sort_words(words, flags, list(QUEUEABLE))
     is_training = not arguments or arguments[0] not in QUEUEABLE
-    for name in ("shards",) if is_training else ("continue_by", "chain", "max_tries"):
+    if is_training:
+        _refuse_flags(flags, ["shards"], "training")
+        result = _submit_job(arguments, cluster_options.setup_from(flags), passed_on, flags)
+    else:
+        _refuse_flags(flags, ["continue_by", "chain", "max_tries"], arguments[0])
+        result = _submit_command(arguments, cluster_options.setup_from(flags), passed_on, flags)
+    _report(result, as_json)
+
+
+def _refuse_flags(flags: dict[str, Any], names: list[str], work: str) -> None:
+    for name in names:
         if flags[name]:
-            what = "training" if is_training else arguments[0]
-            raise UserError(f"--{name.replace('_', '-')} has no meaning for {what}. Leave it out.")
-    submit = _submit_job if is_training else _submit_command
-    _report(submit(arguments, cluster_options.setup_from(flags), passed_on, flags), as_json)
+            raise UserError(f"--{name.replace('_', '-')} has no meaning for {work}. Leave it out.")
 
 
 def _submit_job(arguments: list[str], setup: Setup, passed_on: Options, flags: dict[str, Any]) -> dict[str, Any]:
@@ -58,16 +65,18 @@ def _submit_job(arguments: list[str], setup: Setup, passed_on: Options, flags: d
             console.warn(warning)
         sys.exit(train_locally(job, setup, flags["nproc"], flags["dry_run"]))
     gpus = 0 if job["training.device"] == "cpu" else flags["nproc"]
-    resources, survival = cluster_options.resources_from(flags, setup, passed_on, gpus), cluster_options.survival(flags)
+    resources = cluster_options.resources_from(flags, setup, passed_on, gpus)
+    survival = cluster_options.survival(flags)
     return submit_training(job, setup, resources, survival, flags["nproc"], flags["dry_run"])
 
 
 def _submit_command(arguments: list[str], setup: Setup, passed_on: Options, flags: dict[str, Any]) -> dict[str, Any]:
-    arguments += [f"--nproc={flags['nproc']}"] if flags["nproc"] else []
+    if flags["nproc"]:
+        arguments.append(f"--nproc={flags['nproc']}")
     arguments, needed = prepare(arguments, setup, flags)
     if flags["local"]:
         sys.exit(run_locally(arguments, needed, setup, flags["dry_run"]))
-    gpus = None if arguments[0] in USE_ALL_GPUS else 0 if arguments[0] in USE_NO_GPU else 1
+    gpus = QUEUEABLE[arguments[0]]
     resources = cluster_options.resources_from(flags, setup, passed_on, gpus, is_command=True)
     return submit_command(arguments, needed, setup, resources, flags["shards"], flags["dry_run"])
 

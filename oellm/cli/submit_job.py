@@ -20,8 +20,10 @@ from oellm.places import ASSETS, RECIPES, user_folder, workspace
 from oellm.versions import image_record
 
 # Titan-OELLM's defaults, with --local and without.
-_DEBUG_JOB, _CLUSTER_JOB = "debug.toml", "qwen3_custom.toml"
-_TEST_DATASET, _CLUSTER_DATASET = "test_dataset", "slimpajama_627b"
+_DEBUG_JOB = "debug.toml"
+_CLUSTER_JOB = "qwen3_custom.toml"
+_TEST_DATASET = "test_dataset"
+_CLUSTER_DATASET = "slimpajama_627b"
 _TOKENIZER = "neox"
 _EXAMPLES = ASSETS / "user/example"
 _SAMPLE_FOLDER = "outputs/sample"
@@ -51,9 +53,9 @@ def command(context: click.Context, words: tuple[str, ...]) -> None:
         return
     is_local = "--local" in words
     scripts = [word for word in words if word.endswith(".sh") and not word.startswith("-")]
-    named = os.environ.get("CLUSTER") or (Path(scripts[0]).stem if scripts else None)
-    cluster = os.environ["CLUSTER"] = named or load_profile().name
-    paths = read_cluster_paths(load_profile(cluster).name)
+    if not os.environ.get("CLUSTER"):
+        os.environ["CLUSTER"] = Path(scripts[0]).stem if scripts else load_profile().name
+    paths = read_cluster_paths(load_profile(os.environ["CLUSTER"]).name)
     # `submit` tells a job key from an option of sbatch by its dot, so it needs no `--`.
     arguments = [word for word in words if word != "--" and word not in scripts]
     if not set(arguments) & set(QUEUEABLE):
@@ -61,13 +63,14 @@ def command(context: click.Context, words: tuple[str, ...]) -> None:
         arguments = [*_from_variables(arguments, paths, is_local), *arguments]
     chosen: click.Command = submit.command
     if is_local and image_record():  # submit_job.sh could not install oellm, and has started the image itself.
-        chosen, arguments = load_command("train"), [word for word in arguments if word != "--local"]
+        chosen = load_command("train")
+        arguments = [word for word in arguments if word != "--local"]
     with chosen.make_context("submit_job.sh", arguments) as inner:
         chosen.invoke(inner)
 
 
 def _from_variables(arguments: list[str], paths: ClusterPaths, is_local: bool) -> list[str]:
-    """Titan-OELLM's defaults apply where the user has what they name."""
+    """The arguments that CONFIG, DATASET, TOKENIZER and NPROC stand for, or their defaults in Titan-OELLM."""
     with submit.command.make_context("submit_job.sh", list(arguments)) as context:
         job_arguments, _ = sort_words(context.params["words"], context.params)
     job_file = [] if split_arguments(job_arguments)[0] else [_job_file(is_local)]
@@ -78,13 +81,16 @@ def _from_variables(arguments: list[str], paths: ClusterPaths, is_local: bool) -
 
 
 def _job_file(is_local: bool) -> str:
-    configs, chosen = user_folder() / "configs", os.environ.get("CONFIG")
-    name = chosen or (str(configs / _DEBUG_JOB) if is_local else _CLUSTER_JOB)
+    configs = user_folder() / "configs"
+    chosen = os.environ.get("CONFIG")
+    default = str(configs / _DEBUG_JOB) if is_local else _CLUSTER_JOB
+    name = chosen or default
     places = [folder / name for folder in (Path(), workspace(), configs, RECIPES, _EXAMPLES)]
-    if found := next(filter(Path.is_file, places), None):
-        if not chosen:
-            console.note(f"CONFIG is not set, so the job is {found}.")
-        return str(found)
+    for place in places:
+        if place.is_file():
+            if not chosen:
+                console.note(f"CONFIG is not set, so the job is {place}.")
+            return str(place)
     if configs / _DEBUG_JOB in places:
         console.note(f"There is no {configs / _DEBUG_JOB}, so its template serves.")
         return str(_EXAMPLES / "config.toml.example")
@@ -92,8 +98,10 @@ def _job_file(is_local: bool) -> str:
 
 
 def _data_flags(job_arguments: list[str], paths: ClusterPaths, is_local: bool) -> list[str]:
-    dataset, tokenizer = os.environ.get("DATASET"), os.environ.get("TOKENIZER")
-    table = f"{dataset or (_TEST_DATASET if is_local else _CLUSTER_DATASET)}.{tokenizer or _TOKENIZER}"
+    dataset = os.environ.get("DATASET")
+    tokenizer = os.environ.get("TOKENIZER")
+    default_dataset = _TEST_DATASET if is_local else _CLUSTER_DATASET
+    table = f"{dataset or default_dataset}.{tokenizer or _TOKENIZER}"
     if table in paths.names("dataset"):
         return [f"--dataset={table}"]
     has_own_test = any(name.startswith(f"{_TEST_DATASET}.") for name in paths.names("dataset"))
@@ -106,7 +114,9 @@ def _data_flags(job_arguments: list[str], paths: ClusterPaths, is_local: bool) -
         return [f"--model.tokenizer_path={sample.tokenizer}", f"--data.data_prefix={sample.tokens}"]
     if dataset:
         return [f"--dataset={table if tokenizer else dataset}"]
-    return [f"--model.tokenizer_path={paths.tokenizer(tokenizer)}"] if tokenizer else []
+    if tokenizer:
+        return [f"--model.tokenizer_path={paths.tokenizer(tokenizer)}"]
+    return []
 
 
 def _names_no_data(job_arguments: list[str]) -> bool:

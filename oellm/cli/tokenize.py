@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from oellm import console
-from oellm.cli.options import COUNT, json_option, print_json
+from oellm.cli.options import COUNT, OUTPUT, PATH_OR_NAME, json_option, print_json
 from oellm.data.store.manifest import VALIDATION, WORK_FOLDER
 from oellm.data.store.output import explaining_full_disk
 from oellm.data.text.options import FORMATS, SKIPPED, TEXT_UNITS, ReadOptions
@@ -21,9 +21,9 @@ MEGABYTES = click.FloatRange(min=0.001, max=1 << 20)
 
 
 @click.command("tokenize", context_settings={"show_default": True})
-@click.argument("names", nargs=-1, required=True, metavar="INPUT...")
-@click.option("--tokenizer", "tokenizer_name", required=True, help="A folder, or a name on the Hugging Face hub.")
-@click.option("--output", required=True, type=click.Path(path_type=Path), help="A new or empty folder.")
+@click.argument("names", nargs=-1, required=True, type=PATH_OR_NAME, metavar="INPUT...")
+@click.option("--tokenizer", "tokenizer_name", required=True, type=PATH_OR_NAME, help="A folder, or a name on the hub.")
+@click.option("--output", required=True, type=OUTPUT, help="A new or empty folder.")
 @click.option("--text-key", default="text", help="The field or column that holds the text, such as page.text.")
 @click.option("--text-unit", type=click.Choice(TEXT_UNITS), default="file", help="A document, in plain text.")
 @click.option("--format", type=click.Choice(FORMATS), help="For files whose names and content do not tell.")

@@ -3,11 +3,11 @@ from __future__ import annotations
 import click
 
 from oellm.cli.options import (
-    COUNT,
     TAKES_OVERRIDES,
     cluster_option,
     dataset_option,
     job_arguments,
+    nproc_option,
     require_training_side,
 )
 from oellm.cluster.submitting.launched_job import read_job
@@ -16,7 +16,7 @@ from oellm.launch.node import train
 
 @click.command("train", context_settings=TAKES_OVERRIDES)
 @job_arguments
-@click.option("--nproc", type=COUNT, help="Ranks on this node. Default: one for each visible GPU, else one.")
+@nproc_option
 @cluster_option
 @dataset_option
 def command(arguments: tuple[str, ...], nproc: int | None, cluster: str | None, dataset: str | None) -> None:

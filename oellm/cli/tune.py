@@ -4,14 +4,14 @@ import click
 import tomli_w
 
 from oellm import console
-from oellm.cli.options import COUNT, TAKES_OVERRIDES, job_arguments, json_option, print_json
+from oellm.cli.options import TAKES_OVERRIDES, job_arguments, json_option, nproc_option, print_json
 from oellm.config.job import as_tables
 from oellm.diagnostics.tune.tuning import tune
 
 
 @click.command("tune", context_settings=TAKES_OVERRIDES)
 @job_arguments
-@click.option("--nproc", type=COUNT, help="Ranks on this node. Default: one for each visible GPU, else one.")
+@nproc_option
 @click.option("--steps", type=click.IntRange(min=6), default=8, show_default=True, help="Steps of each trial.")
 @click.option(
     "--minutes", type=click.FloatRange(min=0), default=20, show_default=True, help="No trial starts after this time."

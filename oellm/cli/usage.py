@@ -24,7 +24,8 @@ def command(cluster: str | None, since: datetime | None, as_json: bool) -> None:
     Example:
       oellm usage --since 2026-01-01
     """
-    profile, start = load_profile(cluster), (since or datetime.now() - timedelta(days=30)).strftime("%Y-%m-%d")
+    profile = load_profile(cluster)
+    start = (since or datetime.now() - timedelta(days=30)).strftime("%Y-%m-%d")
     problems: list[str] = []
 
     def ask(what: str, question: Callable[[], Any]) -> Any:
@@ -37,22 +38,26 @@ def command(cluster: str | None, since: datetime | None, as_json: bool) -> None:
     spent = ask("Your hours are", lambda: accounting.spending(profile, start))
     shares = ask("Your fair share is", accounting.fair_shares)
     waiting = ask("Your priority is", accounting.priorities)
-    if len(problems) == 3:
+    if spent is None and shares is None and waiting is None:
         raise slurm.SlurmUnavailableError("\n".join(problems))
     for problem in problems:
         console.warn(problem)
     if as_json:
         print_json({"since": start, "accounts": spent, "fair_share": shares, "waiting": waiting})
         return
-    rows = []
-    for account in sorted({*(spent or {}), *(shares or {})}):
-        sums = (spent or {}).get(account, {})
-        hours = [
-            f"{sums.get(f'{unit}_hours', 0):,.2f}" if spent is not None else "?" for unit in ("gpu", "cpu", "node")
-        ]
-        rows.append([account, *hours, f"{shares[account]:.3f}" if account in (shares or {}) else "?"])
+    shares = shares or {}
+    rows = [_table_row(account, spent, shares) for account in sorted({*(spent or {}), *shares})]
     click.echo(f"Since {start}:")
     print_table(["account", "GPU hours", "CPU hours", "node hours", "fair share (0 to 1)"], rows)
     for job in waiting or []:
         place = f"{job['jobs_ahead']:,} job(s) ahead in {job['partition']}"
         click.echo(f"Job {job['job']} waits with priority {job['priority']:,}; {place}.")
+
+
+def _table_row(account: str, spent: dict[str, dict[str, float]] | None, shares: dict[str, float]) -> list[str]:
+    share = f"{shares[account]:.3f}" if account in shares else "?"
+    if spent is None:
+        return [account, "?", "?", "?", share]
+    sums = spent.get(account, {})
+    hours = [f"{sums.get(name, 0):,.2f}" for name in ("gpu_hours", "cpu_hours", "node_hours")]
+    return [account, *hours, share]

@@ -22,6 +22,11 @@ def command(as_json: bool) -> None:
     image = found.pop("image") or {"image": "none"}
     del found["digest"]  # The image's record has it.
     added = image.pop("added", {})
-    extras = {"added": ", ".join(f"{name} {each['version']}" for name, each in added.items()), "dev": found.pop("dev")}
-    for name, value in {**image, **found, **{name: value for name, value in extras.items() if value}}.items():
+    working_copy = found.pop("dev")
+    shown = {**image, **found}
+    if added:
+        shown["added"] = ", ".join(f"{name} {package['version']}" for name, package in added.items())
+    if working_copy:
+        shown["dev"] = working_copy
+    for name, value in shown.items():
         click.echo(f"{name:15} {value or 'not installed'}")
