@@ -1,8 +1,7 @@
 from __future__ import annotations
 
 import contextlib
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -10,14 +9,15 @@ import click
 
 from oellm import console
 from oellm.cli import model_options as options
-from oellm.cli.options import COUNT, OUTPUT, PATH, json_option, print_json, print_table
+from oellm.cli.options import COUNT, OUTPUT, PATH, fill, json_option, print_json, print_table
 from oellm.errors import UserError
 from oellm.evaluation import tasks as known
 from oellm.evaluation.metrics import UNITS, with_error
 from oellm.evaluation.records import record, run_to_record_in
+from oellm.evaluation.score_model import ScoringOptions, choose_tasks, published_names, score_model
 from oellm.evaluation.tasks import PUBLISHED, Task
-from oellm.files import FORMAT_VERSION, drafted
-from oellm.weights.stored import StoredModel, describe, find_model, model_folders
+from oellm.files import drafted
+from oellm.weights.stored import describe, find_model, model_folders
 
 _FOLDER_HELP = "The folder of prepared benchmarks. Default: benchmarks/ in oellm's cache."
 
@@ -45,10 +45,13 @@ def prepare(names: tuple[str, ...], output: Path | None, as_json: bool) -> None:
     """
     from oellm.evaluation.prepare import prepare
 
-    folder, items, revisions = known.benchmarks_folder(output), {}, {}
+    folder = known.benchmarks_folder(output)
+    items = {}
+    revisions = {}
     for name in published_names(names) or PUBLISHED:
         task = prepare(name, folder)
-        items[name], revisions[name] = len(task.items()), task.revision()
+        items[name] = len(task.items())
+        revisions[name] = task.revision()
         origin = f", of commit {revisions[name]}" if revisions[name] else ""
         console.note(f"{name}: {items[name]:,} items in {task.path}{origin}")
     if as_json:
@@ -85,13 +88,14 @@ def run(name: str, step: int | None, all_checkpoints: bool, records: bool, as_js
         raise UserError("Give --step or --all-checkpoints, not both.")
     tasks = chosen_tasks(flags)
     models = [describe(path) for path in model_folders(name)] if all_checkpoints else [find_model(name, step)]
-    run_folder, results = run_to_record_in(models[0]) if records else None, []
+    run_folder = run_to_record_in(models[0]) if records else None
+    results = []
     with _new_file(flags["items_file"]) as items_file:
         for stored in models:
             if not stored.path.exists():
                 console.warn(f"{stored.path} is gone: its run keeps only the latest checkpoints.")
                 continue
-            facts, scores = _score(stored, tasks, flags, items_file)
+            facts, scores = score_model(stored, tasks, fill(ScoringOptions, flags), items_file)
             results.append({**facts, **scores})
             if run_folder:
                 record(run_folder, {**facts, "benchmarks": scores})
@@ -101,27 +105,12 @@ def run(name: str, step: int | None, all_checkpoints: bool, records: bool, as_js
         print_json(results if all_checkpoints else results[0])
 
 
-def published_names(words: Sequence[str]) -> list[str]:
-    names = list(dict.fromkeys(name.strip() for word in words for name in word.split(",")))
-    for name in names:
-        known.require_published(name)
-    return names
-
-
 def chosen_tasks(flags: dict[str, Any]) -> list[Task]:
-    limit, names = flags["limit"], published_names(flags["task_names"])
-    folder = known.folder_with(names, flags["folder"])
-    tasks = [Task(kind, kind, flags[kind], limit) for kind in (known.LAMBADA, known.WIKITEXT) if flags[kind]]
-    tasks += [known.own_questions(path, limit) for path in flags["multiple_choice"]]
-    if not names and (flags["folder"] or not tasks):
-        names = known.prepared_in(folder)
-        if not names:
-            raise UserError(f"{folder} holds no benchmark. Run `oellm benchmarks prepare`, or name files of your own.")
-    tasks = [*(known.prepared_task(name, folder, limit) for name in names), *tasks]
-    known.require_distinct(tasks)
-    for task in tasks:  # A mistake in a file shows before a model is loaded.
-        task.items()
-    return tasks
+    """The tasks that the flags of `benchmarks run` ask for."""
+    limit = flags["limit"]
+    own = [Task(kind, kind, flags[kind], limit) for kind in (known.LAMBADA, known.WIKITEXT) if flags[kind]]
+    own += [known.own_questions(path, limit) for path in flags["multiple_choice"]]
+    return choose_tasks(flags["task_names"], flags["folder"], own, limit)
 
 
 @contextlib.contextmanager
@@ -134,36 +123,6 @@ def _new_file(path: Path | None) -> Iterator[TextIO | None]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with drafted(path) as draft, draft.open("w") as file:
         yield file
-
-
-def _score(
-    stored: StoredModel, tasks: list[Task], flags: dict[str, Any], items_file: TextIO | None
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    tokenizer, seq_len = stored.tokenizer(flags["tokenizer_name"]), flags["seq_len"] or stored.max_length
-    from oellm.evaluation import standalone
-    from oellm.evaluation.protocols import Benchmark, Prompts
-
-    if seq_len > stored.max_length:
-        console.warn(f"--seq-len is {seq_len:,}, and the model knows contexts of {stored.max_length:,}.")
-    prompts = Prompts(tokenizer, stored.shape.vocab_size)
-    benchmarks = [Benchmark(task, prompts, seq_len) for task in tasks]
-    device = standalone.choose_device(flags["device_name"])
-    dtype = flags["dtype"] or standalone.default_dtype(device)
-    scorer, scores = standalone.scorer_of(standalone.open_model(stored, seq_len, device, dtype)), {}
-    for benchmark in benchmarks:
-        name, requests = benchmark.task.name, benchmark.requests
-        with console.progress(name, sum(len(request.tokens) for request in requests), " tokens") as progress:
-            answers = scorer.likelihoods(
-                requests, flags["batch_tokens"] or standalone.BATCH_TOKENS[device.type], progress.update
-            )
-        scores[name] = benchmark.scores(answers)
-        if revision := benchmark.task.revision():
-            scores[name]["revision"] = revision
-        if items_file:
-            for number, item in enumerate(benchmark.by_item(answers)):
-                line = {"benchmark": name, "step": stored.step, "item": number, **item}
-                print(json.dumps({**line, "format_version": FORMAT_VERSION}), file=items_file)
-    return {"model": str(stored.path), "step": stored.step, "seq_len": seq_len, "dtype": dtype}, scores
 
 
 def _print_scores(facts: dict[str, Any], scores: dict[str, Any]) -> None:

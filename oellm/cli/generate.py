@@ -5,14 +5,11 @@ from typing import Any
 
 import click
 
-from oellm import console
 from oellm.cli import model_options as options
 from oellm.cli.options import COUNT, json_option, print_json
 from oellm.errors import UserError
 from oellm.evaluation.records import record, run_to_record_in
 from oellm.weights.stored import find_model
-
-_SAMPLING = {"temperature": 0.8, "top_k": None, "top_p": 1.0}
 
 
 @click.command("generate", context_settings={"show_default": True})
@@ -53,31 +50,16 @@ def command(
     Example:
       oellm generate runs/first --prompt "The capital of France is" --temperature 0
     """
-    if any(math.isnan(how[key] or 0) for key in _SAMPLING):
+    if any(math.isnan(how[key] or 0) for key in ("temperature", "top_p")):
         raise UserError("--temperature and --top-p must be numbers.")
     if prompt != prompt.encode(errors="replace").decode():
         raise UserError("--prompt is not valid UTF-8.")
     stored = find_model(name, step)
-    tokenizer, run = stored.tokenizer(tokenizer_name), run_to_record_in(stored) if records else None
-    from oellm.data.text.codec import Decoder
-    from oellm.evaluation import standalone
-    from oellm.evaluation.protocols import Prompts
-    from oellm.evaluation.sampling import Sampling, sample
+    tokenizer = stored.tokenizer(tokenizer_name)
+    run = run_to_record_in(stored) if records else None
+    from oellm.evaluation.generate_text import generate_text  # It needs torch, which a login node lacks.
 
-    usage = stored.usage(tokenizer)
-    for key, default in _SAMPLING.items():
-        if how[key] is None:
-            how[key] = usage.generation.get(key, default)
-    ids = Prompts(tokenizer, stored.shape.vocab_size).encode_typed(prompt).tolist()
-    if (length := len(ids) + how["max_tokens"]) > stored.max_length:
-        console.warn(f"The text may reach {length:,} tokens, and the model knows contexts of {stored.max_length:,}.")
-    device = standalone.choose_device(device_name)
-    model = standalone.open_model(stored, length, device, dtype or standalone.default_dtype(device))
-    # A plug-in's layers may mix tokens in ways that the cache does not know of.
-    drawn = sample(model, ids, Sampling(**how), tokenizer.vocab_size, usage.stop_ids, not stored.plugin())
-
-    decoder = Decoder(tokenizer)  # Decoded alone, a sample could lose the space that it begins with.
-    samples = [{"text": decoder.decode(ids + new)[len(decoder.decode(ids)) :], "ids": new} for new in drawn]
+    samples = generate_text(stored, tokenizer, prompt, how, device_name, dtype)
     result = {"model": str(stored.path), "step": stored.step, "prompt": prompt, "samples": samples}
     if run:
         record(run, result)

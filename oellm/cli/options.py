@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib.util
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from oellm import console
 
+Filled = TypeVar("Filled")
 # Job keys are parsed by `job_from_arguments`, so click must let flags that it does not know through.
 TAKES_OVERRIDES = {"ignore_unknown_options": True}
 job_arguments = click.argument(
@@ -35,6 +37,11 @@ OUTPUT_FILE = Output(path_type=Path, dir_okay=False)
 PATH = click.Path(path_type=Path)
 PATH_OR_NAME = click.Path(readable=False)  # It stays text: it may be a pattern, a prefix or a name on the hub.
 COUNT = click.IntRange(min=1)
+
+
+def fill(kind: type[Filled], flags: Mapping[str, Any]) -> Filled:
+    """The dataclass `kind`, with each field taken from the parameter of that name."""
+    return kind(**{field.name: flags[field.name] for field in dataclasses.fields(kind)})  # type: ignore[arg-type]
 
 
 def require_training_side() -> None:

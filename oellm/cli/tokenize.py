@@ -13,7 +13,8 @@ from oellm.cli.options import COUNT, OUTPUT, PATH_OR_NAME, json_option, print_js
 from oellm.data.store.manifest import VALIDATION, WORK_FOLDER
 from oellm.data.store.output import explaining_full_disk
 from oellm.data.text.options import FORMATS, SKIPPED, TEXT_UNITS, ReadOptions
-from oellm.data.tokenizer.tokenizer import Tokenizer, find_tokenizer
+from oellm.data.text.special_tokens import choose_bos_id, choose_eos_id, with_marks
+from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.errors import UserError
 from oellm.processes import usable_cores
 
@@ -63,25 +64,27 @@ def command(names: tuple[str, ...], tokenizer_name: str, output: Path, as_json: 
     from oellm.data.text.readers import mark_copies
     from oellm.data.text.tokenize import earlier_request, tokenize
 
-    began, shard = time.monotonic(), _shard(flags["shard"])
+    began = time.monotonic()
+    shard = _shard(flags["shard"])
     inputs = find_inputs(names, flags["format"], flags["text_unit"], flags["subset"], flags["split"], flags["text_key"])
     _require_effect({file.format for file in inputs}, flags["text_key"], flags["text_unit"])
     tokenizer = find_tokenizer(tokenizer_name, download=True)
     folder = output.expanduser().absolute()
-    if earlier := earlier_request(folder):  # A job that has begun keeps its reading of the tokenizer's files.
+    earlier = earlier_request(folder)
+    if earlier:  # A job that has begun keeps its reading of the tokenizer's files.
         tokenizer = tokenizer.as_recorded(*earlier["tokenizer"])
     tokenizer.require_settled()
-    eos_id = _eos_id(tokenizer, flags["eos_token"], flags["eos_id"])
+    eos_id = choose_eos_id(tokenizer, flags["eos_token"], flags["eos_id"])
     reading = ReadOptions(flags["text_key"], flags["text_unit"], int(flags["max_record_mb"] * 2**20))
     if any(file.format in ("text", "zip", "tar") for file in inputs):
-        reading = _with_marks(reading, tokenizer, eos_id)
+        reading = with_marks(reading, tokenizer, eos_id)
     nearest_folder = next(path for path in (folder, *folder.parents) if path.is_dir())
     inputs = mark_copies(inputs, dataclasses.replace(reading, scratch=nearest_folder))
     settings = Settings(
         output=folder,
         tokenizer=tokenizer,
         eos_id=eos_id,
-        bos_id=_bos_id(tokenizer, flags["bos"], flags["bos_token"], earlier),
+        bos_id=choose_bos_id(tokenizer, flags["bos"], flags["bos_token"], earlier),
         reading=dataclasses.replace(reading, scratch=folder / WORK_FOLDER),
         unpacked=by_bare_name(inputs),
         validation_fraction=flags["validation_fraction"],
@@ -111,54 +114,6 @@ def _require_effect(formats: set[str], text_key: str, text_unit: str) -> None:
         raise UserError("--text-unit is for plain text, and no input is. Leave it out.")
     if text_key != defaults.text_key and formats == {"text"}:
         raise UserError("--text-key has no meaning for plain text. Leave it out, or give the files' --format.")
-
-
-def _id_of(tokenizer: Tokenizer, token: str, flag: str) -> int:
-    token_id = tokenizer.id_of(token)
-    if token_id is None:
-        raise UserError(f'{flag}: the tokenizer {tokenizer.name} has no token "{token}".')
-    return token_id
-
-
-def _eos_id(tokenizer: Tokenizer, token: str | None, eos_id: int | None) -> int:
-    if token is not None and eos_id is not None:
-        raise UserError("Give --eos-token or --eos-id, not both.")
-    if token is not None:
-        return _id_of(tokenizer, token, "--eos-token")
-    eos_id = tokenizer.eos_id if eos_id is None else eos_id
-    if eos_id is None:
-        raise UserError(
-            f"The files of the tokenizer {tokenizer.name} name no single EOS that it has. "
-            "Say which token ends a document, with --eos-token TEXT or --eos-id N."
-        )
-    if eos_id >= tokenizer.vocab_size:
-        raise UserError(f"--eos-id {eos_id} is beyond the tokenizer's highest id, {tokenizer.vocab_size - 1}.")
-    return eos_id
-
-
-def _with_marks(reading: ReadOptions, tokenizer: Tokenizer, eos_id: int) -> ReadOptions:
-    """Only a spelling in brackets is a mark. An EOS may also be an ordinary token, such as a line end."""
-
-    def mark_of(token_id: int | None) -> str | None:
-        token = None if token_id is None else tokenizer.token_of(token_id)
-        return token if token and re.fullmatch(r"<.+>|\[.+\]", token) else None
-
-    end_marks = {*reading.end_marks, *filter(None, map(mark_of, {eos_id, tokenizer.eos_id}))}
-    return dataclasses.replace(reading, end_marks=tuple(sorted(end_marks)), start_mark=mark_of(tokenizer.bos_id))
-
-
-def _bos_id(tokenizer: Tokenizer, wanted: bool | None, token: str | None, earlier: dict[str, Any] | None) -> int | None:
-    if token is not None and wanted is False:
-        raise UserError("Give --bos-token or --no-bos, not both.")
-    if token is not None:
-        return _id_of(tokenizer, token, "--bos-token")
-    if wanted is None:
-        return earlier["bos_id"] if earlier else tokenizer.added_bos_id
-    if not wanted:
-        return None
-    if tokenizer.bos_id is None:
-        raise UserError(f"The files of the tokenizer {tokenizer.name} name no BOS. Give --bos-token TEXT.")
-    return tokenizer.bos_id
 
 
 def _report(manifest: dict[str, Any], output: Path, seconds: float) -> None:
