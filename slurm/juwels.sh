@@ -35,6 +35,7 @@ export MASTER_ADDR=${SLURMD_NODENAME%%.*}i
 export SLURM_EXPORT_ENV=ALL # After sbatch's --export, srun would drop what this script exports.
 step=(srun --ntasks-per-node=1 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} --mpi=none --kill-on-bad-exit=0 --wait=30)
 
+# ask_slurm fetches Slurm's view of this job, and `fact NAME` prints one field of it.
 ask_slurm() { view=$(scontrol show job "$SLURM_JOB_ID"); }
 # The first line holds the job's name, which may spell anything.
 fact() { tail -n +2 <<<"$view" | grep -oP "(?<!\S)$1=\K\S*" | head -n 1 | grep -vxF '(null)'; }
@@ -53,7 +54,7 @@ grep -qiE 'linuxproc|SignalChildrenProcesses *= *yes' <<<"$slurm" && ! grep -qE 
 put() { printf '{"format_version": 1, "%s": "%s", "%s": "%s"}\n' "${@:2}" >"${1%/*}/.draft" && mv "${1%/*}/.draft" "$1"; }
 # shellcheck disable=SC2317,SC2329
 stop() { put "$run/STOP" allocation "$allocation" reason "$1"; }
-# oellm keeps the books, and answers in assignments to these variables.
+# oellm records each allocation and decides what follows. `decide` runs it, and it assigns to these variables.
 run=. allocation=$SLURM_JOB_ID.$SLURM_RESTART_COUNT action='' arguments=()
 decide() {
     answer=$(scontrol show job "$SLURM_JOB_ID" | "${container[@]}" "$image" allocation "$@") || {
@@ -65,13 +66,16 @@ decide() {
 trap 'stop time_limit' USR1
 trap 'stop preempted' TERM
 
+# Before training: is there anything left to do?
 decide begin --image="$image" "$@"
 [ "$action" = train ] || exit 0
+# Train in the background, since bash runs a trap at once only during `wait`.
 "${step[@]}" "${container[@]}" ${unpack:+"$unpack"} --nv "$image" train "${arguments[@]}" &
 training=$!
 while kill -0 $training 2>/dev/null; do wait $training; done
 wait $training
 code=$?
 trap '' USR1 TERM
+# After training: is the run over, or does it continue?
 decide end "$submission" --exit-code=$code
 exit $code

@@ -31,6 +31,7 @@ export MASTER_ADDR OELLM_LAST_NODE
 export SLURM_EXPORT_ENV=ALL # After sbatch's --export, srun would drop what this script exports.
 step=(srun --ntasks-per-node=1 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} --mpi=none --kill-on-bad-exit=0 --wait=30)
 
+# ask_slurm fetches Slurm's view of this job, and `fact NAME` prints one field of it.
 ask_slurm() { view=$(scontrol show job "$SLURM_JOB_ID"); }
 # The first line holds the job's name, which may spell anything.
 fact() { tail -n +2 <<<"$view" | grep -oP "(?<!\S)$1=\K\S*" | head -n 1 | grep -vxF '(null)'; }
@@ -53,7 +54,7 @@ grep -qiE 'linuxproc|SignalChildrenProcesses *= *yes' <<<"$slurm" && ! grep -qE 
 put() { printf '{"format_version": 1, "%s": "%s", "%s": "%s"}\n' "${@:2}" >"${1%/*}/.draft" && mv "${1%/*}/.draft" "$1"; }
 # shellcheck disable=SC2317,SC2329
 stop() { put "$run/STOP" allocation "$allocation" reason "$1"; }
-# oellm keeps the books, and answers in assignments to these variables.
+# oellm records each allocation and decides what follows. `decide` runs it, and it assigns to these variables.
 run=. allocation=$SLURM_JOB_ID.$SLURM_RESTART_COUNT action='' arguments=()
 next_time='' last_allocation='' last_node='' later_jobs=()
 decide() {
@@ -66,7 +67,8 @@ decide() {
     eval "$answer"
 }
 
-# A node's fault is tried again elsewhere. This part needs no container, since that may be what the node cannot start.
+# After a node's fault the run moves elsewhere. This part needs no container, which the node may be unable to start.
+# `blame NODE WHY [ALLOCATION]` records a fault.
 blame() {
     echo "error: Node $1 had a fault: $2"
     [ ! -d "$submission" ] || { mkdir -p "$submission/faults" && echo "$2" >"$submission/faults/${3:-$allocation}@$1"; }
@@ -74,7 +76,8 @@ blame() {
 blame_lost_nodes() {
     for node in $(sinfo -hN -n "$SLURM_JOB_NODELIST" -t down,no_respond -o %N | sort -u); do blame "$node" "Slurm lost it."; done
 }
-# After a failure, each node says what it is about to try. Its last words are the verdict.
+# After a failure, every node runs these checks. Before each it prints the fault that a failure or a hang would mean,
+# so its last line names its fault, and is empty if it has none.
 # shellcheck disable=SC2016 # The nodes expand it.
 check_nodes() {
     ask_slurm
@@ -92,7 +95,7 @@ check_nodes() {
         [ -z "$verdict" ] || [ -e "$submission/faults/$allocation@$node" ] || blame "$node" "$verdict"
     done
 }
-# The newest first. A job's comment names the nodes that could keep no books.
+# The newest first. The job's comment names the nodes that could not record their own fault.
 # shellcheck disable=SC2012 # Nodes have plain names.
 faulty_nodes() { { tr ' ' '\n' <<<"$unfit" | tac; ls -t "$submission/faults" 2>/dev/null; } | sed -n 's/.*@//p' | awk '!seen[$0]++'; }
 # Slurm accepts any exclusion, and a job that has too few nodes left would wait for ever.
@@ -113,7 +116,7 @@ avoid_faulty_nodes() {
     done
     for job; do scontrol update JobId="$job" ExcNodeList="$excluded" && echo "Job $job stays off: ${excluded:-no node, as too few would be left}."; done
 }
-# This node cannot keep the books. The jobs' comment does, until a node that can takes over.
+# This node cannot run oellm or write to the run's folder. Note its fault in the jobs' comment, for the next node.
 hand_over() {
     trap '' USR1 TERM
     ask_slurm
@@ -138,6 +141,7 @@ trap 'stop preempted' TERM
 trap 'stop preempted; blame_lost_nodes' TERM
 
 set -- --may-requeue "$@"
+# Before training: is there anything left to do?
 decide begin --image="$image" "$@"
 [ "$action" = train ] || exit 0
 [ -z "$unfit" ] || for job in "$SLURM_JOB_ID" "${later_jobs[@]}"; do scontrol update JobId="$job" Comment="$comment"; done
@@ -152,12 +156,14 @@ if [ "${SLURM_JOB_NUM_NODES:-1}" -gt 1 ] && stat -fc %T "$run" | grep -qxE 'ext2
     decide end "$submission" --exit-code=2
     exit 2
 fi
+# Train in the background, since bash runs a trap at once only during `wait`.
 "${step[@]}" "${container[@]}" ${unpack:+"$unpack"} --nv "$image" train "${arguments[@]}" &
 training=$!
 while kill -0 $training 2>/dev/null; do wait $training; done
 wait $training
 code=$?
 trap '' USR1 TERM
+# After training: is the run over, or does it continue?
 [ $code = 0 ] || check_nodes
 decide end "$submission" --exit-code=$code
 # Nothing else continues the run, so wait for a controller that is down. Meanwhile the run may be stopped.

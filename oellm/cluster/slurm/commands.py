@@ -85,8 +85,8 @@ def _raise_if_unavailable(complaint: str) -> None:
 
 def table(output: str, columns: int) -> list[list[str]]:
     """Split lines into `|`-separated fields, of which the last may hold a `|` itself. Banners are left out."""
-    rows = (line.split("|", columns - 1) for line in output.splitlines())
-    return [[field.strip() for field in row] for row in rows if len(row) == columns]
+    lines = [line.split("|", columns - 1) for line in output.splitlines()]
+    return [[field.strip() for field in fields] for fields in lines if len(fields) == columns]
 
 
 def count(text: str) -> int:
