@@ -7,21 +7,31 @@ from typing import Any
 from oellm.config.job import Job
 from oellm.config.key import Key, MayChange
 from oellm.models.attention import Attention, attend
-from oellm.models.decoder import Block, Decoder
+from oellm.models.block import Block
+from oellm.models.context import Context, Loss, Metric
+from oellm.models.decoder import Decoder
+from oellm.models.description import Cost
 from oellm.models.feed_forward import FeedForward
 from oellm.models.initial_weights import Normal
-from oellm.models.positions import Context, rotate
+from oellm.models.layer import MLP, Option, TokenMixer
+from oellm.models.rope import rotate
 from oellm.models.shape import Shape
 
 __all__ = [
+    "MLP",
     "Attention",
     "Block",
     "Context",
+    "Cost",
     "Decoder",
     "FeedForward",
     "Job",
+    "Loss",
+    "Metric",
     "Normal",
+    "Option",
     "Shape",
+    "TokenMixer",
     "attend",
     "key",
     "rotate",

@@ -8,6 +8,7 @@ from pathlib import Path
 from oellm.config.flavors import FLAVORS, flavor_shape
 from oellm.config.key import Key, show
 from oellm.config.schema import KEYS
+from oellm.models import torch_free
 
 DOCS = Path(__file__).parents[1] / "docs"
 BEGIN, END = "<!-- Written by scripts/job_file_doc.py -->\n", "<!-- End of what the script writes -->\n"
@@ -50,7 +51,7 @@ def flavor_tables() -> str:
             )
             heads, tied = f"{s.n_heads} ({s.n_kv_heads}) x {s.head_dim}", "yes" if s.enable_weight_tying else ""
             lines.append(
-                f"| `{flavor}` | {s.dim} | {s.n_layers} | {heads} | {mlp} | {tied} | {s.parameters / 1e6:,.1f} |"
+                f"| `{flavor}` | {s.dim} | {s.n_layers} | {heads} | {mlp} | {tied} | {torch_free.describe(s).parameter_count / 1e6:,.1f} |"
             )
     return "\n".join([*lines, "", ""])
 

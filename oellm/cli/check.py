@@ -111,7 +111,7 @@ def _facts(plan: Plan) -> dict[str, Any]:
         source["epochs"] = source["rows"] / source["rows_per_epoch"]
     return {
         "parameters": plan.parameters,
-        "active_parameters": plan.shape.active(plan.weights),
+        "active_parameters": plan.model.active_parameter_count,
         "ranks": plan.ranks,
         "degrees": {"copies" if name == "replicas" else name: n for name, n in asdict(plan.degrees).items()},
         "tokens": plan.start.tokens + (end.step - start) * plan.tokens_per_step,
@@ -150,7 +150,7 @@ def _estimate(written: Plan, plan: Plan, partition: Partition) -> dict[str, Any]
 def _describe_model(plan: Plan) -> list[str]:
     shape, size, width = plan.shape, f"{plan.parameters:,} parameters", f"FFN {plan.shape.hidden_dim}"
     if shape.moe_enabled:
-        size += f", {shape.active(plan.weights):,} for each token"
+        size += f", {plan.model.active_parameter_count:,} for each token"
         width = f"{shape.moe_top_k} of {shape.moe_num_experts} experts of {shape.moe_inter_dim}"
     plugin = f" with {plan.plugin.path.name}" if plan.plugin else ""
     return [

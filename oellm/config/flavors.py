@@ -12,7 +12,7 @@ from oellm.config.key import show, spelt_as
 from oellm.config.schema import GPT_PLUS_KEYS, KEYS, LLAMA3_ROPE_KEYS
 from oellm.config.wired import QWEN3_DEFAULTS
 from oellm.errors import suggestion
-from oellm.models.shape import FULL, SLIDING, Shape
+from oellm.models.shape import DENSE, FULL, SLIDING, SPARSE, Shape
 
 SHAPE_KEYS = tuple(field.name for field in fields(Shape))
 _MOE_KEYS = tuple(name for name in SHAPE_KEYS if name.startswith("moe_") and name != "moe_enabled")
@@ -109,6 +109,7 @@ def flavor_shape(name: str, flavor: str, **overrides: Any) -> Shape:
     if values.get("moe_bias_rate"):
         values.setdefault("moe_aux_loss_coeff", 0.0)
     values["layer_types"] = tuple(spelt_as(kind, (FULL, SLIDING)) for kind in values.get("layer_types", ()))
+    values["mlp_layer_types"] = tuple(spelt_as(kind, (DENSE, SPARSE)) for kind in values.get("mlp_layer_types", ()))
     return Shape(name, **values)
 
 
@@ -233,15 +234,15 @@ class _Idle(NamedTuple):
 
 def _idle_groups(shape: Shape) -> list[_Idle]:
     groups = []
-    if shape.moe_enabled:
+    if set(shape.mlps) == {SPARSE}:
         groups.append(_Idle(("hidden_dim",), "moe_inter_dim", "on experts, whose width is model.moe_inter_dim"))
-    else:
+    if not shape.moe_enabled:
         groups.append(_Idle(_MOE_KEYS, "moe_enabled", "on a model without experts"))
     if shape.attn_gate_type == "none":
         groups.append(_Idle(_GATE_KEYS, "attn_gate_type", "without an attention gate"))
     elif shape.attn_gate_type != "elementwise_lowrank":
         groups.append(_Idle(("attn_gate_lowrank_dim",), "attn_gate_type", "on a full-rank gate"))
-    if not shape.sliding_layers:
+    if SLIDING not in shape.token_mixers:
         groups.append(_Idle(("sliding_window",), "layer_types", f"without a {SLIDING} layer"))
     if shape.rope_scaling is None:
         keys: tuple[str, ...] = (*_LLAMA3_KEYS, _ORIGINAL_LENGTH)
@@ -281,9 +282,11 @@ def _check(job: Job, shape: Shape) -> None:
         raise job.error("model.rope_theta", "must be above 1 for YaRN.")
     if shape.rope_scaling == "dynamic" and shape.head_dim == 2:
         raise job.error("model.head_dim", "must be above 2 for dynamic RoPE scaling.")
-    for kind in shape.layer_types:
-        if kind not in (FULL, SLIDING):
-            raise job.error("model.layer_types", f"may hold {FULL} and {SLIDING}, not {show(kind)}.")
+    for key, pattern in (("model.layer_types", shape.layer_types), ("model.mlp_layer_types", shape.mlp_layer_types)):
+        if set(pattern) != set(pattern[: shape.n_layers]) and not job.has_begun:
+            raise job.error(key, f"names a layer that none of the {shape.n_layers} block(s) gets.")
+    if shape.moe_enabled != (SPARSE in shape.mlps):
+        raise job.error("model.mlp_layer_types", f"must give a block {SPARSE} exactly if model.moe_enabled is true.")
     if not shape.moe_enabled:
         return
     for key in ("model.mlp_bias", "model.hidden_act"):

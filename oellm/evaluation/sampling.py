@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from oellm.errors import RunError
-from oellm.models.cache import KeyValueCache
+from oellm.models.context import Cache
 from oellm.models.decoder import Decoder
 
 
@@ -41,18 +41,14 @@ def sample(
     device, generator = model.rope.device, torch.Generator().manual_seed(how.seed)
     tokens = torch.tensor([list(prompt)] * how.samples)
     stops = torch.tensor(list(stop_ids), dtype=tokens.dtype)
-    model.cache = cache = KeyValueCache(len(prompt) + how.max_tokens) if cached else None
-    try:
-        for _ in range(how.max_tokens):
-            logits = model(tokens[:, cache.length if cache else 0 :].to(device))[:, -1, :known_ids].cpu()
-            if not logits.isfinite().all():
-                raise RunError("The model's logits are not finite. Try --dtype float32.")
-            if cache:
-                cache.length = tokens.shape[1]
-            tokens = torch.cat([tokens, how.choose(logits, generator)[:, None]], dim=1)
-            if torch.isin(tokens[:, len(prompt) :], stops).any(dim=1).all():
-                break
-    finally:
-        model.cache = None
+    cache = Cache(len(prompt) + how.max_tokens) if cached and model.can_use_cache else None
+    for _ in range(how.max_tokens):
+        unseen = tokens[:, cache.length :] if cache else tokens
+        logits = model(unseen.to(device), cache=cache).logits[:, -1, :known_ids].cpu()
+        if not logits.isfinite().all():
+            raise RunError("The model's logits are not finite. Try --dtype float32.")
+        tokens = torch.cat([tokens, how.choose(logits, generator)[:, None]], dim=1)
+        if torch.isin(tokens[:, len(prompt) :], stops).any(dim=1).all():
+            break
     rows = tokens[:, len(prompt) :].tolist()
     return [list(itertools.takewhile(lambda token: token not in stop_ids, row)) for row in rows]

@@ -9,7 +9,8 @@ import torch
 
 from oellm.errors import UserError
 from oellm.evaluation.scorer import Scorer
-from oellm.loss.scores import SCORES
+from oellm.loss.fused import FusedLoss
+from oellm.loss.scores import stack_scores
 from oellm.models.decoder import Decoder
 from oellm.run.device import granted_gpus
 from oellm.weights.read import Weights, load_model
@@ -33,7 +34,7 @@ def default_dtype(device: torch.device) -> str:
 
 def open_model(stored: StoredModel, length: int, device: torch.device, dtype: str) -> Decoder:
     model = load_model(Weights.verified(stored), length, device, getattr(torch, dtype))
-    model.output.chunk_tokens = _CHUNK_TOKENS[device.type]
+    model.output.loss_function = FusedLoss(_CHUNK_TOKENS[device.type])
     return model
 
 
@@ -43,8 +44,7 @@ def scorer_of(model: Decoder) -> Scorer:
     @torch.inference_mode()
     def forward(inputs: np.ndarray, labels: np.ndarray, positions: np.ndarray | None) -> np.ndarray:
         assert positions is None
-        scores = torch.zeros(*labels.shape, SCORES, device=device)
-        model(torch.from_numpy(inputs).to(device), labels=torch.from_numpy(labels).to(device), losses_out=scores)
-        return scores.cpu().numpy()
+        output = model(torch.from_numpy(inputs).to(device), labels=torch.from_numpy(labels).to(device))
+        return stack_scores(output.by_token).cpu().numpy()
 
     return Scorer(forward)

@@ -1,8 +1,11 @@
-"""Attention for both models. `tensor_parallel` tables are explained in `oellm.parallel.tensor`."""
+"""Softmax attention with grouped keys and RoPE, over the whole sequence or over a sliding window."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,30 +13,104 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from oellm.models.initial_weights import Normal
-from oellm.models.positions import Context, rotate
-from oellm.models.shape import Shape
-from oellm.parallel.shards import local
+from .context import Cache, Context
+from .description import Cost, Role
+from .initial_weights import Normal
+from .layer import TokenMixer, local
+from .masks import Mask, causal_mask
+from .rope import rotate
+from .shape import Shape
 
-# Uncompiled, it would store every score. The option lets selective activation checkpointing see it.
-_flex_attention = torch.compile(flex_attention, options={"wrap_inductor_compiled_regions": True})
-# On Hopper, cuDNN's takes 56% of the time of torch's FlashAttention. Not every torch prefers it by itself.
+# On Hopper, cuDNN's kernel takes 56% of the time of torch's FlashAttention. Not every torch prefers it by itself.
 _KERNELS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | BlockMask | None) -> Tensor:
-    """All are (rows, length, heads, head_dim). Keys and values may have fewer heads."""
-    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-    grouped = k.shape[1] < q.shape[1]
-    if isinstance(mask, BlockMask):
-        attended = _flex_attention(q, k, v, block_mask=mask, enable_gqa=grouped)
-    else:
-        # cuDNN plans anew for each length, which only training keeps the same.
-        with sdpa_kernel(_KERNELS, set_priority=True) if q.is_cuda and q.requires_grad else contextlib.nullcontext():
-            attended = functional.scaled_dot_product_attention(
-                q, k, v, mask, is_causal=mask is None, enable_gqa=grouped
-            )
-    return attended.transpose(1, 2)
+class Attention(TokenMixer):
+    """The token mixer `full_attention`."""
+
+    uses_cache = True
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.head_dim = shape.head_dim
+        self.is_gpt_plus = shape.name == "gpt_plus"
+        self.wq = nn.Linear(shape.dim, shape.query_width, bias=shape.attention_bias)
+        self.wk = nn.Linear(shape.dim, shape.key_width, bias=shape.attention_bias)
+        self.wv = nn.Linear(shape.dim, shape.key_width, bias=shape.attention_bias)
+        self.wo = nn.Linear(shape.query_width, shape.dim, bias=shape.attention_bias)
+        self.roles = {"wo.weight": Role.BRANCH_OUTPUT}
+        self.tensor_parallel = {"wq": "columns", "wk": "columns", "wv": "columns", "wo": "rows"}
+
+        self.q_norm: nn.Module = nn.Identity()
+        self.k_norm: nn.Module = nn.Identity()
+        if shape.qk_norm or shape.qk_norm_type == "RMSNorm":
+            self.q_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps)
+            self.k_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps)
+            self.tensor_parallel |= {"q_norm": "copied", "k_norm": "copied"}
+        self.qk_norm = QKNormPlus(shape) if shape.qk_norm_type == "QKNormPlus" else None
+        self.attn_gate = AttentionGate(shape) if shape.attn_gate_type != "none" else None
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        # Each of these is (batch, length, heads, head_dim).
+        q = self.wq(x).unflatten(-1, (-1, self.head_dim))
+        k = self.wk(x).unflatten(-1, (-1, self.head_dim))
+        v = self.wv(x).unflatten(-1, (-1, self.head_dim))
+        q, k = self._normalize_and_rotate(q, k, context)
+        if context.cache is None:
+            attended = attend(q, k, v, context.mask)
+        else:
+            all_keys, all_values = self._extend_cache(context.cache, k, v)
+            attended = attend(q, all_keys, all_values, context.mask)
+        if self.attn_gate is not None:
+            attended = self.attn_gate(attended, x, v)
+        return self.wo(attended.flatten(2))
+
+    def _normalize_and_rotate(self, q: Tensor, k: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        """qwen3_custom normalizes before RoPE, and gpt_plus after it."""
+        if not self.is_gpt_plus:
+            return rotate(self.q_norm(q), context.rope), rotate(self.k_norm(k), context.rope)
+        q = rotate(q, context.rope, neighbours=True)
+        k = rotate(k, context.rope, neighbours=True)
+        if self.qk_norm is not None:
+            return self.qk_norm(q, k, context.positions)
+        return self.q_norm(q), self.k_norm(k)
+
+    def _extend_cache(self, cache: Cache, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Store the new tokens' keys and values, and return those of all tokens so far."""
+        if self not in cache.entries:
+            size = (len(k), cache.capacity, *k.shape[2:])
+            cache.entries[self] = (k.new_empty(size), v.new_empty(size))
+        keys, values = cache.entries[self]
+        end = cache.length + k.shape[1]
+        keys[:, cache.length : end] = k
+        values[:, cache.length : end] = v
+        return keys[:, :end], values[:, :end]
+
+    @classmethod
+    def cost(cls, shape: Shape, seq_len: int, **options: Any) -> Cost:
+        queries_and_keys = shape.query_width + shape.key_width
+        kept = 2 * queries_and_keys  # Queries, keys, values and attention's result.
+        if shape.attn_gate_type != "none":
+            kept += shape.query_width + shape.attn_gate_output_width
+        is_normalized = shape.qk_norm or shape.qk_norm_type != "None"
+        return Cost(
+            mixing_flops=12 * shape.query_width * seq_len,
+            kept=kept,
+            kept_uncompiled_float32=2 * queries_and_keys if is_normalized else 0,
+            kept_by_op=shape.query_width + queries_and_keys,
+        )
+
+
+class SlidingAttention(Attention):
+    """The token mixer `sliding_attention`. A token sees `sliding_window` tokens, of which it is the last."""
+
+    @classmethod
+    def mask(cls, shape: Shape, context: Context, **options: Any) -> Mask:
+        return causal_mask(shape, context, shape.sliding_window)
+
+    @classmethod
+    def cost(cls, shape: Shape, seq_len: int, **options: Any) -> Cost:
+        return super().cost(shape, min(seq_len, shape.sliding_window))
 
 
 class QKNormPlus(nn.Module):
@@ -45,63 +122,63 @@ class QKNormPlus(nn.Module):
         self.gamma_k = nn.Parameter(torch.empty(shape.n_kv_heads, shape.head_dim))
         self.scale_alpha = nn.Parameter(torch.empty(shape.n_heads))
         self.scale_beta = nn.Parameter(torch.empty(shape.n_heads))
-        self.initial_values = {"gamma_q": 1.0, "gamma_k": 1.0, "scale_alpha": 4.0, "scale_beta": 1.0}
-        self.tensor_parallel = dict.fromkeys(self.initial_values, "split")
+        self.roles = {"gamma_q": Role.GAIN, "gamma_k": Role.GAIN, "scale_alpha": Role.GAIN, "scale_beta": Role.GAIN}
+        self.initial_values = {"scale_alpha": 4.0}
+        self.tensor_parallel = dict.fromkeys(self.roles, "split")
 
     def forward(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         growth = (positions + 2).float().log()[..., None]
         scale = (local(self.scale_alpha) + local(self.scale_beta) * growth) * q.shape[-1] ** 0.5
-        unit_q, unit_k = (functional.normalize(t.float(), dim=-1) for t in (q, k))
-        return (unit_q * local(self.gamma_q) * scale[..., None]).type_as(q), (unit_k * local(self.gamma_k)).type_as(k)
+        new_q = functional.normalize(q.float(), dim=-1) * local(self.gamma_q) * scale[..., None]
+        new_k = functional.normalize(k.float(), dim=-1) * local(self.gamma_k)
+        return new_q.type_as(q), new_k.type_as(k)
 
 
 class AttentionGate(nn.Module):
+    """A learned factor on attention's result, for each head or for each channel."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.reads_values, self.is_sigmoid = shape.attn_gate_input == "xv", shape.attn_gate_activation == "sigmoid"
-        inputs, outputs = shape.gate_widths
+        self.reads_values = shape.attn_gate_input == "xv"
+        self.is_sigmoid = shape.attn_gate_activation == "sigmoid"
         first_style = "columns_after_columns" if self.reads_values else "columns"
-        self.narrow: nn.Module = nn.Identity()
-        self.tensor_parallel = {"project": first_style}
+        self.narrow: nn.Module
         if shape.attn_gate_type == "elementwise_lowrank":
-            self.narrow = nn.Linear(inputs, shape.attn_gate_lowrank_dim, bias=False)
-            inputs = shape.attn_gate_lowrank_dim
+            width = shape.attn_gate_lowrank_dim
+            self.narrow = nn.Linear(shape.attn_gate_input_width, width, bias=False)
             self.tensor_parallel = {"narrow": first_style, "project": "columns_after_columns"}
-        self.project = nn.Linear(inputs, outputs, bias=shape.attn_gate_bias)
-        self.initial_values = {"narrow.weight": Normal(0.01), "project.weight": Normal(0.01)}
+        else:
+            width = shape.attn_gate_input_width
+            self.narrow = nn.Identity()
+            self.tensor_parallel = {"project": first_style}
+        self.project = nn.Linear(width, shape.attn_gate_output_width, bias=shape.attn_gate_bias)
+        self.roles = {"narrow.weight": Role.GATE, "project.weight": Role.GATE}
+        self.initial_values = dict.fromkeys(self.roles, Normal(0.01))
 
     def forward(self, attended: Tensor, x: Tensor, v: Tensor) -> Tensor:
-        opening = self.project(self.narrow(v.flatten(2) if self.reads_values else x))
-        opening = opening.sigmoid() if self.is_sigmoid else opening.tanh().square()
-        return attended * opening.unflatten(-1, (attended.shape[2], -1))
+        source = v.flatten(2) if self.reads_values else x
+        logits = self.project(self.narrow(source))
+        gate = logits.sigmoid() if self.is_sigmoid else logits.tanh().square()
+        return attended * gate.unflatten(-1, (attended.shape[2], -1))
 
 
-class Attention(nn.Module):
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.head_dim, self.is_gpt_plus = shape.head_dim, shape.name == "gpt_plus"
-        self.wq = nn.Linear(shape.dim, shape.n_heads * shape.head_dim, bias=shape.attention_bias)
-        self.wk = nn.Linear(shape.dim, shape.n_kv_heads * shape.head_dim, bias=shape.attention_bias)
-        self.wv = nn.Linear(shape.dim, shape.n_kv_heads * shape.head_dim, bias=shape.attention_bias)
-        self.wo = nn.Linear(shape.n_heads * shape.head_dim, shape.dim, bias=shape.attention_bias)
-        self.tensor_parallel = {"wq": "columns", "wk": "columns", "wv": "columns", "wo": "rows"}
-        self.q_norm: nn.Module = nn.Identity()
-        self.k_norm: nn.Module = nn.Identity()
-        if shape.qk_norm or shape.qk_norm_type == "RMSNorm":
-            self.q_norm, self.k_norm = (nn.RMSNorm(shape.head_dim, shape.norm_eps) for _ in range(2))
-            self.tensor_parallel |= {"q_norm": "copied", "k_norm": "copied"}
-        self.qk_norm = QKNormPlus(shape) if shape.qk_norm_type == "QKNormPlus" else None
-        self.attn_gate = AttentionGate(shape) if shape.attn_gate_type != "none" else None
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+    """Attention by the best kernel for the mask. All are (batch, length, heads, head_dim); k and v may be grouped."""
+    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+    is_grouped = k.shape[1] < q.shape[1]
+    if isinstance(mask, BlockMask):
+        kernel: Callable[..., Any] = flex_attention if torch.compiler.is_compiling() else _compiled_flex_attention()
+        return kernel(q, k, v, block_mask=mask, enable_gqa=is_grouped).transpose(1, 2)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        q, k, v = (w(x).unflatten(-1, (-1, self.head_dim)) for w in (self.wq, self.wk, self.wv))
-        if self.is_gpt_plus:
-            q, k = (rotate(t, context.rope, neighbours=True) for t in (q, k))
-            q, k = self.qk_norm(q, k, context.positions) if self.qk_norm else (self.q_norm(q), self.k_norm(k))
-        else:
-            q, k = rotate(self.q_norm(q), context.rope), rotate(self.k_norm(k), context.rope)
-        keys, values = (k, v) if context.cache is None else context.cache.extend(self, k, v)
-        attended = attend(q, keys, values, context.mask)
-        if self.attn_gate is not None:
-            attended = self.attn_gate(attended, x, v)
-        return self.wo(attended.flatten(2))
+    preference: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    if q.is_cuda and q.requires_grad:  # cuDNN plans anew for each length, which only training keeps the same.
+        preference = sdpa_kernel(_KERNELS, set_priority=True)
+    with preference:
+        attended = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=is_grouped)
+    return attended.transpose(1, 2)
+
+
+@functools.cache
+def _compiled_flex_attention() -> Callable[..., Any]:
+    """Uncompiled, FlexAttention would store every score. The option lets activation checkpointing see the kernel."""
+    return torch.compile(flex_attention, options={"wrap_inductor_compiled_regions": True})

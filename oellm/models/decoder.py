@@ -1,213 +1,192 @@
-"""The decoder that both models are. A `Shape` says which; parameter names are TorchTitan's."""
+"""The language model: an embedding, a list of blocks, a norm and a head."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.nn.attention.flex_attention import BlockMask
 
-from oellm.errors import UserError
-from oellm.loss.fused_head import Head
-from oellm.models.attention import Attention
-from oellm.models.cache import KeyValueCache
-from oellm.models.feed_forward import FeedForward
-from oellm.models.initial_weights import Normal, Rule, fill, plain_name
-from oellm.models.moe import MoE, Routing
-from oellm.models.positions import Context, block_document_mask, dense_document_mask, dynamic_rope, rope_table
-from oellm.models.shape import Shape
-
-BASE_STD = 0.02
-# Their spread shrinks with depth. In a mixture of experts TorchTitan does the same to `w3` and the router.
-_SCALED_BY_DEPTH = ("wo.weight", "w2.weight", "experts.w2", "experts.w3", "experts.w3.weight", "router.gate.weight")
+from .block import Block
+from .context import Cache, Context, Loss, Metric, SequenceSplit
+from .description import BlockInfo, ModelDescription, ParameterInfo, Role, residual_cost
+from .head import Head
+from .initial_weights import fill, initial_rules
+from .kinds import BUILT_IN, LayerKinds
+from .layer import TokenMixer
+from .masks import Mask
+from .parameters import roles
+from .rope import dynamic_rope, rope_table
+from .shape import Shape
 
 
-class Block(nn.Module):
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.attention_norm = nn.RMSNorm(shape.dim, shape.norm_eps)
-        self.attention = Attention(shape)
-        self.ffn_norm = nn.RMSNorm(shape.dim, shape.norm_eps)
-        self.tensor_parallel = {"attention_norm": "copied", "attention": "whole_sequence", "ffn_norm": "copied"}
-        self.moe = MoE(shape) if shape.moe_enabled else None
-        if self.moe is None:
-            gated = shape.mlp_activation == "swiglu"
-            self.feed_forward = FeedForward(
-                shape.dim, shape.hidden_dim, shape.mlp_layers, gated, shape.mlp_bias, shape.hidden_act
-            )
-            self.tensor_parallel["feed_forward"] = "whole_sequence"
+class Output(NamedTuple):
+    """The result of a forward pass."""
 
-    def forward(self, x: Tensor, context: Context) -> Tensor | tuple[Tensor, Routing]:
-        x = x + self.attention(self.attention_norm(x), context)
-        if self.moe is None:
-            return x + self.feed_forward(self.ffn_norm(x))
-        mixed, routing = self.moe(self.ffn_norm(x), context.is_target)
-        return x + mixed, routing
-
-
-class _AlsoMinimise(torch.autograd.Function):
-    """Lets a pipeline stage without the head add a term to the loss, whose own gradient is always 1."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, term: Tensor) -> Tensor:
-        return hidden.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        return gradient, gradient.new_ones((), dtype=torch.float32)
+    # What the blocks reported, by their number and then by name. See `Context.reported`.
+    reported: dict[str, dict[str, Tensor]]
+    logits: Tensor | None = None  # Without labels: (batch, length, vocabulary).
+    loss: Tensor | None = None  # With labels: the head's loss and the blocks' named losses, summed over the targets.
+    by_token: dict[str, Tensor] | None = None  # With labels: see `HeadLoss`.
+    hidden: Tensor | None = None  # In a pipeline stage without the head: the residual stream, for the next stage.
 
 
 class Decoder(nn.Module):
-    """Build it anywhere, the meta device included; `init_weights` then gives every tensor its values.
+    """The model for sequences of up to `max_length` tokens. Its tensors get their values in `init_weights`.
 
-    A pipeline stage is a copy in which the other stages' modules are None, or missing from `layers`.
+    A pipeline stage is a copy in which the other stages' modules are None, or are missing from `layers`.
     """
 
     rope: Tensor
 
-    def __init__(self, shape: Shape, max_length: int) -> None:
+    def __init__(self, shape: Shape, max_length: int, kinds: LayerKinds = BUILT_IN) -> None:
         super().__init__()
         self.shape = shape
-        self.seed: int | None = 0  # None: the weights are about to be loaded, so none are drawn.
-        self.tensor_mesh: DeviceMesh | None = None
-        self.cache: KeyValueCache | None = None
+        self.kinds = kinds
         self.tok_embeddings = nn.Embedding(shape.vocab_size, shape.dim)
-        self.layers = nn.ModuleDict({str(number): Block(shape) for number in range(shape.n_layers)})
+        self.layers = nn.ModuleDict({str(number): Block(shape, number, kinds) for number in range(shape.n_layers)})
         self.norm = nn.RMSNorm(shape.dim, shape.norm_eps)
         self.output = Head(shape.dim, shape.vocab_size)
-        self.tensor_parallel = {"tok_embeddings": "vocabulary", "norm": "copied", "output.weight": "split"}
         self.register_buffer("rope", torch.empty(max_length, 2, shape.head_dim), persistent=False)
+        self.roles = {"tok_embeddings.weight": Role.EMBEDDING, "output.weight": Role.HEAD}
+        self.tensor_parallel = {"tok_embeddings": "vocabulary", "norm": "copied", "output.weight": "split"}
+        self.sequence_split = SequenceSplit()
         self.tie()
 
     def forward(
-        self,
-        x: Tensor,
-        labels: Tensor | None = None,
-        positions: Tensor | None = None,
-        losses_out: Tensor | None = None,
-        routing_out: Tensor | None = None,
-    ) -> Tensor:
-        """From tokens to logits; or with labels, to the sum over all targets of what training minimises.
-
-        Figures leave through arguments, which a pipeline splits by row and hands to every stage:
-        losses_out is (rows, length, 2), for each token's cross-entropy and z-loss (in evaluation mode, see `Head`);
-        routing_out is (rows, layers, experts + 1), for the choices of each expert and then the balance loss.
-        """
+        self, x: Tensor, labels: Tensor | None = None, positions: Tensor | None = None, cache: Cache | None = None
+    ) -> Output:
+        """x, labels and positions are (batch, length). A later pipeline stage gets the residual stream as x."""
         hidden = x if self.tok_embeddings is None else self.tok_embeddings(x)
-        context, balance = self._context(hidden, labels, positions), []
-        if self.shape.rope_scaling == "dynamic":
-            context = replace(context, rope=dynamic_rope(self.shape, context.positions, self._lengths(context, labels)))
-        windowed = self._with_window(context, len(hidden)) if self.shape.sliding_layers else context
-        for number, layer in self.layers.items():
-            hidden = layer(hidden, windowed if self.shape.is_sliding(int(number)) else context)
-            if isinstance(hidden, tuple):
-                hidden, routing = hidden
-                balance.append(routing.balance_loss(self.shape.moe_top_k, self.tensor_mesh))
-                if routing_out is not None:
-                    routing_out[:, int(number)] = torch.cat([routing.choices, balance[-1][:, None]], dim=1).detach()
-        result = hidden if self.output is None else self.output(self.norm(hidden), labels, losses_out)
-        if labels is None or not balance or not self.shape.moe_aux_loss_coeff:
-            return result
-        term = self.shape.moe_aux_loss_coeff * torch.stack(balance).sum()
-        return _AlsoMinimise.apply(result, term) if self.output is None else result + term
+        context = self._context(hidden, labels, positions, cache)
+        token_mixers = self.shape.token_mixers
+        masks = {kind: self._mask(kind, context) for kind in dict.fromkeys(token_mixers)}
 
-    def _context(self, hidden: Tensor, labels: Tensor | None, positions: Tensor | None) -> Context:
-        rows, held = hidden.shape[:2]
-        rank, ranks = (self.tensor_mesh.get_local_rank(), self.tensor_mesh.size()) if self.tensor_mesh else (0, 1)
+        reported: dict[str, dict[str, Tensor]] = {}
+        for number, block in self.layers.items():
+            reported[number] = {}
+            mask = masks[token_mixers[int(number)]]
+            block_context = replace(context, mask=mask, declared=self.declared[number], reported=reported[number])
+            hidden = block(hidden, block_context)
+        if cache is not None:
+            cache.length = context.seen_length
+
+        named_losses = self._named_losses(reported)
+        if self.output is None:
+            return Output(reported, hidden=hidden, loss=named_losses)
         if labels is None:
-            is_target = hidden.new_ones(rows, held, dtype=torch.bool)
+            return Output(reported, logits=self.output(self.norm(hidden)))
+        loss, by_token = self.output(self.norm(hidden), labels)
+        if named_losses is not None:
+            loss = loss + named_losses
+        return Output(reported, loss=loss, by_token=by_token)
+
+    def _context(self, hidden: Tensor, labels: Tensor | None, positions: Tensor | None, cache: Cache | None) -> Context:
+        """All that the blocks have in common."""
+        split = self.sequence_split
+        batch = hidden.shape[0]
+        length = hidden.shape[1] * split.parts
+        is_target = hidden.new_ones(batch, length, dtype=torch.bool) if labels is None else labels >= 0
+
+        has_documents = positions is not None and self.shape.attn_mask_type == "block_causal"
+        if positions is not None and has_documents:
+            positions = positions.clone()  # A slice's offset would make each micro-batch a new case for the compiler.
+            rope = self.rope[positions]
         else:
-            is_target = labels[:, rank * held : (rank + 1) * held] >= 0
-        if self.cache is not None:
-            seen = torch.arange(self.cache.length + held, device=hidden.device)
-            new = seen[None, self.cache.length :]
-            is_visible = seen <= new.T if self.cache.length else None
-            return Context(new, self.rope[new], is_visible, is_target, self.cache)
-        if positions is None or self.shape.attn_mask_type == "causal":
-            length = held * ranks
-            return Context(torch.arange(length, device=hidden.device)[None], self.rope[None, :length], None, is_target)
-        positions = positions.clone()  # A slice's offset would make each micro-batch a new case for the compiler.
-        return Context(positions, self.rope[positions], self._mask(positions), is_target)
+            first = cache.length if cache else 0
+            positions = torch.arange(first, first + length, device=hidden.device)[None]
+            rope = self.rope[None, first : first + length]
 
-    def _mask(self, reach: Tensor) -> Tensor | BlockMask:
-        """`reach` is (rows, length): how far back each token sees."""
-        # FlexAttention has no backward pass on CPUs, and no kernel for narrow heads.
-        is_flex = reach.is_cuda and self.shape.head_dim >= 16
-        return block_document_mask(reach) if is_flex else dense_document_mask(reach)
+        context = Context(positions, rope, None, is_target, has_documents, cache, split.index, split.parts)
+        if self.shape.rope_scaling == "dynamic":
+            return replace(context, rope=dynamic_rope(self.shape, positions, self._sequence_lengths(context)))
+        return context
 
-    def _with_window(self, context: Context, rows: int) -> Context:
-        window, positions = self.shape.sliding_window, context.positions
-        length = self._row_length(context)
-        if length <= window:
-            return context
-        if self.cache is not None:
-            distance = positions.T - torch.arange(length, device=positions.device)
-            return replace(context, mask=(distance >= 0) & (distance < window))
-        return replace(context, mask=self._mask(positions.expand(rows, -1).clamp(max=window - 1).contiguous()))
+    def _sequence_lengths(self, context: Context) -> Tensor:
+        """In evaluation a sequence ends at its last target, so that a score does not depend on the batch's padding."""
+        device = context.positions.device
+        if self.training or context.cache is not None:
+            return torch.tensor([context.seen_length], device=device)
+        return (torch.arange(1, context.seen_length + 1, device=device) * context.is_target).amax(dim=1)
 
-    def _row_length(self, context: Context) -> int:
-        return context.positions.shape[1] + (self.cache.length if self.cache else 0)
+    def _mask(self, kind: str, context: Context) -> Mask:
+        token_mixer = self.kinds.layer_class(kind)
+        assert issubclass(token_mixer, TokenMixer)
+        return token_mixer.mask(self.shape, context, **self.kinds.option_values(kind))
 
-    def _lengths(self, context: Context, labels: Tensor | None) -> Tensor:
-        """Of each row. A score must not depend on the padding that its batch gave it."""
-        length, device = self._row_length(context), context.positions.device
-        if labels is None or self.training:
-            return torch.tensor([length], device=device)
-        return (torch.arange(1, length + 1, device=device) * (labels >= 0)).amax(dim=1)
+    def _named_losses(self, reported: Mapping[str, Mapping[str, Tensor]]) -> Tensor | None:
+        """The weighted sum of the losses that the blocks reported, or None if there are none."""
+        terms = []
+        for number, by_name in reported.items():
+            for name, sum_and_count in by_name.items():
+                declared = self.declared[number][name]
+                if isinstance(declared, Loss) and declared.weight:
+                    terms.append(declared.weight * sum_and_count[0])
+        return torch.stack(terms).sum().float() if terms else None
+
+    @functools.cached_property
+    def declared(self) -> dict[str, dict[str, Metric]]:
+        """The metrics and losses of each block. They are fixed at the first use, after a plug-in has changed it."""
+        declared: dict[str, dict[str, Metric]] = {}
+        for number, block in self.layers.items():
+            declared[number] = {}
+            for module in block.modules():
+                declared[number] |= getattr(module, "reports", {})
+        return declared
+
+    @property
+    def can_use_cache(self) -> bool:
+        return all(getattr(self.kinds.layer_class(kind), "uses_cache", False) for kind in self.shape.token_mixers)
+
+    def after_update(self, sums: Mapping[str, Mapping[str, Tensor]], applies: Tensor) -> None:
+        """Give each block's MLP and token mixer the global batch's sums of what the block reported.
+
+        `applies` is false on the device if the update was skipped.
+        """
+        for number, module in self._updating_modules:
+            module.after_update(sums[number], applies)  # type: ignore[operator]
+
+    @functools.cached_property
+    def _updating_modules(self) -> list[tuple[str, nn.Module]]:
+        modules = [(number, module) for number, block in self.layers.items() for module in block.modules()]
+        return [(number, module) for number, module in modules if hasattr(type(module), "after_update")]
 
     def tie(self) -> None:
         if self.shape.enable_weight_tying:
             self.output.weight = self.tok_embeddings.weight  # type: ignore[assignment]
 
-    def init_buffers(self) -> None:
-        self.rope.copy_(rope_table(self.shape, len(self.rope)))
+    @torch.no_grad()
+    def init_weights(self, seed: int = 0) -> None:
+        """Give every buffer and every parameter its initial value."""
+        self.prepare_for_weights()
+        rules = initial_rules(self, self.shape)
+        for name, parameter in self.named_parameters():
+            fill(parameter, rules[name], seed, name)
 
     @torch.no_grad()
-    def init_weights(self, buffer_device: torch.device | None = None) -> None:
-        self.tie()  # `to_empty` gives each unsharded module a tensor of its own.
+    def prepare_for_weights(self) -> None:
+        """After `to_empty`, tie the embedding again and fill the buffers. The parameters are then drawn or loaded."""
+        self.tie()
         for module in self.modules():
             if hasattr(type(module), "init_buffers"):
                 module.init_buffers()  # type: ignore[operator]
-        if self.seed is not None:
-            rules = self.initial_rules()
-            for name, parameter in self.named_parameters():
-                fill(parameter, rules[plain_name(name)], self.seed, plain_name(name))
 
-    def initial_rules(self) -> dict[str, Rule]:
-        """A module's `initial_values`, by names relative to it, beat the defaults."""
-        declared = {
-            plain_name(f"{prefix}.{name}").lstrip("."): rule
-            for prefix, module in self.named_modules()
-            for name, rule in vars(module).get("initial_values", getattr(type(module), "initial_values", {})).items()
-        }
-        dimensions = {plain_name(name): parameter.ndim for name, parameter in self.named_parameters()}
-        return {
-            name: declared[name] if name in declared else self._default_rule(name, ndim)
-            for name, ndim in dimensions.items()
-        }
+    def init_buffers(self) -> None:
+        self.rope.copy_(rope_table(self.shape, len(self.rope)))
 
-    def _default_rule(self, name: str, ndim: int) -> Rule:
-        shape = self.shape
-        if name.endswith("norm.weight"):
-            return 1.0
-        if name.endswith(".bias"):
-            return 0.0
-        if ndim < 2:
-            raise UserError(f"The parameter {name} has no initial value. List it in its module's initial_values.")
-        is_stock = shape.init_scheme == "torchtitan"
-        head = Normal(shape.dim**-0.5, cut_at_stds=3)
-        if name == "output.weight":
-            return head
-        if name == "tok_embeddings.weight":
-            if not shape.enable_weight_tying:
-                return Normal(1.0)
-            # As a head, a matrix of unit variance would start at a huge loss.
-            return head if is_stock else Normal(BASE_STD, cut_at_stds=3)
-        scaled_by_depth = (*_SCALED_BY_DEPTH, "w3.weight") if is_stock else _SCALED_BY_DEPTH
-        if name.startswith("layers.") and name.endswith(scaled_by_depth):
-            depth = int(name.split(".")[1]) + 1 if shape.depth_init else shape.n_layers
-            return Normal(BASE_STD / (2 * depth) ** 0.5)
-        return Normal(BASE_STD)
+    def describe(self) -> ModelDescription:
+        """The parameters and the costs of the model as it is now. This works on the meta device."""
+        role_of = roles(self)
+        parameters = {name: ParameterInfo(tuple(each.shape), role_of[name]) for name, each in self.named_parameters()}
+        blocks = []
+        for block_kinds in zip(self.shape.token_mixers, self.shape.mlps):
+            costs = [residual_cost(self.shape)]
+            for kind in block_kinds:
+                options = self.kinds.option_values(kind)
+                costs.append(self.kinds.layer_class(kind).cost(self.shape, len(self.rope), **options))
+            compiles_whole = all(self.kinds.layer_class(kind).compiles for kind in block_kinds)
+            blocks.append(BlockInfo(tuple(costs), compiles_whole))
+        return ModelDescription(self.shape, parameters, tuple(blocks))

@@ -1,4 +1,4 @@
-"""Initial weights that depend on the seed and a parameter's name, and on no rank count or device."""
+"""Initial weights. They depend on the seed and on a parameter's name, and not on the ranks or the device."""
 
 from __future__ import annotations
 
@@ -6,76 +6,124 @@ import hashlib
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Union
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Union
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from oellm.parallel.shards import local, own_region
+from .description import Role, block_number
+from .parameters import collect, roles
+from .shape import ModelError, Shape
 
-# Each block of rows has a stream of its own, so a rank draws only the blocks that its shard touches.
-BLOCK_VALUES = 1 << 16
-BLOCKS_AT_ONCE = 128
-_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.")
+BASE_STD = 0.02
+# Each chunk of a matrix's rows has a random stream of its own, so a rank draws only the chunks that its shard touches.
+CHUNK_VALUES = 1 << 16
+CHUNKS_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
 class Normal:
+    """A normal distribution around 0."""
+
     std: float
-    cut_at_stds: float | None = None
+    cut_at_stds: float | None = None  # Values further out are drawn again.
+    shrinks_with_depth: bool = False  # Divide `std` by the root of the number of residual branches.
 
 
-# A distribution, a constant, or a function that returns the whole tensor and draws no random numbers.
+SHRINKS_WITH_DEPTH = Normal(BASE_STD, shrinks_with_depth=True)
+
+# How a parameter starts: a distribution, a constant, or a function that returns the whole tensor and draws nothing.
 Rule = Union[Normal, float, Callable[[], Tensor]]
 
 
-def plain_name(name: str) -> str:
-    """A parameter's name without what compiling and activation checkpointing insert."""
-    for wrapper in _WRAPPERS:
-        name = name.replace(wrapper, "")
-    return name
+class Region(NamedTuple):
+    """Where the part of a parameter that one rank holds lies in the whole."""
+
+    whole_size: tuple[int, ...]
+    slices: tuple[slice, ...]
+
+
+def initial_rules(model: nn.Module, shape: Shape) -> dict[str, Rule]:
+    """The rule of each parameter: the one in its module's `initial_values`, or else the default of its role."""
+    declared = collect(model, "initial_values")
+    rules = {}
+    for name, role in roles(model).items():
+        rule = declared[name] if name in declared else _default_rule(model, name, role, shape)
+        number = block_number(name)
+        if isinstance(rule, Normal) and rule.shrinks_with_depth and number is not None:
+            depth = number + 1 if shape.depth_init else shape.n_layers
+            rule = replace(rule, std=rule.std / (2 * depth) ** 0.5, shrinks_with_depth=False)
+        rules[name] = rule
+    return rules
+
+
+def _default_rule(model: nn.Module, name: str, role: Role, shape: Shape) -> Rule:
+    head = Normal(shape.dim**-0.5, cut_at_stds=3)
+    if role is Role.GAIN:
+        return 1.0
+    if role is Role.BIAS:
+        return 0.0
+    if role is Role.HEAD:
+        return head
+    if role is Role.EMBEDDING:
+        if not shape.enable_weight_tying:
+            return Normal(1.0)
+        # As the head, a matrix of unit variance would start at a huge loss.
+        return head if shape.init_scheme == "torchtitan" else Normal(BASE_STD, cut_at_stds=3)
+    if role is Role.BRANCH_OUTPUT:
+        return SHRINKS_WITH_DEPTH
+    if model.get_parameter(name).ndim < 2:
+        raise ModelError(f"The parameter {name} has no initial value. List it in its module's initial_values.")
+    return Normal(BASE_STD)
 
 
 @torch.no_grad()
-def fill(parameter: Tensor, rule: Rule, seed: int, name: str) -> None:
-    own, region = local(parameter), own_region(parameter)
-    if not own.numel():
+def fill(tensor: Tensor, rule: Rule, seed: int, name: str, region: Region | None = None) -> None:
+    """Give a parameter its initial value. With a region, `tensor` is only that part of it."""
+    if region is None:
+        region = Region(tuple(tensor.shape), tuple(slice(0, length) for length in tensor.shape))
+    if not tensor.numel():
         return
     if isinstance(rule, Normal):
-        _fill_normal(own, region, tuple(parameter.shape), rule, f"{seed}/{name}")
+        _fill_normal(tensor, region, rule, f"{seed}/{name}")
     elif callable(rule):
-        own.copy_(rule()[region])
+        tensor.copy_(rule()[region.slices])
     else:
-        own.fill_(rule)
+        tensor.fill_(rule)
 
 
-def _fill_normal(own: Tensor, region: tuple[slice, ...], size: tuple[int, ...], rule: Normal, key: str) -> None:
-    first, end = region[0].start, region[0].stop
-    if len(size) > 2 and math.prod(size[1:]) > BLOCK_VALUES:  # A rank may hold a few rows of each of many experts.
-        for index in range(first, end):
-            _fill_normal(own[index - first], region[1:], size[1:], rule, f"{key}/{index}")
+def _fill_normal(tensor: Tensor, region: Region, rule: Normal, stream: str) -> None:
+    whole_rows, *row_size = region.whole_size
+    own_rows, *own_slices = region.slices
+    if len(row_size) > 1 and math.prod(row_size) > CHUNK_VALUES:  # A rank may hold a few rows of each of many experts.
+        within_matrix = Region(tuple(row_size), tuple(own_slices))
+        for index in range(own_rows.start, own_rows.stop):
+            _fill_normal(tensor[index - own_rows.start], within_matrix, rule, f"{stream}/{index}")
         return
-    block_rows = max(1, BLOCK_VALUES // math.prod(size[1:]))
+    chunk_rows = max(1, CHUNK_VALUES // math.prod(row_size))
 
-    def part(start: int) -> np.ndarray:
-        block = _draw(rule, (min(block_rows, size[0] - start), *size[1:]), f"{key}/{start}")
-        return block[(slice(max(first - start, 0), end - start), *region[1:])]
+    def own_part_of_chunk(start: int) -> np.ndarray:
+        chunk = _draw(rule, (min(chunk_rows, whole_rows - start), *row_size), f"{stream}/{start}")
+        rows = slice(max(own_rows.start - start, 0), own_rows.stop - start)
+        return chunk[(rows, *own_slices)]
 
-    starts = range(first - first % block_rows, end, block_rows)
+    starts = range(own_rows.start - own_rows.start % chunk_rows, own_rows.stop, chunk_rows)
+    filled = 0
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        for index in range(0, len(starts), BLOCKS_AT_ONCE):
-            values = np.concatenate(list(threads.map(part, starts[index : index + BLOCKS_AT_ONCE])))
-            own[max(starts[index] - first, 0) :][: len(values)].copy_(torch.from_numpy(values))
+        for index in range(0, len(starts), CHUNKS_AT_ONCE):
+            values = np.concatenate(list(threads.map(own_part_of_chunk, starts[index : index + CHUNKS_AT_ONCE])))
+            tensor[filled : filled + len(values)].copy_(torch.from_numpy(values))
+            filled += len(values)
 
 
-def _draw(rule: Normal, shape: tuple[int, ...], key: str) -> np.ndarray:
-    generator = np.random.Generator(np.random.PCG64(int(hashlib.sha256(key.encode()).hexdigest(), 16)))
-    values = generator.standard_normal(math.prod(shape), np.float32)
+def _draw(rule: Normal, size: tuple[int, ...], stream: str) -> np.ndarray:
+    generator = np.random.Generator(np.random.PCG64(int(hashlib.sha256(stream.encode()).hexdigest(), 16)))
+    values = generator.standard_normal(math.prod(size), np.float32)
     if rule.cut_at_stds:
         outside = np.flatnonzero(np.abs(values) > rule.cut_at_stds)
         while len(outside):
             values[outside] = generator.standard_normal(len(outside), np.float32)
             outside = outside[np.abs(values[outside]) > rule.cut_at_stds]
-    return (values * np.float32(rule.std)).reshape(shape)
+    return (values * np.float32(rule.std)).reshape(size)

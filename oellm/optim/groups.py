@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from oellm.config.job import Job
-from oellm.models.shape import Sizes, is_expert
+from oellm.models.description import Sizes
 
 EMBEDDING = "tok_embeddings.weight"
 
@@ -20,7 +20,7 @@ def _is_vector(name: str, size: tuple[int, ...]) -> bool:
 def suits_muon(name: str, size: tuple[int, ...]) -> bool:
     """The hidden matrices. A row of a router or a gate stands for one expert or head, as an embedding's for a token."""
     is_matrix = len(size) == 2 and not _is_vector(name, size) and ".router." not in name and ".attn_gate." not in name
-    return is_expert(name) or (name.startswith("layers.") and is_matrix)
+    return ".moe.experts." in name or (name.startswith("layers.") and is_matrix)
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,11 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from oellm.models.initial_weights import plain_name
 from oellm.optim.groups import GroupSettings, group_of, suits_muon
 from oellm.optim.muon import Muon
 from oellm.optim.plugin_optimizers import DTensorViews, PluginBuilder, parameters_of
 from oellm.optim.plugin_state import PluginState, has_plugin_state
-from oellm.parallel.shards import local
+from oellm.parallel.shards import local, plain_name
 from oellm.weights.dcp_files import DcpFiles
 
 _STATE_PREFIX = "optimizer.state."  # TorchTitan's checkpoint keys: optimizer.state.<parameter>.<entry>

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,9 +14,8 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
 from oellm.config.job import Job
-from oellm.loss.fused_head import exponentiate
 from oellm.models.decoder import Decoder
-from oellm.models.moe import MoE
+from oellm.models.experts import MixtureOfExperts as MoE
 from oellm.parallel.shards import local
 
 # By its own limits Inductor stores the rotation's gradient in float32, and the norm's kernel reads it back.
@@ -51,7 +51,8 @@ def apply_compile(model: Decoder, job: Job) -> None:
         partitioner.ban_recompute_used_far_apart = partitioner.ban_recompute_long_fusible_chains = False
         compile_children(model.layers)
     if compiles(job, "loss") and model.output is not None:
-        model.output.exponentiate = torch.compile(exponentiate, dynamic=False, **options)
+        compiled = torch.compile(model.output.loss_function.exponentiate, dynamic=False, **options)  # type: ignore[attr-defined]
+        model.output.loss_function = replace(model.output.loss_function, exponentiate=compiled)  # type: ignore[type-var]
 
 
 def apply_fsdp(model: Decoder, mesh: DeviceMesh, expert_mesh: DeviceMesh | None, job: Job) -> None:

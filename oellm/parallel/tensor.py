@@ -1,15 +1,15 @@
 """Tensor and sequence parallelism, from the `tensor_parallel` table of each module.
 
-Between layers a rank holds its stretch of every row. Inside attention and the MLP it holds whole rows,
-and its part of the heads or of the width. Layers see plain tensors, and so need not know which.
+Between layers, a rank holds one part of every sequence. Inside attention and the MLP it holds whole sequences, and
+its part of the heads or of the width. Layers see plain tensors, so they need not know which.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import (
@@ -20,79 +20,96 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from oellm.errors import UserError
 from oellm.models.decoder import Decoder
-from oellm.models.moe import MoE
-from oellm.models.shape import is_expert
+from oellm.models.description import Role
+from oellm.models.experts import MixtureOfExperts
+from oellm.models.parameters import collect, roles
+from oellm.models.shape import ModelError
+from oellm.parallel.shards import TensorParallelSplit
 
-_STYLES: dict[str, Callable[[], ParallelStyle]] = {
-    # A linear layer that reads whole features, or the split output of another, and gives this rank's part.
+WHOLE_SEQUENCE = "whole_sequence"  # A module whose first argument is gathered, for its "columns" layers.
+OWN_TOKENS = "own_tokens"  # A module whose first argument stays this rank's part of each sequence.
+SPLIT = "split"  # A parameter that is split along its first axis.
+COPIED = "copied"
+_MODULE_STYLES: dict[str, Callable[[], ParallelStyle]] = {
+    # A linear layer that reads whole features, or the split output of another, and gives this rank's features.
     "columns": ColwiseParallel,
     "columns_after_columns": lambda: ColwiseParallel(input_layouts=Shard(-1)),
-    # A linear layer that reads split features, and gives this rank's stretch of the sum.
+    # A linear layer that reads split features, and gives the sum for this rank's part of the sequence.
     "rows": lambda: RowwiseParallel(output_layouts=Shard(1)),
     # Every rank has the weights, and applies them to its own tokens or heads. Their gradients are summed.
-    "copied": lambda: SequenceParallel(sequence_dim=0, use_local_output=True),
+    COPIED: lambda: SequenceParallel(sequence_dim=0, use_local_output=True),
     "vocabulary": lambda: RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
 }
-# "whole_sequence": a module that gathers its first argument for "columns". "split": a parameter, by its first axis.
-STYLE_NAMES = (*_STYLES, "whole_sequence", "split")
+_STYLE_NAMES = (*_MODULE_STYLES, WHOLE_SEQUENCE, OWN_TOKENS, SPLIT)
 
 
 def styles(model: Decoder) -> dict[str, str]:
-    """By the name of each module or parameter. Refuses a model that leaves a parameter out."""
-    found: dict[str, str] = {}
-    for prefix, module in model.named_modules():
-        if not _is_inside(prefix, [name for name, style in found.items() if style == "copied"]):
-            found |= {f"{prefix}.{k}".lstrip("."): v for k, v in getattr(module, "tensor_parallel", {}).items()}
-    present = {name for name, _ in (*model.named_modules(), *model.named_parameters(remove_duplicate=False))}
-    found = {name: style for name, style in found.items() if name in present}
-    for name, style in found.items():
-        if style not in STYLE_NAMES:
-            raise UserError(f'The tensor_parallel style of {name} is "{style}", not one of {", ".join(STYLE_NAMES)}.')
-    covered = [name for name, style in found.items() if style != "whole_sequence"]
-    for name, _ in model.named_parameters():
-        if not is_expert(name) and not _is_inside(name, covered):
-            raise UserError(f"No module's tensor_parallel table covers {name}. See docs/extending.md.")
+    """The style of each module or parameter, by its name. A model that leaves a parameter out is refused."""
+    declared = collect(model, "tensor_parallel")
+    present = {name for name, _ in model.named_modules()}
+    present |= {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    copied = [name for name, style in declared.items() if style == COPIED]
+
+    found = {}
+    for name, style in declared.items():
+        if style not in _STYLE_NAMES:
+            raise ModelError(f'The tensor_parallel style of {name} is "{style}", not one of {", ".join(_STYLE_NAMES)}.')
+        parent = name.rpartition(".")[0]
+        if name in present and not _lies_in(parent, copied):  # A copied module is copied with all that it holds.
+            found[name] = style
+
+    covered = [name for name, style in found.items() if style not in (WHOLE_SEQUENCE, OWN_TOKENS)]
+    for name, role in roles(model).items():
+        if role is not Role.EXPERT and not _lies_in(name, covered):
+            raise ModelError(f"No module's tensor_parallel table covers {name}. See docs/extending.md.")
     return found
 
 
-def _is_inside(name: str, prefixes: list[str]) -> bool:
-    return f"{name}.".startswith(tuple(f"{prefix}." for prefix in prefixes))
+def _lies_in(name: str, modules: Iterable[str]) -> bool:
+    return any(f"{name}.".startswith(f"{module}.") for module in modules)
 
 
 def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh, splits_experts: bool) -> None:
-    def gather(module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Split the model in place. `splits_experts` is false where expert parallelism deals the experts out instead."""
+    frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+    for name, style in styles(model).items():
+        if style == SPLIT:
+            _split_parameter(model, name, mesh, axis=0)
+        elif style == WHOLE_SEQUENCE:
+            _gather_input(model.get_submodule(name), mesh)
+        elif style != OWN_TOKENS:
+            for owner in model.get_submodule(name).modules():
+                if list(owner.parameters(recurse=False)):
+                    parallelize_module(owner, mesh, _MODULE_STYLES[style](), src_data_rank=None)
+
+    model.sequence_split = TensorParallelSplit(mesh)
+    for module in model.modules():
+        if isinstance(module, MixtureOfExperts):
+            module.sequence_split = model.sequence_split
+            module.splits_width = splits_experts
+            if splits_experts:
+                for name, axis in module.experts.width_axes.items():
+                    _split_parameter(module.experts, name, mesh, axis)
+
+    if model.tok_embeddings is not None:
+        # Its output stands for a collective in flight. A compiled block that is given one drops its gradient.
+        model.tok_embeddings.register_forward_hook(lambda module, arguments, output: output.clone())
+    for name in frozen:  # Splitting has made new parameters.
+        model.get_parameter(name).requires_grad_(False)
+    model.tie()
+
+
+def _gather_input(module: nn.Module, mesh: DeviceMesh) -> None:
+    def gather(module: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Any, ...]:
         # It stays a DTensor, so that the layers that read it share one reduction in the backward pass.
         own = DTensor.from_local(arguments[0], mesh, [Shard(1)], run_check=False)
         return own.redistribute(placements=[Replicate()]), *arguments[1:]
 
-    frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
-    for name, style in styles(model).items():
-        if style == "split":
-            _split(model, name, mesh, axis=0)
-        elif style == "whole_sequence":
-            model.get_submodule(name).register_forward_pre_hook(gather)
-        else:
-            for owner in model.get_submodule(name).modules():
-                if list(owner.parameters(recurse=False)):
-                    parallelize_module(owner, mesh, _STYLES[style](), src_data_rank=None)
-    if model.tok_embeddings is not None:
-        # Its output stands for a collective in flight. A compiled block that is given one drops its gradient.
-        model.tok_embeddings.register_forward_hook(lambda module, arguments, output: output.clone())
-    for moe in model.modules():
-        if splits_experts and isinstance(moe, MoE):
-            moe.width_mesh = mesh
-            for name, axis in (("w1", 1), ("w2", 2), ("w3", 1)):
-                _split(moe, f"experts.{name}", mesh, axis)
-    for name in frozen:
-        model.get_parameter(name).requires_grad_(False)
-    model.tensor_mesh = mesh
-    model.tie()
+    module.register_forward_pre_hook(gather)
 
 
-def _split(root: nn.Module, name: str, mesh: DeviceMesh, axis: int) -> None:
+def _split_parameter(root: nn.Module, name: str, mesh: DeviceMesh, axis: int) -> None:
     owner, _, leaf = name.rpartition(".")
-    whole = root.get_parameter(name)
-    split = distribute_tensor(whole.detach(), mesh, [Shard(axis)], src_data_rank=None)
+    split = distribute_tensor(root.get_parameter(name).detach(), mesh, [Shard(axis)], src_data_rank=None)
     root.get_submodule(owner).register_parameter(leaf, nn.Parameter(split))

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from oellm.config.job import Job
 from oellm.config.key import show
-from oellm.models.shape import Sizes
+from oellm.models.description import Sizes
 
 _MODE = "metrics.wandb_mode"
 _MODES = {"online": "online", "run": "online", "offline": "offline", "dryrun": "offline", "disabled": "disabled"}

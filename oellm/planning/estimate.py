@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import math
+import statistics
 from dataclasses import dataclass
 
-from oellm.models.shape import Sizes, count, is_expert
+from oellm.models.description import BlockInfo, Role, block_number
 from oellm.optim.groups import suits_muon
 from oellm.planning.degrees import stages_per_rank
 from oellm.planning.plan import Plan
 
-MODE, OPTION = "activation_checkpoint.mode", "activation_checkpoint.selective_ac_option"
-RESHARD, REDUCE_ONCE = "parallelism.fsdp_reshard_after_forward", "parallelism.reduce_once_per_step"
+MODE = "activation_checkpoint.mode"
+OPTION = "activation_checkpoint.selective_ac_option"
+RESHARD = "parallelism.fsdp_reshard_after_forward"
+REDUCE_ONCE = "parallelism.reduce_once_per_step"
 GIB = 1 << 30
-# They allow for the allocator's gaps, and for CUDA's and NCCL's own memory.
-GPU_SLACK, GPU_RUNTIME_GIB = 1.1, 2.0
-# The share of a card's peak that a job is assumed to reach.
-DENSE_UTILISATION, MOE_UTILISATION = 0.4, 0.2
+FLOAT32 = 4  # Bytes. Weights, summed gradients and the optimizer's state have this type.
+GPU_SLACK = 1.1  # It allows for the allocator's gaps.
+GPU_RUNTIME_GIB = 2.0  # CUDA's and NCCL's own memory.
+# The share of a card's peak FLOPs that a job is assumed to reach.
+DENSE_UTILISATION = 0.4
+MOE_UTILISATION = 0.2
 
 
 @dataclass(frozen=True)
 class Memory:
     """In GiB, at the moment of a step when their sum is largest."""
 
-    state: float  # This rank's shard of the weights, the moments and the gradients.
+    state: float  # This rank's shard of the weights, the optimizer's state and the gradients.
     gathered: float  # Whole weights and gradients, around the layers that are at work.
     activations: float
     loss: float
@@ -37,88 +42,179 @@ class Memory:
         return GPU_SLACK * self.tensors + GPU_RUNTIME_GIB
 
 
-def estimate_memory(plan: Plan) -> Memory:
-    """For a job whose device is settled. A plug-in's parameters count, and its activations do not.
+@dataclass(frozen=True)
+class _Parameters:
+    """Numbers of parameters on the fullest rank."""
 
-    A key that is still open counts at its thrifty value.
+    own: float  # Its shard of the whole model.
+    own_under_muon: float  # The part of that for which the optimizer keeps one tensor, and not two.
+    block: float  # An average block, when it is gathered.
+    blocks: int  # How many blocks its pipeline stages have.
+    table: float  # The embedding or the head, when it is gathered.
+    tables: int  # How many of those two it has.
+
+
+@dataclass(frozen=True)
+class _Activations:
+    """In bytes, on one rank."""
+
+    kept: float  # For the backward pass.
+    working: float  # What the block whose backward pass runs needs beyond that.
+    residual_stream: float  # Of one micro-batch.
+
+
+def estimate_memory(plan: Plan) -> Memory:
+    """For a job whose device is settled. A key that is still open counts at the value that needs least memory.
+
+    A plug-in's parameters count, and so do the activations that its layers declare.
     """
-    job, shape, degrees = plan.job, plan.shape, plan.degrees
-    width = 2 if job["training.mixed_precision_param"] == "bfloat16" else 4
-    layers = math.ceil(shape.n_layers / degrees.pipeline)
-    blocks = {name: size for name, size in plan.weights.items() if name.startswith("layers.")}
+    job = plan.job
+    value_bytes = 2 if job["training.mixed_precision_param"] == "bfloat16" else FLOAT32
+    parameters = _count_parameters(plan)
+    activations = _count_activations(plan, parameters.blocks, value_bytes)
+    accumulates = job["training.global_batch_size"] > job["training.local_batch_size"] * plan.degrees.data
+    gathered = _gathered_bytes(plan, parameters, value_bytes, accumulates)
+
+    resting = FLOAT32 * (3 * parameters.own - parameters.own_under_muon)
+    with_gradients = resting + FLOAT32 * parameters.own
+    early_state = with_gradients if accumulates else resting
+    in_head = _in_gib(early_state, gathered, activations.kept, _loss_bytes(plan, parameters, activations, value_bytes))
+    back_in_last_block = _in_gib(
+        state=early_state,
+        gathered=gathered + (2 * value_bytes + FLOAT32) * parameters.block + FLOAT32 * parameters.table,
+        activations=activations.kept + activations.working,
+    )
+    at_end_of_backward = _in_gib(
+        state=with_gradients,
+        gathered=gathered + (value_bytes + FLOAT32) * max(parameters.table, parameters.block),
+        activations=2 * activations.residual_stream,
+    )
+    return max(in_head, back_in_last_block, at_end_of_backward, key=lambda memory: memory.tensors)
+
+
+def _in_gib(state: float, gathered: float, activations: float, loss: float = 0) -> Memory:
+    return Memory(state / GIB, gathered / GIB, activations / GIB, loss / GIB)
+
+
+def _count_parameters(plan: Plan) -> _Parameters:
+    shape = plan.shape
+    degrees = plan.degrees
+    in_blocks = 0
+    in_experts = 0
+    under_muon = 0
+    for name, parameter in plan.model.parameters.items():
+        if block_number(name) is None:
+            continue
+        in_blocks += parameter.count
+        if parameter.role is Role.EXPERT:
+            in_experts += parameter.count
+        if plan.job["optimizer.name"] == "Muon" and suits_muon(name, parameter.size):
+            under_muon += parameter.count
+
+    blocks = math.ceil(shape.n_layers / degrees.pipeline)
+    own_share = blocks / shape.n_layers / (degrees.tensor * degrees.shards)
+    expert_ranks = degrees.expert if degrees.expert > 1 else degrees.tensor
     table = shape.vocab_size * shape.dim / degrees.tensor
     tables = 1 if shape.enable_weight_tying or degrees.pipeline > 1 else 2
+    return _Parameters(
+        own=own_share * in_blocks + tables * table / degrees.shards,
+        own_under_muon=own_share * under_muon,
+        block=((in_blocks - in_experts) / degrees.tensor + in_experts / expert_ranks) / shape.n_layers,
+        blocks=blocks,
+        table=table,
+        tables=tables,
+    )
 
-    def shard(weights: Sizes) -> float:
-        return count(weights) * layers / shape.n_layers / (degrees.tensor * degrees.shards)
 
-    own = shard(blocks) + tables * table / degrees.shards
-    muon = {name: size for name, size in blocks.items() if job["optimizer.name"] == "Muon" and suits_muon(name, size)}
-    resting, gradients = 12 * own - 4 * shard(muon), 4 * own
-    accumulates = job["training.global_batch_size"] > job["training.local_batch_size"] * degrees.data
+def _gathered_bytes(plan: Plan, parameters: _Parameters, value_bytes: int, accumulates: bool) -> float:
+    """The whole weights and gradients that a rank holds throughout a backward pass."""
+    is_pipeline = plan.degrees.pipeline > 1
+    all_blocks = parameters.blocks * parameters.block
+    stays_gathered = plan.job[RESHARD] == "never" or (plan.job[RESHARD] == "default" and is_pipeline)
+    gathered = value_bytes * (parameters.table + (all_blocks if stays_gathered else parameters.block))
+    if is_pipeline:  # Whole gradients are summed over the micro-batches, and reduced once.
+        gathered += FLOAT32 * (parameters.table + all_blocks)
+    elif accumulates and plan.job[REDUCE_ONCE]:  # They stand in for this rank's shard until the last micro-batch.
+        gathered += FLOAT32 * (parameters.tables * parameters.table + all_blocks - parameters.own)
+    return gathered
 
-    experts = count({name: size for name, size in blocks.items() if is_expert(name)})
-    block = (count(blocks) - experts) / degrees.tensor
-    block = (block + experts / (degrees.expert if degrees.expert > 1 else degrees.tensor)) / shape.n_layers
-    policy = job[RESHARD]
-    stays = policy == "never" or (policy == "default" and degrees.pipeline > 1)
-    held = width * (table + (layers if stays else 1) * block)
-    if degrees.pipeline > 1:  # Whole gradients are summed over the micro-batches, and reduced once.
-        held += 4 * (table + layers * block)
-    elif accumulates and job[REDUCE_ONCE]:  # They stand in for this rank's shard until the last micro-batch.
-        held += 4 * (tables * table + layers * block) - gradients
 
-    rows, at_once = job["training.local_batch_size"], 1
-    if degrees.pipeline > 1:
-        parts = rows // job["parallelism.pipeline_parallel_microbatch_size"]
-        in_flight = degrees.pipeline * (1.5 if stages_per_rank(job) > 1 else 1)
-        is_gpipe = job["parallelism.pipeline_parallel_schedule"] == "GPipe"
-        rows, at_once = rows // parts, parts if is_gpipe else min(parts, math.ceil(in_flight))
-    tokens = rows * job["training.seq_len"]
-    kept, working = (tokens * size / degrees.tensor for size in _block_bytes_per_token(plan, width))
-    stream = tokens * shape.dim * width
-    activations = at_once * layers * kept + 3 * stream / degrees.tensor
+def _micro_batch_tokens(plan: Plan) -> int:
+    sequences = plan.job["training.local_batch_size"]
+    if plan.degrees.pipeline > 1:
+        sequences = plan.job["parallelism.pipeline_parallel_microbatch_size"]
+    return sequences * plan.job["training.seq_len"]
+
+
+def _micro_batches_in_flight(plan: Plan) -> int:
+    """How many micro-batches keep their activations at once."""
+    job = plan.job
+    if plan.degrees.pipeline == 1:
+        return 1
+    micro_batches = job["training.local_batch_size"] // job["parallelism.pipeline_parallel_microbatch_size"]
+    if job["parallelism.pipeline_parallel_schedule"] == "GPipe":
+        return micro_batches
+    depth = plan.degrees.pipeline * (1.5 if stages_per_rank(job) > 1 else 1)
+    return min(micro_batches, math.ceil(depth))
+
+
+def _count_activations(plan: Plan, own_blocks: int, value_bytes: int) -> _Activations:
+    job = plan.job
+    blocks = plan.model.blocks
+    is_compiled = job["compile.enable"] and "model" in job["compile.components"]
+    # Each of these is in bytes for one token.
+    stream = value_bytes * plan.shape.dim
+    by_block = [_kept_without_checkpointing(block, value_bytes, is_compiled) for block in blocks]
+    working = value_bytes * max(sum(cost.gradients for cost in block.costs) for block in blocks)
+
+    mode = job[MODE] or "selective"
+    option = job[OPTION] or "2"
+    if mode == "none":
+        checkpointed_share = 0.0
+    elif mode == "full" or option == "op":
+        checkpointed_share = 1.0
+    else:
+        checkpointed_share = len(blocks) // int(option) / len(blocks)
+    kept = checkpointed_share * stream + (1 - checkpointed_share) * statistics.fmean(by_block)
+    if mode == "selective" and option == "op":
+        kept += value_bytes * statistics.fmean(sum(cost.kept_by_op for cost in block.costs) for block in blocks)
+    if checkpointed_share:
+        working += max(by_block)
+
+    tokens = _micro_batch_tokens(plan)
+    own_tokens = tokens / plan.degrees.tensor
+    return _Activations(
+        kept=own_tokens * (_micro_batches_in_flight(plan) * own_blocks * kept + 3 * stream),
+        working=own_tokens * working,
+        residual_stream=tokens * stream,
+    )
+
+
+def _kept_without_checkpointing(block: BlockInfo, value_bytes: int, is_compiled: bool) -> int:
+    kept = sum(value_bytes * cost.kept for cost in block.costs)
+    if is_compiled and block.compiles_whole:
+        return kept
+    for cost in block.costs:
+        kept += value_bytes * cost.kept_uncompiled + FLOAT32 * cost.kept_uncompiled_float32
+    return kept
+
+
+def _loss_bytes(plan: Plan, parameters: _Parameters, activations: _Activations, value_bytes: int) -> float:
+    job = plan.job
+    is_mixed = value_bytes < FLOAT32
+    bytes_per_logit = value_bytes
+    if job["compile.enable"]:  # The exponentials are not written over the logits.
+        bytes_per_logit += value_bytes
+    elif is_mixed:
+        bytes_per_logit += FLOAT32
+    chunk_tokens = min(_micro_batch_tokens(plan), job["training.loss_chunk_tokens"])
+    logits = bytes_per_logit * chunk_tokens * plan.shape.vocab_size / plan.degrees.tensor
 
     # The head's gradient is summed in float32, and exists twice more in the type of the arithmetic on its way out.
-    logits = min(tokens, job["training.loss_chunk_tokens"]) * shape.vocab_size / degrees.tensor
-    logits *= width + (4 if width == 2 and not job["compile.enable"] else 0) + (width if job["compile.enable"] else 0)
-    loss = 2 * stream + max(logits + table * (4 + (2 if width == 2 else 0)), table * 2 * width)
-    early = resting + (gradients if accumulates else 0)
-    moments = (
-        (early, held, activations, loss),  # In the head.
-        (early, held + (2 * width + 4) * block + 4 * table, activations + working, 0),  # Back in the last block.
-        (resting + gradients, held + (width + 4) * max(table, block), 2 * stream, 0),  # At the end of the pass.
-    )
-    return Memory(*(size / GIB for size in max(moments, key=sum)))
-
-
-def _block_bytes_per_token(plan: Plan, width: int) -> tuple[float, float]:
-    """What an average block keeps for the backward pass, and what more the block that is in it needs."""
-    job, shape = plan.job, plan.shape
-    queries, keys = shape.n_heads * shape.head_dim, shape.n_kv_heads * shape.head_dim
-    is_fused = job["compile.enable"] and "model" in job["compile.components"] and not shape.moe_enabled
-    normed = 2 * shape.dim + (queries + keys if shape.qk_norm or shape.qk_norm_type != "None" else 0)
-    # Norms keep their input. Uncompiled, they also keep a float32 intermediate, and SwiGLU keeps its SiLU.
-    attention = width * (normed + 2 * shape.dim + 2 * queries + 2 * keys) + (8 - width) * normed
-    if is_fused:  # Only the block's input and the results of the products and of attention.
-        attention = width * (2 * shape.dim + 2 * queries + 2 * keys)
-    if shape.attn_gate_type != "none":
-        attention += width * (queries + shape.gate_widths[1])
-    if shape.moe_enabled:
-        inner = shape.moe_inter_dim * (shape.moe_top_k + shape.moe_num_shared_experts)
-        mlp = width * 4 * inner + shape.moe_top_k * shape.dim * (width + 4) + 12 * shape.moe_num_experts
-    else:
-        inner = shape.hidden_dim
-        copies = (1 if shape.mlp_activation == "silu" else 2) * (1 if is_fused else 2)
-        mlp = width * copies * inner * (shape.mlp_layers - 1)
-    whole, mode, option = attention + mlp, job[MODE] or "selective", job[OPTION] or "2"
-    gradients, stream = width * (2 * inner + 2 * shape.dim), width * shape.dim
-    if mode == "none":
-        return whole, gradients
-    if mode == "selective" and option == "op":  # Attention's result, and every second product.
-        return stream + width * (2 * queries + keys + inner + shape.dim), whole + gradients
-    share = 1 if mode == "full" else shape.n_layers // int(option) / shape.n_layers
-    return share * stream + (1 - share) * whole, (whole if share else 0) + gradients
+    while_summing = logits + FLOAT32 * parameters.table
+    if is_mixed:
+        while_summing += value_bytes * parameters.table
+    return 2 * activations.residual_stream + max(while_summing, 2 * value_bytes * parameters.table)
 
 
 def utilisation(plan: Plan) -> float:

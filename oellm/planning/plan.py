@@ -17,7 +17,8 @@ from oellm.data.tokenizer.tokenizer import Tokenizer, find_tokenizer
 from oellm.errors import UserError
 from oellm.evaluation.tasks import Task
 from oellm.evaluation.validation_set import ValidationSet
-from oellm.models.shape import Shape, Sizes, count
+from oellm.models.description import ModelDescription
+from oellm.models.shape import Shape
 from oellm.optim.groups import check_groups
 from oellm.optim.schedule import Schedule
 from oellm.planning.benchmarks import open_tasks
@@ -33,7 +34,8 @@ from oellm.planning.origin import tokenizer_usage as heritage
 from oellm.planning.origin.origin import Kind, Origin
 from oellm.planning.outline import Outline, make_outline
 from oellm.planning.titan_oellm import warn_of_other_shape
-from oellm.plugin_loading.plugin_file import Plugin, check_plugin, read_plugin
+from oellm.plugin_loading.model import CheckedModel, check_model
+from oellm.plugin_loading.plugin_file import Plugin, read_plugin
 from oellm.run.checkpoint_folder import Progress
 from oellm.run.folder import RunFolder
 from oellm.run.rounds import missing_rounds
@@ -46,7 +48,7 @@ class Plan:
     job: Job
     asked: Job  # As it was before the plan settled it.
     shape: Shape
-    weights: Sizes  # With what a plug-in changes.
+    model: ModelDescription  # With what a plug-in changes.
     plugin: Plugin | None
     degrees: Degrees
     rates: Rates
@@ -89,11 +91,11 @@ class Plan:
 
     @property
     def parameters(self) -> int:
-        return count(self.weights)
+        return self.model.parameter_count
 
     @property
     def flops_per_token(self) -> int:
-        return self.shape.flops_per_token(self.job["training.seq_len"], self.weights)
+        return self.model.flops_per_token
 
     @property
     def tokens_per_step(self) -> int:
@@ -116,7 +118,9 @@ def make_plan(
     resumes, parent, imported = outline.resumes, outline.parent, outline.imported
     tokenizer = heritage.reading_of(_find_tokenizer(job), resumes or parent)
     shape = _check_shape(job, tokenizer.vocab_size, outline)
-    plugin, weights = _check_parameters(job, shape)
+    plugin, model = _check_parameters(job, shape)
+    job = model.job
+    weights = model.description.sizes if model.is_exact else None
     if imported:
         initial.check_import(job, shape, weights, tokenizer, imported)
     if saved := resumes or parent:
@@ -137,7 +141,7 @@ def make_plan(
         job=job,
         asked=asked,
         shape=shape,
-        weights=weights or shape.weights(),
+        model=model.description,
         plugin=plugin,
         degrees=outline.degrees,
         rates=outline.rates,
@@ -168,15 +172,16 @@ def _check_shape(job: Job, tokenizer_vocab_size: int, outline: Outline) -> Shape
     return shape
 
 
-def _check_parameters(job: Job, shape: Shape) -> tuple[Plugin | None, Sizes | None]:
+def _check_parameters(job: Job, shape: Shape) -> tuple[Plugin | None, CheckedModel]:
     """The sizes are None where a plug-in decides them, and torch is missing."""
     plugin = read_plugin(job)
-    weights = check_plugin(plugin, job, shape) if plugin else shape.weights()
-    check_options(job, shape)
-    if weights:
-        check_groups(job, weights)
-    check_watching(job, weights or shape.weights())
-    return plugin, weights
+    model = check_model(job, shape, plugin)
+    job.warnings.extend(model.warnings)
+    check_options(model.job, shape)
+    if model.is_exact:
+        check_groups(model.job, model.description.sizes)
+    check_watching(model.job, model.description.sizes)
+    return plugin, model
 
 
 def _find_tokenizer(job: Job) -> Tokenizer:

@@ -10,6 +10,7 @@ from oellm.config.job import Job
 from oellm.config.key import show
 from oellm.config.translation import as_keys
 from oellm.config.wired import QWEN3_DEFAULTS, is_dump
+from oellm.models import torch_free
 from oellm.models.shape import Shape
 
 _READ_FOR_QWEN3_ONLY = ("model.head_dim", "model.hidden_dim", "model.norm_eps", "model.rope_theta", "model.depth_init")
@@ -27,8 +28,8 @@ def warn_of_other_shape(job: Job, shape: Shape) -> None:
     if theirs:
         job.warn(
             "model.flavor",
-            f"= {show(job['model.flavor'])} has {shape.parameters:,} parameters here. Titan-OELLM lays its defaults "
-            f"over a flavor, and builds {replace(shape, **theirs).parameters:,}. "
+            f"= {show(job['model.flavor'])} has {_size(shape):,} parameters here. Titan-OELLM lays its defaults "
+            f"over a flavor, and builds {_size(replace(shape, **theirs)):,}. "
             f"For that shape, add to [model]: {as_keys(theirs)}.",
         )
 
@@ -47,9 +48,13 @@ def _warn_of_dumped_shape(job: Job, shape: Shape) -> None:
     if listed:
         job.warn(
             "model.flavor",
-            f"= {show(flavor)} declares {declared.parameters:,} parameters. This dump builds {shape.parameters:,}, "
+            f"= {show(flavor)} declares {_size(declared):,} parameters. This dump builds {_size(shape):,}, "
             f"because it lists Titan-OELLM's defaults: {as_keys(listed)}. Remove them for the flavor's own shape.",
         )
+
+
+def _size(shape: Shape) -> int:
+    return torch_free.describe(shape).parameter_count
 
 
 def _changes(shape: Shape, values: dict[str, Any]) -> dict[str, Any]:

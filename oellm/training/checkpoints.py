@@ -22,10 +22,9 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from oellm.errors import RunError
 from oellm.files import sync, write_record
-from oellm.models.initial_weights import plain_name
 from oellm.optim.optimizers import Optimizers
 from oellm.parallel.collectives import from_every_rank
-from oellm.parallel.shards import local
+from oellm.parallel.shards import local, plain_name
 from oellm.run import checkpoint_folder
 from oellm.run.branching import release_parent
 from oellm.run.checkpoint_folder import Progress, Saved

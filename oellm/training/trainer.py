@@ -22,12 +22,15 @@ from oellm.data.loading.loader import Batch, Loader
 from oellm.errors import RunError
 from oellm.evaluation.scorer import Scorer
 from oellm.files import write_text
-from oellm.loss.scores import SCORES
+from oellm.loss.fused import FusedLoss
+from oellm.loss.scores import SCORE_NAMES, stack_scores
 from oellm.models.decoder import Decoder
+from oellm.models.initial_weights import initial_rules
 from oellm.optim.optimizers import Optimizers, OptimizerSettings
 from oellm.optim.plugin_optimizers import PluginBuilder
 from oellm.parallel.collectives import from_every_rank, on_first_rank
 from oellm.parallel.sharding import mixtures, postpone_reduction
+from oellm.parallel.shards import fill_shards
 from oellm.parallel.titan import api as titan
 from oellm.parallel.titan import spec
 from oellm.parallel.titan.job_config import build_job_config
@@ -35,7 +38,7 @@ from oellm.parallel.titan.meshes import Meshes
 from oellm.planning import choices
 from oellm.planning.estimate import GIB
 from oellm.planning.plan import Plan
-from oellm.plugin_loading.plugin_file import build_model
+from oellm.plugin_loading.model import build_model
 from oellm.run.device import infiniband_ports
 from oellm.run.heartbeat import beat
 from oellm.run.layout import Layout
@@ -77,7 +80,7 @@ class Trainer(titan.Trainer):
         self._checkpoints = Checkpoints(
             job.settings(CheckpointSettings, "checkpoint"),
             plan.run,
-            RunFacts(job.values, plan.identity, plan.weights, plan.rates.last_step_before("cooldown")),
+            RunFacts(job.values, plan.identity, plan.model.sizes, plan.rates.last_step_before("cooldown")),
             self.model_parts,
             self.optimizers,
             timedelta(seconds=job["comm.train_timeout_seconds"]),
@@ -114,7 +117,15 @@ class Trainer(titan.Trainer):
     def _build_model(self) -> Decoder:
         plan = self.plan
         model = build_model(plan.job, plan.shape, plan.plugin)
-        model.seed = plan.job["debug.seed"] if plan.origin.is_fresh else None
+        model.output.loss_function = FusedLoss(plan.job["training.loss_chunk_tokens"], plan.job["training.z_loss"])
+        rules = initial_rules(model, plan.shape)
+
+        def init_weights(**_: Any) -> None:
+            model.prepare_for_weights()
+            if plan.origin.is_fresh:
+                fill_shards(model, rules, plan.job["debug.seed"])
+
+        model.init_weights = init_weights  # type: ignore[assignment, method-assign]
         return model
 
     def _build_optimizers(self, parts: list[Decoder]) -> Optimizers:
@@ -143,7 +154,7 @@ class Trainer(titan.Trainer):
         if not plan.origin.own_checkpoint:
             stages = from_every_rank({name: weight.numel() for name, weight in self.optimizers.parameters.items()})
             if dashboards := self.metrics_processor.dashboards:
-                log_model(dashboards, self.step, plan.weights, sum(dict(ChainMap(*stages)).values()))
+                log_model(dashboards, self.step, plan.model.sizes, sum(dict(ChainMap(*stages)).values()))
         for kind in missed:
             self._evaluations.run(kind, self.step)
 
@@ -177,7 +188,7 @@ class Trainer(titan.Trainer):
     ) -> tuple[Tensor, Tensor, dict[str, Tensor], dict[str, Tensor]]:
         """The last item is what every pipeline stage gets. Each of its tensors has the rows as its first axis."""
         shape, targets = self.plan.shape, self._to_device(labels).long()
-        figures = 2 if self.model_parts[0].training else SCORES
+        figures = 2 if self.model_parts[0].training else len(SCORE_NAMES)
         extra = {"labels": targets, "losses_out": targets.new_zeros(*labels.shape, figures, dtype=torch.float32)}
         if shape.attn_mask_type == "block_causal" and "positions" in input_dict:
             extra["positions"] = self._to_device(input_dict["positions"]).long()
@@ -211,10 +222,17 @@ class Trainer(titan.Trainer):
             first = (inputs,) if self.pp_has_first_stage else ()
             run = self.pp_schedule.step if learns else self.pp_schedule.eval
             run(*first, **extra, target=extra["labels"] if self._has_head else None, return_outputs=False)
-        elif learns:
-            self.model_parts[0](inputs, **extra).backward()
-        else:
-            self.model_parts[0](inputs, **extra)
+            return
+        output = self.model_parts[0](inputs, extra["labels"], extra.get("positions"))
+        if not learns:
+            extra["losses_out"].copy_(stack_scores(output.by_token))
+            return
+        output.loss.backward()
+        extra["losses_out"].copy_(torch.stack(list(output.by_token.values()), dim=-1))
+        for number, reported in output.reported.items():
+            if "expert_load" in reported:
+                sums = [reported["expert_load"][:-1], reported["balance_loss"][:-1].detach()]
+                extra["routing_out"][0, int(number)] = torch.cat(sums)
 
     def _scorer(self) -> Scorer:
         def forward(inputs: np.ndarray, labels: np.ndarray, positions: np.ndarray | None) -> np.ndarray:
@@ -282,7 +300,7 @@ class Trainer(titan.Trainer):
         clipping = (plan.job["training.max_norm"] / (grad_norm + 1e-6)).clamp(max=1)
         self.optimizers.step(rate, clipping / targets, applies)
         for number, moe in self._mixtures if routing is not None else ():
-            moe.adjust_bias(routing[number, :-1], applies)  # type: ignore[index]
+            moe.after_update({"expert_load": routing[number, :-1]}, applies)  # type: ignore[index]
 
         self.ntokens_seen += plan.tokens_per_step
         values = torch.stack([loss, grad_norm, sums[1], z_loss, applies.double()])

@@ -9,6 +9,7 @@ from typing import Any
 from oellm import __version__
 from oellm.config.key import show
 from oellm.files import sha256_json
+from oellm.models import torch_free
 from oellm.run.folder import RunFolder
 from oellm.weights.stored import StoredModel
 
@@ -19,7 +20,7 @@ _SEEDS = ("debug.seed", "data.seed")
 def model_card(stored: StoredModel, name: str, dtype: str, difference: float) -> str:
     shape = stored.shape
     facts = {
-        "Parameters": f"{shape.parameters:,}, stored as {dtype}",
+        "Parameters": f"{torch_free.describe(shape).parameter_count:,}, stored as {dtype}",
         "Shape": f"{shape.n_layers} layers, width {shape.dim}, {shape.n_heads} heads ({shape.n_kv_heads} KV)",
         "Context": f"{stored.max_length:,} tokens",
         "Source": f"{stored.kind} weights" + ("" if stored.step is None else f" of step {stored.step:,}"),

@@ -18,9 +18,12 @@ from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.errors import RunError, UserError
 from oellm.files import aside, read_json, remove_stale_drafts, sync
 from oellm.hub.cache import INDEX, SINGLE_FILE
-from oellm.models.shape import Shape, Sizes, is_expert
+from oellm.models import torch_free
+from oellm.models.description import Sizes
+from oellm.models.shape import Shape
 from oellm.weights import first_release, hugging_face
 from oellm.weights.card import model_card
+from oellm.weights.hugging_face import is_expert
 from oellm.weights.read import Weights, empty_model
 from oellm.weights.stored import StoredModel, describe
 from oellm.weights.tokenizer_files import write_json, write_tokenizer
@@ -55,7 +58,7 @@ def export(stored: StoredModel, tokenizer: Tokenizer, output: Path, dtype_name: 
         "model": str(stored.path),
         "step": stored.step,
         "architecture": read_json(output / "config.json")["architectures"][0],
-        "parameters": weights.stored.shape.parameters,
+        "parameters": torch_free.describe(weights.stored.shape).parameter_count,
         "dtype": dtype_name,
         "logit_difference": difference,
     }
@@ -93,7 +96,10 @@ def _files_of(sizes: Sizes, most_values: int) -> Iterator[list[str]]:
 
 def _write_tensors(weights: Weights, folder: Path, dtype: torch.dtype, file_bytes: int) -> None:
     shape = weights.stored.shape
-    groups, total = list(_files_of(shape.weights(), file_bytes // dtype.itemsize)), shape.parameters * dtype.itemsize
+    groups, total = (
+        list(_files_of(torch_free.describe(shape).sizes, file_bytes // dtype.itemsize)),
+        torch_free.describe(shape).parameter_count * dtype.itemsize,
+    )
     places: dict[str, str] = {}
     with console.progress("writing weights", total) as progress:
         for number, names in enumerate(groups, 1):
@@ -170,4 +176,4 @@ def _streamed_logits(weights: Weights, tokens: Tensor, dtype: torch.dtype) -> Te
     for module in (model.tok_embeddings, *model.layers.values(), model.norm, model.output):
         module.register_forward_pre_hook(load)
         module.register_forward_hook(free)
-    return model(tokens)
+    return model(tokens).logits

@@ -11,7 +11,9 @@ import re
 from typing import Any
 
 from oellm.config.key import show
-from oellm.models.shape import SLIDING, Shape, Sizes, is_expert
+from oellm.models import torch_free
+from oellm.models.description import Sizes
+from oellm.models.shape import SLIDING, Shape
 from oellm.weights.config_values import (
     ROPE_FIELDS,
     ROPE_SCALINGS,
@@ -190,6 +192,11 @@ def context_of(config: Config) -> int:
     return MODEL_TYPES[config["model_type"]].defaults["max_position_embeddings"]
 
 
+def is_expert(name: str) -> bool:
+    """Whether our parameter is a stack of matrices, of which Transformers has one for each expert."""
+    return ".moe.experts." in name
+
+
 def their_names(name: str, shape: Shape) -> list[str]:
     """Return Transformers' name for a parameter of ours; for our stack of experts, one name for each expert."""
     theirs = name
@@ -203,7 +210,7 @@ def their_names(name: str, shape: Shape) -> list[str]:
 def their_sizes(shape: Shape) -> Sizes:
     """Return the size of each tensor that Transformers stores for this shape."""
     sizes: Sizes = {}
-    for name, size in shape.weights().items():
+    for name, size in torch_free.describe(shape).sizes.items():
         size_of_each = size[1:] if is_expert(name) else size
         sizes |= dict.fromkeys(their_names(name, shape), size_of_each)
     return sizes

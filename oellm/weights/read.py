@@ -13,14 +13,16 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from oellm import console
 from oellm.errors import UserError
+from oellm.models import torch_free
 from oellm.models.decoder import Decoder
-from oellm.models.shape import Shape, Sizes, is_expert
+from oellm.models.description import Sizes
+from oellm.models.shape import Shape
 from oellm.parallel.shards import local, own_region
-from oellm.plugin_loading.plugin_file import build_model
+from oellm.plugin_loading.model import build_model
 from oellm.run.heartbeat import beat
 from oellm.weights.dcp_files import DcpFiles
 from oellm.weights.hub_tensors import HubTensors
-from oellm.weights.hugging_face import is_reordered, their_names
+from oellm.weights.hugging_face import is_expert, is_reordered, their_names
 from oellm.weights.stored import HUGGING_FACE, TITAN_OELLM, StoredModel, job_of
 
 EMBEDDING, HEAD = "tok_embeddings.weight", "output.weight"
@@ -33,7 +35,11 @@ class Weights:
         self.stored = stored
         self._files = None if stored.kind == HUGGING_FACE else DcpFiles(stored.path)
         self._tensors = None if self._files else HubTensors(stored.path, stored.shape)
-        sizes = _checkpoint_sizes(stored.path, self._files.entries) if self._files else stored.shape.weights()
+        sizes = (
+            _checkpoint_sizes(stored.path, self._files.entries)
+            if self._files
+            else torch_free.describe(stored.shape).sizes
+        )
         self._stores_head = HEAD in sizes or bool(self._tensors and "lm_head.weight" in self._tensors.entries)
         self.sizes: Sizes = {HEAD: sizes[EMBEDDING], **sizes} if stored.shape.enable_weight_tying else sizes
 
@@ -127,10 +133,11 @@ def empty_model(weights: Weights, length: int) -> Decoder:
             job = job_of(stored.saved)
             job["training.seq_len"] = length
             model = build_model(job, stored.shape, plugin)
+        elif stored.saved:
+            model = build_model(job_of(stored.saved).with_values({"training.seq_len": length}), stored.shape, None)
         else:
             model = Decoder(stored.shape, length)
     weights.require(model.state_dict())
-    model.seed = None
     return model.requires_grad_(False).eval()
 
 
@@ -151,7 +158,7 @@ def load_model(weights: Weights, length: int, device: torch.device, dtype: torch
     model = empty_model(weights, length)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
-    model.to_empty(device=device).init_weights()
+    model.to_empty(device=device).prepare_for_weights()
     is_tied = model.shape.enable_weight_tying
     weights.fill({name: tensor for name, tensor in model.state_dict().items() if name != HEAD or not is_tied})
     return model

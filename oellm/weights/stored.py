@@ -101,7 +101,7 @@ class StoredModel:
             raise UserError(f"{self.path} was trained with the plug-in {path}, which is missing. Restore it.")
         plugin = Plugin(path, path.read_bytes())
         require_trust(path, plugin.digest)
-        return plugin if plugin.get("build_model") else None
+        return plugin if plugin.changes_model else None
 
 
 def find_model(name: str, step: int | None = None, download: bool = True) -> StoredModel:

@@ -59,7 +59,7 @@ def describe_checkpoint(name, step):
     draft.mkdir(parents=True)
     progress = replace(plan.start, cursor=plan.timeline().cursor_after(step), tokens=step * plan.tokens_per_step)
     checkpoint_folder.publish(
-        checkpoint_folder.Saved(draft, progress, plan.job.values, plan.identity, plan.weights, {})
+        checkpoint_folder.Saved(draft, progress, plan.job.values, plan.identity, plan.model.sizes, {})
     )
 
 

@@ -13,6 +13,7 @@ from oellm.config.foreign_keys import FOREIGN_KEYS
 from oellm.config.load import job_from_arguments, load_job
 from oellm.config.titan_keys import TITAN_KEYS
 from oellm.errors import UserError
+from oellm.models import torch_free
 from oellm.optim.schedule import build_schedule
 from oellm.planning.titan_oellm import warn_of_other_shape
 from tests.support.jobs import losses, metrics, write_job
@@ -371,7 +372,7 @@ def test_both_sizes_are_told_and_the_keys_for_the_old_one_build_it(old_job, flav
         job = old_job({"model.flavor": flavor, "model.vocab_size": 151936, **settings}, *flags)
         shape = resolve_shape(job, 257)
         warn_of_other_shape(job, shape)
-        return round(shape.parameters / 1e6, 1), " ".join(job.warnings)
+        return round(torch_free.describe(shape).parameter_count / 1e6, 1), " ".join(job.warnings)
 
     def sizes(warning):
         return [round(int(size.replace(",", "")) / 1e6, 1) for size in re.findall(r"\d+(?:,\d{3}){2,}", warning)]

@@ -12,6 +12,7 @@ import oellm.parallel.titan  # noqa: F401  It comes before torchtitan.
 from oellm.config.load import load_job
 from oellm.data.loading.loader import Loader
 from oellm.errors import UserError
+from oellm.models import torch_free
 from oellm.weights.hub_model import hub_folder
 from oellm.weights.stored import find_model
 from tests.evaluation.support import LLAMA3, SMOL, TIED, here, model_of, tokenize
@@ -122,7 +123,7 @@ def test_a_real_dump_gives_its_shape(public_data, tmp_path):
     (tmp_path / "checkpoint/step-2000/.metadata").touch()
     shutil.copy(public_data / "titan-oellm-configs/run-dump-130m.toml", tmp_path / "config.toml")
     stored = find_model(str(tmp_path))
-    assert (stored.step, round(stored.shape.parameters / 1e5)) == (2000, 1246)
+    assert (stored.step, round(torch_free.describe(stored.shape).parameter_count / 1e5)) == (2000, 1246)
 
 
 @pytest.mark.thorough

@@ -5,6 +5,7 @@ from oellm.config.flavors import FLAVORS, flavor_shape, resolve_shape
 from oellm.config.load import load_job
 from oellm.config.schema import GPT_PLUS_KEYS, KEYS
 from oellm.errors import UserError
+from oellm.models import torch_free
 from oellm.models.decoder import Decoder
 from tests.support.jobs import write_job
 
@@ -53,7 +54,7 @@ def test_every_flavor_builds_the_parameters_that_it_lists(name):
         shape = flavor_shape(name, flavor, n_layers=2)
         with torch.device("meta"):
             built = {name: tuple(parameter.shape) for name, parameter in Decoder(shape, 8).named_parameters()}
-        assert built == shape.weights(), flavor
+        assert built == torch_free.describe(shape).sizes, flavor
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,8 @@
 import pytest
 import torch
+from oellm.loss.fused_head import Head
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
-
-from oellm.loss.fused_head import Head
 
 
 def case(dtype=torch.float32):

@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
+from oellm.models.positions import Context, block_document_mask, dense_document_mask
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import silu
 
-from oellm.models import attention
-from oellm.models.positions import Context, block_document_mask, dense_document_mask
+from oellm.models import attention, torch_free
 from oellm.parallel.titan import cpu
 from tests.models.small import EXPERTS, small
 from tests.support.ranks import on_ranks
@@ -62,7 +62,7 @@ def test_the_attention_of_gpt_plus(switches):
     layer, x = model.layers["0"].attention, torch.randn(9, 32)
     context = Context(torch.arange(9)[None], model.rope[None], None, None)
     torch.testing.assert_close(layer(x[None], context)[0], attention_by_formula(layer, model.shape, x))
-    assert {name: tuple(p.shape) for name, p in model.named_parameters()} == model.shape.weights()
+    assert {name: tuple(p.shape) for name, p in model.named_parameters()} == torch_free.describe(model.shape).sizes
 
 
 @pytest.mark.parametrize("layers", [2, 3, 4])
@@ -75,7 +75,7 @@ def test_deeper_mlps(layers, activation):
         hidden = silu(stage.w1(hidden)) * (stage.w3(hidden) if activation == "swiglu" else 1)
     assert len(stages) == layers - 1
     torch.testing.assert_close(mlp(x), mlp.w2(hidden))
-    assert {name: tuple(p.shape) for name, p in model.named_parameters()} == model.shape.weights()
+    assert {name: tuple(p.shape) for name, p in model.named_parameters()} == torch_free.describe(model.shape).sizes
 
 
 def test_experts_on_a_dense_flavor_are_torchtitans_default_ones(monkeypatch):
@@ -90,7 +90,7 @@ def test_experts_on_a_dense_flavor_are_torchtitans_default_ones(monkeypatch):
     mixed, routing = ours(x, torch.ones(2, 30, dtype=torch.bool))
     torch.testing.assert_close(mixed, theirs(x))
     assert routing.choices.sum(dim=0).tolist() == theirs.tokens_per_expert.tolist()
-    assert {name: tuple(p.shape) for name, p in model.named_parameters()} == model.shape.weights()
+    assert {name: tuple(p.shape) for name, p in model.named_parameters()} == torch_free.describe(model.shape).sizes
 
 
 def grouped_and_looped():

@@ -79,7 +79,7 @@ def save(plan, steps, identity=None, cursor=None):
     plan.run.lock.touch()
     progress = replace(plan.start, cursor=cursor)
     checkpoint_folder.publish(
-        checkpoint_folder.Saved(draft, progress, plan.job.values, identity or plan.identity, plan.weights, {})
+        checkpoint_folder.Saved(draft, progress, plan.job.values, identity or plan.identity, plan.model.sizes, {})
     )
     return trained(plan, steps)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from oellm.config.flavors import resolve_shape
 from oellm.config.load import load_job
+from oellm.models import torch_free
 from oellm.planning.degrees import check_split, resolve_degrees
 from oellm.run.device import settle_device
 from tests.support.jobs import write_job
@@ -44,7 +45,11 @@ def build(flavor, ranks):
     settings = job.settings(OptimizerSettings, "optimizer")
     parameters = Optimizers([spec.parallelize(job, model, meshes)], settings, torch.float32).parameters
     assert all(local(parameter).is_meta for parameter in parameters.values())
-    share = sum(local(parameter).numel() for parameter in parameters.values()) * ranks / shape.parameters
+    share = (
+        sum(local(parameter).numel() for parameter in parameters.values())
+        * ranks
+        / torch_free.describe(shape).parameter_count
+    )
     return time.process_time() - began, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024, share
 
 

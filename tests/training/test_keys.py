@@ -12,7 +12,7 @@ from oellm.data.loading.loader import Loader
 from oellm.errors import UserError
 from oellm.evaluation.validation_set import ValidationSequences
 from oellm.optim.groups import GroupSettings, group_of
-from oellm.plugin_loading.plugin_file import build_model
+from oellm.plugin_loading.model import build_model
 from tests.support.commands import ROOT
 from tests.support.jobs import losses
 from tests.support.ranks import on_ranks, plan_for, train
@@ -240,8 +240,8 @@ def test_a_key_whose_feature_the_job_forgot_is_refused(tiny_job, key, value, swi
 def test_by_default_only_matrices_are_decayed(tiny_job):
     plan = plan_for(tiny_job({**GPT_PLUS, "model.n_layers": 1}))
     settings = plan.job.settings(GroupSettings, "optimizer")
-    spared = {name for name, size in plan.weights.items() if not group_of(name, size, settings).weight_decay}
-    assert spared == {name for name in plan.weights if "norm" in name or name.endswith(".bias")}
+    spared = {name for name, size in plan.model.sizes.items() if not group_of(name, size, settings).weight_decay}
+    assert spared == {name for name in plan.model.sizes if "norm" in name or name.endswith(".bias")}
 
 
 def test_keys_of_the_optimiser_change_later_losses(tiny_job):

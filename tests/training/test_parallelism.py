@@ -11,7 +11,7 @@ from oellm.config.load import load_job
 from oellm.config.schema import FLOAT8
 from oellm.errors import UserError
 from oellm.planning.plan import make_plan
-from oellm.plugin_loading.plugin_file import build_model
+from oellm.plugin_loading.model import build_model
 from tests.support.commands import REFERENCES
 from tests.support.jobs import losses, metrics
 from tests.support.ranks import on_ranks, plan_for, train

@@ -7,7 +7,8 @@ import torch
 
 from oellm.config.load import load_job
 from oellm.errors import UserError
-from oellm.plugin_loading.plugin_file import build_model
+from oellm.models import torch_free
+from oellm.plugin_loading.model import build_model
 from tests.support.commands import ROOT
 from tests.support.jobs import losses
 from tests.support.ranks import RankError, plan_for, train
@@ -56,7 +57,7 @@ def test_the_example_learns_however_it_is_split(tiny_job, one_process, split):
 
 def test_the_example_keeps_documents_apart_and_its_key_sizes_it(tiny_job):
     plan = plan_for(tiny_job(USES_EXAMPLE), "--plugin.kernel-size", "3")
-    assert plan.parameters == plan.shape.parameters + 2 * 3 * 32
+    assert plan.parameters == torch_free.describe(plan.shape).parameter_count + 2 * 3 * 32
     model, tokens = build_model(plan.job, plan.shape, plan.plugin), torch.randint(257, (1, 20))
     model.init_weights()
     packed = model(tokens, positions=torch.tensor([[*range(8), *range(12)]]))
@@ -89,7 +90,7 @@ def test_a_layer_that_says_how_runs_tensor_parallel(tiny_job, tmp_path):
 def test_the_plug_in_of_the_manual(tiny_job, tmp_path):
     (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
     job = tiny_job({**with_source(tmp_path, source), "plugin.ratio": 3})
-    assert plan_for(job).weights["layers.1.feed_forward.w1.weight"] == (96, 32)
+    assert plan_for(job).model.sizes["layers.1.feed_forward.w1.weight"] == (96, 32)
     first, *_, last = losses(train(job))
     assert last < first - 0.5
 

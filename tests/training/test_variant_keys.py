@@ -3,6 +3,7 @@
 import pytest
 
 from oellm.errors import UserError
+from oellm.models import torch_free
 from oellm.weights.hugging_face import inexpressible
 from tests.models.small import EXPERTS, small
 from tests.models.test_flavors import resolved
@@ -19,7 +20,9 @@ COMPILED = {"compile.enable": True, "compile.backend": "aot_eager"}
 @pytest.mark.parametrize(("name", "keys"), [("qwen3_custom", {}), ("gpt_plus", {"mlp_layers": 3})])
 def test_biases_are_counted(name, keys):
     model = small(name, "125M", **BIASES, **keys)
-    assert model.shape.weights() == {name: parameter.shape for name, parameter in model.named_parameters()}
+    assert torch_free.describe(model.shape).sizes == {
+        name: parameter.shape for name, parameter in model.named_parameters()
+    }
 
 
 @pytest.mark.parametrize(("length", "hidden_keys"), [(4, 0), (100, 2 * 95)])

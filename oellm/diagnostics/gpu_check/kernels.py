@@ -13,20 +13,22 @@ def fused_loss_error(device: str, dtype: str, backend: str, tokens: int, vocab_s
     """The relative error of the fused loss and of its two gradients."""
     import torch
 
-    from oellm.loss.fused_head import Head, exponentiate
+    from oellm.loss.fused import FusedLoss, exponentiate
+    from oellm.models.head import Head
 
     torch.manual_seed(0)
     head = Head(256, vocab_size).to(device, getattr(torch, dtype))
-    head.chunk_tokens = tokens * 2 // 5  # The last chunk is shorter than the others.
-    head.z_loss = 1e-3
-    head.exponentiate = torch.compile(exponentiate, backend=backend, fullgraph=True, dynamic=False)
+    chunk_tokens = tokens * 2 // 5  # The last chunk is shorter than the others.
+    z_loss = 1e-3
+    compiled = torch.compile(exponentiate, backend=backend, fullgraph=True, dynamic=False)
+    head.loss_function = FusedLoss(chunk_tokens, z_loss, compiled)
     torch.nn.init.normal_(head.weight, std=1 / 16)
     hidden = torch.randn(tokens, 256).to(head.weight).requires_grad_()
     labels = torch.randint(vocab_size, (tokens,)).masked_fill(torch.rand(tokens) < 0.2, -100).to(device)
     logits = hidden.double() @ head.weight.double().T
     plain = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
-    plain = plain + head.z_loss * logits[labels >= 0].logsumexp(dim=1).square().sum()
-    fused = head(hidden, labels)
+    plain = plain + z_loss * logits[labels >= 0].logsumexp(dim=1).square().sum()
+    fused = head(hidden, labels).total
     inputs = [hidden, head.weight]
     return _error([fused, *torch.autograd.grad(fused, inputs)], [plain, *torch.autograd.grad(plain, inputs)])
 
@@ -37,7 +39,7 @@ def flex_attention_error(device: str, dtype: str, backend: str, length: int) -> 
     from torch.nn.attention.flex_attention import flex_attention
 
     from oellm.models.attention import attend
-    from oellm.models.positions import block_document_mask, dense_document_mask
+    from oellm.models.masks import block_mask, dense_mask
 
     torch.manual_seed(0)
     has_backward = device == "cuda"
@@ -47,8 +49,8 @@ def flex_attention_error(device: str, dtype: str, backend: str, length: int) -> 
     positions = (index - document_start).to(device)
     given = [torch.randn(2, length, heads, 64).to(device, getattr(torch, dtype)) for heads in (4, 2, 2)]
     given = [tensor.requires_grad_(has_backward) for tensor in given]
-    dense = attend(*(tensor.double() for tensor in given), dense_document_mask(positions))  # type: ignore[call-arg]
-    mask = block_document_mask(positions)
+    dense = attend(*(tensor.double() for tensor in given), dense_mask(positions))  # type: ignore[call-arg]
+    mask = block_mask(positions)
     if backend != "inductor":
         q, k, v = (tensor.transpose(1, 2) for tensor in given)
         return _error([flex_attention(q, k, v, block_mask=mask, enable_gqa=True).transpose(1, 2)], [dense])

@@ -27,8 +27,9 @@ from torchtitan.tools.logging import init_logger
 from torchtitan.train import Trainer
 
 from oellm.models.decoder import Decoder
-from oellm.models.initial_weights import fill, plain_name
+from oellm.models.initial_weights import initial_rules
 from oellm.models.shape import Shape
+from oellm.parallel.shards import fill_shards
 from oellm.parallel.titan import cpu, loop
 from oellm.run.folder import RunFolder
 
@@ -66,9 +67,8 @@ def _batches(file: Path, training: Any) -> Iterator[tuple[dict[str, Tensor], Ten
 def _give_our_weights(model: torch.nn.Module, shape: Shape, seed: int) -> None:
     """With the same weights and batches, the two sides must have the same losses."""
     with torch.device("meta"):
-        rules = Decoder(shape, 1).initial_rules()
-    for name, parameter in model.named_parameters():
-        fill(parameter, rules[plain_name(name)], seed, plain_name(name))
+        rules = initial_rules(Decoder(shape, 1), shape)
+    fill_shards(model, rules, seed)
 
 
 def main(folder: Path, flags: list[str]) -> None:

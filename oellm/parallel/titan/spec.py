@@ -40,13 +40,12 @@ class _ModelArgs:
 
 
 def parallelize(job: Job, model: Decoder, meshes: Meshes) -> Decoder:
-    if model.output is not None:
-        model.output.chunk_tokens, model.output.z_loss = job["training.loss_chunk_tokens"], job["training.z_loss"]
     if meshes.tp_enabled:
         apply_tensor_parallel(model, meshes.get_mesh("tp"), splits_experts=not meshes.ep_enabled)
     for moe in mixtures(model):
         moe.experts.use_grouped_mm = uses_grouped_product(job)
         if meshes.ep_enabled:
+            moe.experts.gets_aligned_groups = True
             parallelize_module(moe.experts, meshes.get_mesh("ep"), ExpertParallel())
     # Recomputation belongs inside the compiled graph, but there torch 2.13 fails to keep a mesh for the backward pass.
     if meshes.tp_enabled:

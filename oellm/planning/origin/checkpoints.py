@@ -11,7 +11,7 @@ from oellm.config.key import Affects, MayChange, show
 from oellm.data.loading.mixing import Cursor
 from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.files import sha256_json
-from oellm.models.shape import Sizes
+from oellm.models.description import Sizes
 from oellm.planning.origin.origin import INITIAL_STEP, LOAD_PATH, MODEL_ONLY
 from oellm.run import checkpoint_folder as folder
 from oellm.run.branching import secured_parent

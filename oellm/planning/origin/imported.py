@@ -16,7 +16,9 @@ from oellm.data.loading.mixing import Cursor
 from oellm.data.tokenizer.tokenizer import Tokenizer, find_tokenizer
 from oellm.errors import UserError
 from oellm.hub.cache import cached_folder, entry_name, is_hub_name
-from oellm.models.shape import Shape, Sizes
+from oellm.models import torch_free
+from oellm.models.description import Sizes
+from oellm.models.shape import Shape
 from oellm.planning.origin.checkpoints import INITIAL_STEP, LOAD_PATH, MODEL_ONLY
 from oellm.run import checkpoint_folder as folder
 from oellm.run.checkpoint_folder import Progress, Saved
@@ -96,7 +98,7 @@ def check_import(job: Job, shape: Shape, weights: Sizes | None, tokenizer: Token
         is_free |= (key, now) == ("model.enable_weight_tying", False)
         if now != was and not is_free and not (key == "model.moe_bias_rate" and now):
             raise job.error(key, f"is {show(now)}, but {stored.path} has {show(was)}. Remove the key.")
-    if weights and weights != shape.weights():
+    if weights and weights != torch_free.describe(shape).sizes:
         raise job.error("job.plugin", f"gives the model other parameters than {stored.path} has.")
     try:
         own = find_tokenizer(stored.tokenizer_name or str(stored.path))

@@ -1,0 +1,54 @@
+"""A transformer block: the norms and the residual sums around a token mixer and an MLP."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+from .context import Context
+from .kinds import BUILT_IN, LayerKinds
+from .layer import MLP
+from .shape import DENSE, FULL, SLIDING, SPARSE, ModelError, Shape
+
+
+class Block(nn.Module):
+    """Block `number` of the model, with the layers that the shape names for it."""
+
+    def __init__(self, shape: Shape, number: int | None = None, kinds: LayerKinds = BUILT_IN) -> None:
+        super().__init__()
+        if number is None:
+            _require_equal_blocks(shape)
+            number = 0
+        # Parameter names are a stored format, so every token mixer is called `attention`.
+        self.attention_norm = nn.RMSNorm(shape.dim, shape.norm_eps)
+        self.attention = kinds.build(shape.token_mixers[number], shape)
+        self.ffn_norm = nn.RMSNorm(shape.dim, shape.norm_eps)
+        mlp = kinds.build(shape.mlps[number], shape)
+        assert isinstance(mlp, MLP)
+        self.mlp_name = mlp.stored_as
+        self.add_module(self.mlp_name, mlp)
+        self.tensor_parallel = {
+            "attention_norm": "copied",
+            "attention": "whole_sequence",
+            "ffn_norm": "copied",
+            self.mlp_name: "whole_sequence",
+        }
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), context)
+        return x + self._mlp(self.ffn_norm(x), context)
+
+    def _mlp(self, x: Tensor, context: Context) -> Tensor:
+        mlp = getattr(self, self.mlp_name)
+        if isinstance(mlp, MLP):
+            return mlp(x, context)
+        return mlp(x)  # Any torch module can stand here, and it knows nothing of a context.
+
+
+def _require_equal_blocks(shape: Shape) -> None:
+    """A block that does not know its number would silently turn a hybrid into a model of one kind of layer."""
+    token_mixers = set(shape.token_mixers) - {FULL, SLIDING}  # These two differ in their mask alone.
+    if token_mixers or len(set(shape.mlps)) > 1 or shape.mlps[0] not in (DENSE, SPARSE):
+        raise ModelError(
+            "Block(shape) does not know which layers model.layer_types and model.mlp_layer_types give it. "
+            "Build it as Block(shape, number, model.kinds), or register a layer in place of the block."
+        )

@@ -1,0 +1,80 @@
+"""Rotary position embeddings (RoPE), and the ways to stretch them to longer sequences."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from .shape import Shape, yarn_gain
+
+
+def rotate(x: Tensor, rope: Tensor, neighbours: bool = False) -> Tensor:
+    """Rotate x, which is (batch, length, heads, head_dim). Channel i pairs with i + head_dim / 2, or its neighbour.
+
+    It works in float32, so that compiled and eager code agree.
+    """
+    cos, sin = rope.unsqueeze(-3).unbind(-2)
+    half = x.shape[-1] // 2
+    precise = x.float()
+    if not neighbours:  # One expression over whole heads, which the compiler fuses with the norm before it.
+        return (precise * cos + precise.roll(half, dims=-1) * sin).type_as(x)
+    first, second = precise.unflatten(-1, (-1, 2)).unbind(-1)
+    cos = cos[..., half:]
+    sin = sin[..., half:]
+    return torch.stack([first * cos - second * sin, second * cos + first * sin], dim=-1).flatten(-2).type_as(x)
+
+
+def rope_table(shape: Shape, length: int) -> Tensor:
+    """(length, 2, head_dim): for each position, what multiplies a channel and what multiplies its partner."""
+    frequencies = _frequencies(shape.rope_theta, shape.head_dim)
+    slowed = frequencies / shape.rope_scaling_factor
+    gain = 1.0
+    if shape.rope_scaling == "linear":
+        frequencies = slowed
+    elif shape.rope_scaling == "llama3":  # Slow the long waves down, keep the short ones, and blend in between.
+        turns = shape.rope_original_max_position_embeddings * frequencies / (2 * math.pi)
+        kept = (turns - shape.rope_low_freq_factor) / (shape.rope_high_freq_factor - shape.rope_low_freq_factor)
+        frequencies = torch.lerp(slowed, frequencies, kept.clamp(0, 1))
+    elif shape.rope_scaling == "yarn":  # The same, but the blend is linear in the channel, and attention is sharper.
+        frequencies = torch.lerp(frequencies, slowed, _yarn_ramp(shape))
+        gain = shape.rope_attention_factor or yarn_gain(shape.rope_scaling_factor)
+    angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies)
+    return gain * _cosines_and_sines(angles)
+
+
+def dynamic_rope(shape: Shape, positions: Tensor, lengths: Tensor) -> Tensor:
+    """What stands in for the table under dynamic scaling, where the base grows with each sequence's length."""
+    excess = (lengths / shape.rope_original_max_position_embeddings - 1).clamp(min=0)
+    theta = shape.rope_theta * (1 + shape.rope_scaling_factor * excess) ** (shape.head_dim / (shape.head_dim - 2))
+    frequencies = _frequencies(theta[:, None, None], shape.head_dim, positions.device)
+    return _cosines_and_sines(positions[..., None] * frequencies)
+
+
+def _frequencies(theta: Tensor | float, head_dim: int, device: torch.device | None = None) -> Tensor:
+    return 1.0 / theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32, device=device) / head_dim)
+
+
+def _cosines_and_sines(angles: Tensor) -> Tensor:
+    cos = angles.cos()
+    sin = angles.sin()
+    return torch.stack([torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)], dim=-2)
+
+
+def _yarn_ramp(shape: Shape) -> Tensor:
+    """For each pair of channels, from 0 where its wave is kept to 1 where it is slowed."""
+
+    def pair_with(turns: float) -> float:
+        length = shape.rope_original_max_position_embeddings
+        return shape.head_dim * math.log(length / (2 * math.pi * turns)) / (2 * math.log(shape.rope_theta))
+
+    first = pair_with(shape.rope_beta_fast)
+    last = pair_with(shape.rope_beta_slow)
+    if shape.rope_truncate:
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, shape.head_dim - 1)
+    span = last - first or 1e-3
+    return ((torch.arange(shape.head_dim // 2) - first) / span).clamp(0, 1)
