@@ -6,7 +6,6 @@ from pathlib import Path
 import click
 
 from oellm.cli.options import OUTPUT_FILE
-from oellm.config.job import Job
 from oellm.diagnostics.gpu_check import agreement
 from oellm.diagnostics.gpu_check.record import check_and_record
 from oellm.errors import UserError
@@ -28,7 +27,7 @@ def command(output: Path, no_benchmark: bool, cpu: bool) -> None:
     """
     if not output.absolute().parent.is_dir():
         raise UserError(f"{output.parent} is not a folder. Give another --output.")
-    if not cpu and not usable_gpus(Job(output)):
+    if not cpu and not usable_gpus("auto"):
         raise UserError("torch can use no GPU here. `oellm doctor` says why, and --cpu checks CPUs instead.")
     size = agreement.ON_CPU if cpu else agreement.ON_GPU
     if not check_and_record(size, output, with_benchmark=not no_benchmark, show=click.echo):

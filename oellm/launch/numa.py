@@ -18,10 +18,13 @@ FEWEST_CORES = 4  # For a rank's step, its loader, NCCL's threads and a save in 
 
 
 def gpu_addresses(count: int) -> list[str]:
-    """On the PCI bus, in the order in which CUDA numbers this job's GPUs. Asking takes none of their memory."""
-    driver, addresses = ctypes.CDLL(DRIVER), []
+    """The PCI addresses of this job's GPUs, in CUDA's order. Asking takes none of their memory."""
+    driver = ctypes.CDLL(DRIVER)
+    addresses = []
     for index in range(count):
-        device, text = ctypes.c_int(), ctypes.create_string_buffer(32)
+        device = ctypes.c_int()
+        text = ctypes.create_string_buffer(32)
+        # Each call returns 0 or an error code.
         if (
             driver.cuInit(0)
             or driver.cuDeviceGet(ctypes.byref(device), index)
@@ -33,6 +36,7 @@ def gpu_addresses(count: int) -> list[str]:
 
 
 def cores_beside(address: str) -> set[int]:
+    """The cores of the NUMA node that a PCI device is attached to."""
     node = int((SYSFS / "bus/pci/devices" / address / "numa_node").read_text())
     cores: set[int] = set()
     for span in (SYSFS / f"devices/system/node/node{node}/cpulist").read_text().strip().split(","):
@@ -42,7 +46,10 @@ def cores_beside(address: str) -> set[int]:
 
 
 def cores_of_ranks(ranks: int, allowed: set[int]) -> list[set[int]]:
-    """Empty unless every rank gets enough: all wait for the slowest. Ranks on one NUMA node share its cores."""
+    """The cores for each rank. Ranks on one NUMA node share its cores.
+
+    The list is empty unless every rank gets enough, because all wait for the slowest.
+    """
     try:
         chosen = [cores_beside(address) & allowed for address in gpu_addresses(ranks)]
     except (OSError, ValueError, AttributeError):  # No driver, or a machine that does not say.
@@ -55,7 +62,7 @@ def _smallest_share(chosen: list[set[int]]) -> int:
 
 
 def plan_binding(ranks: int) -> None:
-    """In the launcher, before it starts ranks on GPUs."""
+    """Choose the ranks' cores. The launcher calls this before it starts ranks on GPUs."""
     chosen = cores_of_ranks(ranks, os.sched_getaffinity(0))
     os.environ[CORES_VARIABLE] = json.dumps([sorted(cores) for cores in chosen])
     if chosen:
@@ -63,7 +70,7 @@ def plan_binding(ranks: int) -> None:
 
 
 def bind_rank() -> None:
-    """In a rank, as early as may be: only threads that start later inherit it."""
+    """Move this rank to its cores. Call it early: only threads that start later inherit the binding."""
     with contextlib.suppress(OSError, LookupError, ValueError):
         cores = json.loads(os.environ[CORES_VARIABLE])[int(os.environ["LOCAL_RANK"])]
         os.sched_setaffinity(0, cores)

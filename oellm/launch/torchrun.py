@@ -1,71 +1,107 @@
-"""torchrun, inside this process, for one node of a layout."""
+"""Starting one node's ranks with torchrun's agent, which runs inside this process."""
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
 import logging
 import os
 import socket
-import time
+import sys
+from datetime import timedelta
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from oellm.launch.meeting import Meeting, interface_towards, meeting
 from oellm.launch.numa import plan_binding
+from oellm.launch.rendezvous import Endpoint, interface_towards, rendezvous
 from oellm.processes import shut_out_working_folder, usable_cores
 from oellm.run.layout import Layout
 
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
+
+_LOOPBACK_INTERFACE_INDEX = 1
+_LEAVING_TIMEOUT = timedelta(seconds=30)
+
 
 def allocator_settings(on_gpus: bool) -> dict[str, str]:
-    """Variables for the ranks, unless the user has set them."""
-    if not on_gpus:  # glibc would hand every large tensor back to the kernel, and fault its pages in again.
-        # Its caches of small pieces would keep the freed tensors around them from merging.
-        no_caches = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
-        return {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "GLIBC_TUNABLES": no_caches}
-    # Segments that grow leave no gaps. torch knows the variable by two names.
-    return {} if "PYTORCH_CUDA_ALLOC_CONF" in os.environ else {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+    """Environment variables that tune the ranks' memory allocator. The user's own values come first."""
+    if not on_gpus:
+        return {
+            # glibc would hand every large tensor back to the kernel, and fault its pages in again.
+            "MALLOC_MMAP_MAX_": "0",
+            "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+            # Its caches of small pieces would keep the freed tensors around them from merging.
+            "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+        }
+    if "PYTORCH_CUDA_ALLOC_CONF" in os.environ:  # torch's other name for the variable below.
+        return {}
+    return {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}  # Segments that grow leave no gaps.
 
 
 def torchrun(
     module: str, private: Path, shared: Path, layout: Layout, processes: int, on_gpus: bool, wait_seconds: int
 ) -> None:
-    """Runs `python -m module private` as each rank. The nodes find each other in `shared`, within `wait_seconds`."""
+    """Run `python -m module private` as each rank. The nodes find each other in `shared`, within `wait_seconds`."""
     shut_out_working_folder()
     if on_gpus:
         plan_binding(processes)
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // processes)))
     for name, value in allocator_settings(on_gpus).items():
         os.environ.setdefault(name, value)
-    if not on_gpus:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    with meeting(layout, shared, wait_seconds) as place:
-        if ipaddress.ip_address(place.address).is_loopback and place.address == layout.address:
-            os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
-        elif interface := interface_towards(place):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        _run_ranks(module, private, place, layout, processes, wait_seconds)
+    with rendezvous(layout, shared, wait_seconds) as endpoint:
+        _choose_interface(endpoint, layout)
+        _run_ranks(module, private, endpoint, layout, processes, wait_seconds)
 
 
-def _run_ranks(module: str, private: Path, place: Meeting, layout: Layout, processes: int, wait_seconds: int) -> None:
-    from torch.distributed import TCPStore, run
+def _choose_interface(endpoint: Endpoint, layout: Layout) -> None:
+    """A job that meets on loopback listens nowhere else."""
+    if endpoint.address == layout.address and ipaddress.ip_address(endpoint.address).is_loopback:
+        loopback = socket.if_indextoname(_LOOPBACK_INTERFACE_INDEX)
+        os.environ["GLOO_SOCKET_IFNAME"] = loopback
+        os.environ["NCCL_SOCKET_IFNAME"] = loopback
+    elif interface := interface_towards(endpoint):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
-    address, port, listener = place
-    if listener is not None:  # By itself a store listens on every address. torchrun joins this one.
-        _store = TCPStore(address, port, is_master=True, multi_tenant=True, master_listen_fd=listener)
+
+def _run_ranks(
+    module: str, private: Path, endpoint: Endpoint, layout: Layout, processes: int, wait_seconds: int
+) -> None:
+    from torch.distributed import TCPStore
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+    from torch.distributed.launcher import LaunchConfig, elastic_launch
+
+    store = None
+    if layout.node_rank == 0:  # torchrun joins this store. One of its own would listen on every address.
+        store = TCPStore(
+            endpoint.address, endpoint.port, is_master=True, multi_tenant=True, master_listen_fd=endpoint.listener
+        )
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
-    options = {
-        "nnodes": layout.nodes,
-        "node-rank": layout.node_rank,
-        "nproc-per-node": processes,
-        # Static: node 0 simply hosts, even where its InfiniBand name is not its host name.
-        "rdzv-backend": "static",
-        "rdzv-conf": f"timeout={wait_seconds}",
-        "master-addr": address,
-        "master-port": port,
-        "max-restarts": 0,
-        "log-dir": private,
-        "signals-to-handle": "SIGHUP,SIGQUIT",
-    }
-    flags = [f"--{name}={value}" for name, value in options.items()]
-    run.run(run.parse_args([*flags, "-m", module, str(private)]))
-    if layout.nodes > 1 and layout.node_rank == 0:
-        time.sleep(1)  # The other nodes are still reading that all have ended, and would report a lost store.
+    config = LaunchConfig(
+        min_nodes=layout.nodes,
+        max_nodes=layout.nodes,
+        nproc_per_node=processes,
+        run_id="oellm",
+        rdzv_backend="static",  # The first node hosts, even where its InfiniBand name is not its host name.
+        rdzv_endpoint=f"{endpoint.address}:{endpoint.port}",
+        rdzv_configs={"rank": layout.node_rank, "timeout": wait_seconds},
+        max_restarts=0,
+        logs_specs=DefaultLogsSpecs(log_dir=str(private)),
+        signals_to_handle="SIGHUP,SIGQUIT",  # SIGTERM and SIGINT ask for a clean stop, which the launcher handles.
+    )
+    elastic_launch(config, sys.executable)("-u", "-m", module, str(private))
+    if layout.nodes > 1:
+        _leave_store(store, endpoint, layout)
+
+
+def _leave_store(own_store: TCPStore | None, endpoint: Endpoint, layout: Layout) -> None:
+    """The first node leaves last. The others may still be in torchrun's exit barrier, and would report a lost store."""
+    from torch.distributed import DistError, TCPStore
+
+    with contextlib.suppress(DistError):  # The ranks have ended well, so a node that is gone by now is no failure.
+        if own_store is None:
+            TCPStore(endpoint.address, endpoint.port, timeout=_LEAVING_TIMEOUT).set(f"left/{layout.node_rank}", "")
+        else:
+            own_store.wait([f"left/{node}" for node in range(1, layout.nodes)], _LEAVING_TIMEOUT)

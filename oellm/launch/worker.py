@@ -16,7 +16,7 @@ from oellm.launch.numa import bind_rank
 from oellm.planning.plan import Plan
 from oellm.processes import end_with_parent
 from oellm.run.layout import Layout
-from oellm.run.node_faults import is_gpu_fault
+from oellm.run.node_faults import is_gpu_fault, is_out_of_memory
 from oellm.training.stopping import StopWatch
 
 HANDOVER = "plan.pickle"
@@ -105,7 +105,8 @@ def main(private: Path) -> int:
     except BaseException as error:  # DCP's errors are no `Exception`.
         message = explain(error, plan, rank)
         failure = {"time": time.time(), "rank": rank, "message": message, "by_user": isinstance(error, UserError)}
-        write_record(private / f"failure-{rank}.json", {**failure, "by_node": is_gpu_fault(error)})
+        failure |= {"by_node": is_gpu_fault(error), "out_of_memory": is_out_of_memory(error)}
+        write_record(private / f"failure-{rank}.json", failure)
         log.exception("Rank %d failed.", rank)
         return 1
     return 0

@@ -1,4 +1,4 @@
-"""Muon on sharded weights. Orthogonalising needs a whole matrix: doing it to each shard is another optimiser."""
+"""Muon on sharded weights. It orthogonalizes whole matrices: doing that to each shard would be another optimizer."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from oellm.parallel.shards import local, own_region
 
-_QUINTIC = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients, as in `torch.optim.Muon`.
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients, as in `torch.optim.Muon`.
 
 
-def orthogonalise(matrices: Tensor, steps: int) -> Tensor:
-    """Newton-Schulz on the last two axes: every singular value ends near 1."""
-    (a, b, c), is_tall = _QUINTIC, matrices.shape[-2] > matrices.shape[-1]
-    x = matrices.mT if is_tall else matrices
+def orthogonalize(matrices: Tensor, steps: int) -> Tensor:
+    """Newton-Schulz iterations on the last two axes, after which every singular value is near 1."""
+    a, b, c = _NEWTON_SCHULZ
+    is_tall = matrices.shape[-2] > matrices.shape[-1]
+    x = matrices.mT if is_tall else matrices  # The Gram matrix of the shorter side is cheaper.
     x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
     for _ in range(steps):
         gram = x @ x.mT
@@ -29,75 +30,106 @@ def orthogonalise(matrices: Tensor, steps: int) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """Updates are scaled to AdamW's size (Liu et al., 2025), so both share one rate and one weight decay."""
+    """Muon for matrices and stacks of matrices, as plain tensors or DTensors.
 
-    found_inf: Tensor  # As for fused AdamW: where it is 1, a step changes nothing.
+    Updates are scaled to AdamW's size (Liu et al., 2025), so both share one learning rate and one weight decay.
+    """
+
+    found_inf: Tensor  # Set it before each step. As for fused AdamW, a step changes nothing where it is 1.
 
     def __init__(self, groups: list[dict[str, Any]], momentum: float, ns_steps: int, dtype: torch.dtype) -> None:
         super().__init__(groups, {})
-        self._momentum, self._ns_steps, self._dtype = momentum, ns_steps, dtype
+        self._momentum = momentum
+        self._ns_steps = ns_steps
+        self._dtype = dtype
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        applies = 1 - self.found_inf
         for group in self.param_groups:
-            alike = defaultdict(list)
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    alike[parameter.shape, getattr(parameter, "placements", None)].append(parameter)
-            for (size, _), parameters in alike.items():
-                rate = group["lr"] * applies
+            lr = group["lr"] * (1 - self.found_inf)
+            for parameters in _by_shape_and_sharding(group["params"]):
+                scale = 0.2 * math.sqrt(max(parameters[0].shape[-2:]))
                 for parameter, update in zip(parameters, self._updates(parameters)):
-                    local(parameter).mul_(1 - rate * group["weight_decay"])
-                    local(parameter).addcmul_(update.float(), rate, value=-0.2 * math.sqrt(max(size[-2:])))
+                    local(parameter).mul_(1 - lr * group["weight_decay"])
+                    local(parameter).addcmul_(update.float(), lr, value=-scale)
 
-    def _direction(self, parameter: Tensor) -> Tensor:
-        """This rank's part of the Nesterov momentum, which it advances."""
-        if "momentum_buffer" not in self.state[parameter]:
-            self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter.grad)  # type: ignore[arg-type]
-        momentum = local(self.state[parameter]["momentum_buffer"])
-        gradient = torch.where(self.found_inf == 0, local(parameter.grad), momentum)  # type: ignore[arg-type]
+    def _direction(self, parameter: Any) -> Tensor:
+        """Advance the momentum, and return this rank's shard of the Nesterov direction."""
+        state = self.state[parameter]
+        if "momentum_buffer" not in state:
+            state["momentum_buffer"] = torch.zeros_like(parameter.grad)
+        momentum = local(state["momentum_buffer"])
+        # In a skipped step the momentum stands in for the gradient, and so stays as it is.
+        gradient = torch.where(self.found_inf == 0, local(parameter.grad), momentum)
         momentum.lerp_(gradient, 1 - self._momentum)
         return gradient.lerp_(momentum, self._momentum).to(self._dtype)
 
     def _updates(self, parameters: list[Any]) -> Iterator[Tensor]:
-        """This rank's part of each update. The parameters have one size and one sharding."""
+        """This rank's shard of each update. The parameters have one shape and one sharding."""
         first = parameters[0]
-        mesh = first.device_mesh if isinstance(first, DTensor) else None
-        cuts = [axis for axis in range(mesh.ndim) if _cuts_matrix(first, axis)] if mesh else []
-        if not cuts:
-            yield from (orthogonalise(self._direction(parameter), self._ns_steps) for parameter in parameters)
-        elif mesh and len(cuts) == 1 and first.ndim == 2 and first.placements[cuts[0]] == Shard(0):
-            ranks = mesh.size(cuts[0])
-            for start in range(0, len(parameters), ranks):
-                yield from self._one_each(parameters[start : start + ranks], mesh.get_group(cuts[0]))
+        mesh_axes = _mesh_axes_that_split_matrix(first)
+        if not mesh_axes:
+            for parameter in parameters:
+                yield orthogonalize(self._direction(parameter), self._ns_steps)
+        elif len(mesh_axes) == 1 and first.ndim == 2 and first.placements[mesh_axes[0]] == Shard(0):  # FSDP alone.
+            group = first.device_mesh.get_group(mesh_axes[0])
+            for start in range(0, len(parameters), group.size()):
+                yield from self._one_matrix_per_rank(parameters[start : start + group.size()], group)
         else:
-            yield from map(self._gathered, parameters)
+            for parameter in parameters:
+                yield self._on_every_rank(parameter)
 
-    def _one_each(self, parameters: list[Tensor], group: dist.ProcessGroup) -> Tensor:
-        """Rank i gets every shard of matrix i, works on it alone, and sends the shards back."""
-        (rows, columns), own = parameters[0].shape, local(parameters[0])
-        shards = own.new_zeros(group.size(), math.ceil(rows / group.size()), columns, dtype=self._dtype)
+    def _one_matrix_per_rank(self, parameters: list[Tensor], group: dist.ProcessGroup) -> Tensor:
+        """Rank i receives every shard of matrix i, orthogonalizes it, and sends the shards back."""
+        rows, columns = parameters[0].shape
+        own_shard = local(parameters[0])
+        own_rows = len(own_shard)  # The last ranks may have fewer rows, and pad them.
+        # (matrix, row of this rank's shard, column)
+        shards = own_shard.new_zeros(group.size(), math.ceil(rows / group.size()), columns, dtype=self._dtype)
         for shard, parameter in zip(shards, parameters):
-            shard[: len(own)] = self._direction(parameter)
-        dist.all_to_all_single(whole := torch.empty_like(shards), shards, group=group)
+            shard[:own_rows] = self._direction(parameter)
+        received = torch.empty_like(shards)  # (sending rank, row of its shard, column)
+        dist.all_to_all_single(received, shards, group=group)
         if group.rank() < len(parameters):
-            matrix = whole.flatten(0, 1)[:rows]
-            matrix.copy_(orthogonalise(matrix, self._ns_steps))
-        dist.all_to_all_single(shards, whole, group=group)
-        return shards[:, : len(own)]
+            matrix = received.flatten(0, 1)[:rows]
+            matrix.copy_(orthogonalize(matrix, self._ns_steps))
+        dist.all_to_all_single(shards, received, group=group)
+        return shards[:, :own_rows]
 
-    def _gathered(self, parameter: DTensor) -> Tensor:
-        """For any sharding, at the price that ranks repeat each other's work. Experts stay with their ranks."""
-        mesh, region = parameter.device_mesh, own_region(parameter)
-        layout = {"shape": parameter.shape, "stride": parameter.stride()}
-        direction = DTensor.from_local(self._direction(parameter), mesh, parameter.placements, **layout)  # type: ignore[arg-type]
-        kept = [Replicate() if _cuts_matrix(parameter, axis) else p for axis, p in enumerate(parameter.placements)]
-        whole = direction.redistribute(placements=kept).to_local()
-        return orthogonalise(whole, self._ns_steps)[..., region[-2], region[-1]]
+    def _on_every_rank(self, parameter: DTensor) -> Tensor:
+        """Gather the matrix on each rank that has a shard of it. A stack of experts stays split between its ranks."""
+        direction = DTensor.from_local(
+            self._direction(parameter),
+            parameter.device_mesh,
+            parameter.placements,
+            shape=parameter.shape,
+            stride=parameter.stride(),
+        )
+        placements = list(parameter.placements)
+        for axis in _mesh_axes_that_split_matrix(parameter):
+            placements[axis] = Replicate()
+        whole = direction.redistribute(placements=placements).to_local()
+        *_, own_rows, own_columns = own_region(parameter)
+        return orthogonalize(whole, self._ns_steps)[..., own_rows, own_columns]
 
 
-def _cuts_matrix(parameter: DTensor, axis: int) -> bool:
-    """Whether this axis of the mesh splits a matrix, and not merely a stack of them."""
-    split = getattr(parameter.placements[axis], "dim", None)
-    return split is not None and split >= parameter.ndim - 2 and parameter.device_mesh.size(axis) > 1
+def _by_shape_and_sharding(parameters: list[Tensor]) -> list[list[Tensor]]:
+    """The parameters that have a gradient, in lists whose members can be exchanged in one collective."""
+    alike = defaultdict(list)
+    for parameter in parameters:
+        if parameter.grad is not None:
+            placements = parameter.placements if isinstance(parameter, DTensor) else None
+            alike[parameter.shape, placements].append(parameter)
+    return list(alike.values())
+
+
+def _mesh_axes_that_split_matrix(parameter: Tensor) -> list[int]:
+    """The axes of the device mesh that split the matrix itself, and not merely a stack of matrices."""
+    if not isinstance(parameter, DTensor):
+        return []
+    axes = []
+    for axis, placement in enumerate(parameter.placements):
+        split_dim = getattr(placement, "dim", None)  # Of `Shard`, and of FSDP's strided shards.
+        if split_dim is not None and split_dim >= parameter.ndim - 2 and parameter.device_mesh.size(axis) > 1:
+            axes.append(axis)
+    return axes

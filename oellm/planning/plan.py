@@ -37,8 +37,8 @@ from oellm.planning.titan_oellm import warn_of_other_shape
 from oellm.plugin_loading.model import CheckedModel, check_model
 from oellm.plugin_loading.plugin_file import Plugin, read_plugin
 from oellm.run.checkpoint_folder import Progress
+from oellm.run.evaluation_records import missing_evaluations
 from oellm.run.folder import RunFolder
-from oellm.run.rounds import missing_rounds
 
 _ANY_VOCAB_SIZE = 1024
 
@@ -76,7 +76,7 @@ class Plan:
         if not saved or self.start.cursor.step < self.job["training.steps"]:
             return False
         kinds = [kind for kind, parts in (("validation", self.validation_sets), ("benchmarks", self.tasks)) if parts]
-        if missing_rounds(kinds, self.job.values, self.run, saved):
+        if missing_evaluations(kinds, self.job.values, self.run, saved):
             return False
         return not saved.damage(saved.files)
 

@@ -10,8 +10,12 @@ from oellm.run.folder import RunFolder
 
 
 def read_allocations(run: RunFolder) -> list[dict[str, Any]]:
-    allocations = read_record(run.provenance)["allocations"] if run.provenance.exists() else []
-    for entry in allocations:  # `reproduce` would run such a file, and ask for the user's trust only in a copy.
+    """The run's allocations, the oldest first."""
+    if not run.provenance.exists():
+        return []
+    allocations = read_record(run.provenance)["allocations"]
+    for entry in allocations:
+        # Only a run's copy of a plug-in needs the user's consent, so `reproduce` would run any other file unasked.
         settings = entry.get("settings", {})
         if "job" in settings or (settings.get("job.plugin") and not entry.get("plugin")):
             raise UserError(f"{run.provenance} may name a plug-in and no copy of it, so oellm did not write it.")
@@ -19,9 +23,13 @@ def read_allocations(run: RunFolder) -> list[dict[str, Any]]:
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, list[Any]]:
+    """For each key whose value differs, [old, new]."""
     return {key: [old.get(key), new.get(key)] for key in {**old, **new} if old.get(key) != new.get(key)}
 
 
 def allocation_of_step(allocations: list[dict[str, Any]], step: int) -> dict[str, Any] | None:
-    """The last one to train it."""
-    return next((entry for entry in reversed(allocations) if entry["cursor"]["step"] < step), None)
+    """The last allocation that trained a step."""
+    for entry in reversed(allocations):
+        if entry["cursor"]["step"] < step:
+            return entry
+    return None

@@ -18,34 +18,42 @@ _ORIGIN = "origin.json"
 
 
 def secure_parent(job: Job) -> None:
-    """For a planned job. It does nothing unless the run is still to start from one of our checkpoints."""
-    run, named = RunFolder(job["job.dump_folder"]), job["checkpoint.initial_load_path"]
-    parent = read_saved(Path(named)) if named and not step_folders(run.checkpoints) else None
-    if not parent or secured_parent(run, named):
+    """Link or copy the checkpoint that a planned job is still to start from, if that is one of oellm's."""
+    run = RunFolder(job["job.dump_folder"])
+    load_path = job["checkpoint.initial_load_path"]
+    if not load_path or step_folders(run.checkpoints):
+        return
+    parent = read_saved(Path(load_path))
+    if not parent or secured_parent(run, load_path):
         return
     remove_stale_drafts(run.parent)
-    draft, original = RunFolder(aside(run.parent)), RunFolder(parent.path.parent.parent)
+    draft = RunFolder(aside(run.parent))
+    original = RunFolder(parent.path.parent.parent)
     shutil.copytree(parent.path, draft.checkpoints / parent.path.name, copy_function=_link_or_copy)
     if original.provenance.exists():
         shutil.copyfile(original.provenance, draft.provenance)
-        for kept in filter(Path.is_dir, (original.tokenizer, original.plugins)):
-            shutil.copytree(kept, draft.path / kept.name, copy_function=_link_or_copy)
-    write_record(draft.path / _ORIGIN, {"path": named})
+        for folder in (original.tokenizer, original.plugins):
+            if folder.is_dir():
+                shutil.copytree(folder, draft.path / folder.name, copy_function=_link_or_copy)
+    write_record(draft.path / _ORIGIN, {"path": load_path})
     shutil.rmtree(run.parent, ignore_errors=True)  # Of an earlier submission, which named another step.
     draft.path.rename(run.parent)
 
 
-def secured_parent(run: RunFolder, named: str) -> Saved | None:
+def secured_parent(run: RunFolder, load_path: str) -> Saved | None:
+    """The run's copy of the checkpoint at `load_path`, if it has one."""
     origin = run.parent / _ORIGIN
-    if not origin.is_file() or read_record(origin)["path"] != named:
+    if not origin.is_file() or read_record(origin)["path"] != load_path:
         return None
-    secured, original = read_saved(RunFolder(run.parent).checkpoints / Path(named).name), read_saved(Path(named))
-    is_trained_again = secured and original and secured.files != original.files
-    return None if is_trained_again else secured
+    secured = read_saved(RunFolder(run.parent).checkpoints / Path(load_path).name)
+    original = read_saved(Path(load_path))
+    if secured and original and secured.files != original.files:  # The parent has trained that step again.
+        return None
+    return secured
 
 
 def release_parent(run: RunFolder) -> None:
-    """Once the branch has a checkpoint of its own. The small files stay, since its settings may name them."""
+    """Remove the copy once the branch has saved. The small files stay, since its settings may name them."""
     if (run.parent / _ORIGIN).is_file():
         shutil.rmtree(RunFolder(run.parent).checkpoints, ignore_errors=True)
 

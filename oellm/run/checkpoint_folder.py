@@ -1,4 +1,4 @@
-"""Which checkpoints a run has, and whether they are whole. Torch-free.
+"""Which checkpoints a run has, and whether they are intact.
 
 A checkpoint is written under a hidden name and renamed once `checkpoint.json` describes every file,
 so `step-N` is complete unless it was damaged later.
@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ UNDESCRIBED = f"{DESCRIPTION} is missing or damaged"
 
 @dataclass(frozen=True)
 class Progress:
-    """The state of a run, beside its weights and moments."""
+    """The state of a run, beside its weights and optimizer state."""
 
     cursor: Cursor = field(default_factory=Cursor)
     tokens: int = 0
@@ -36,14 +36,16 @@ class Progress:
 
 @dataclass(frozen=True)
 class Saved:
+    """A checkpoint, as its `checkpoint.json` describes it."""
+
     path: Path
     progress: Progress
     settings: dict[str, Any]  # The resolved job, by dotted key.
     identity: dict[str, Any]  # Of the tokenizer and of each source.
-    weights: Mapping[str, Sequence[int]]  # Each parameter's size.
-    files: dict[str, dict[str, Any]]
+    weights: Mapping[str, Sequence[int]]  # Each parameter's shape.
+    files: dict[str, dict[str, Any]]  # Each file's `bytes` and `sha256`.
     is_timed: bool = False  # Only `checkpoint.interval_minutes` asked for it.
-    last_before_cooldown: int | None = None  # That step of its schedule.
+    last_before_cooldown: int | None = None  # The last step before its schedule's cooldown, if that has one.
 
     @property
     def cursor(self) -> Cursor:
@@ -54,24 +56,22 @@ class Saved:
         return self.cursor.step >= self.settings["training.steps"]
 
     def missing_file(self) -> str | None:
-        """The damage that shows without reading the files."""
-        for name, facts in self.files.items():
-            if not (self.path / name).is_file() or (self.path / name).stat().st_size != facts["bytes"]:
-                return f"{name} is missing or truncated"
-        return None
+        """The damage that shows without reading the files, if there is any."""
+        return self.damage(self.files, checksums=False)
 
-    def damage(self, names: Collection[str]) -> str | None:
+    def damage(self, names: Collection[str], checksums: bool = True) -> str | None:
+        """What is wrong with the first damaged one of these files, if any is."""
         for name in names:
             path = self.path / name
             if not path.is_file() or path.stat().st_size != self.files[name]["bytes"]:
                 return f"{name} is missing or truncated"
-            if sha256_file(path) != self.files[name]["sha256"]:
+            if checksums and sha256_file(path) != self.files[name]["sha256"]:
                 return f"{name} does not have its checksum"
         return None
 
 
 def step_folders(folder: Path) -> list[Path]:
-    """The newest first."""
+    """The `step-N` folders, the newest first."""
     paths = [path for path in folder.glob("step-*") if _STEP.fullmatch(path.name)]
     return sorted(paths, key=step_of, reverse=True)
 
@@ -81,24 +81,53 @@ def step_of(path: Path) -> int:
 
 
 def read_saved(path: Path) -> Saved | None:
-    """None where the description is missing or damaged."""
+    """The checkpoint in a folder, or None where its description is missing or damaged."""
     try:
         record = read_record(path / DESCRIPTION)
-        progress = Progress(**{**record["progress"], "cursor": Cursor.from_record(record["progress"]["cursor"])})
-        saved = Saved(path, progress, record["settings"], record["identity"], record["weights"], record["files"])
-        saved = replace(
-            saved, **{name: record[name] for name in ("is_timed", "last_before_cooldown") if name in record}
-        )
+        if record.pop("sha256", None) != sha256_json(record):
+            return None
+        saved = _from_record(path, record)
     except NewerFormatError:
         raise
     except (FileNotFoundError, NotADirectoryError, UserError, KeyError, TypeError):
         return None
-    is_misnamed = _STEP.fullmatch(path.name) and step_of(path) != saved.cursor.step
-    return saved if record.pop("sha256", None) == sha256_json(record) and not is_misnamed else None
+    if _STEP.fullmatch(path.name) and step_of(path) != saved.cursor.step:  # It was renamed to another step.
+        return None
+    return saved
+
+
+def _from_record(path: Path, record: dict[str, Any]) -> Saved:
+    cursor = Cursor.from_record(record["progress"]["cursor"])
+    progress = Progress(**{**record["progress"], "cursor": cursor})
+    if "last_before_cooldown" in record:
+        last_before_cooldown = record["last_before_cooldown"]
+    else:
+        last_before_cooldown = _unrecorded_last_before_cooldown(record["settings"], progress.schedule_start)
+    return Saved(
+        path=path,
+        progress=progress,
+        settings=record["settings"],
+        identity=record["identity"],
+        weights=record["weights"],
+        files=record["files"],
+        is_timed=record.get("is_timed", False),
+        last_before_cooldown=last_before_cooldown,
+    )
+
+
+def _unrecorded_last_before_cooldown(settings: Mapping[str, Any], schedule_start: int) -> int | None:
+    """For a checkpoint of the first release, by that release's schedule. It must not follow later changes of ours."""
+    length = settings["lr_scheduler.lr_steps"] or settings["training.steps"] - schedule_start
+    cooldown = settings["lr_scheduler.cooldown_steps"] or int(length * settings["lr_scheduler.cooldown_ratio"])
+    return schedule_start + length - cooldown if cooldown else None
 
 
 def newest_saved(folder: Path) -> Saved | None:
-    return next(filter(None, map(read_saved, step_folders(folder))), None)
+    """The newest checkpoint whose description can be read. Its other files are not checked."""
+    for path in step_folders(folder):
+        if saved := read_saved(path):
+            return saved
+    return None
 
 
 def none_is_whole(folder: Path, problems: Mapping[Path, str]) -> UserError:
@@ -118,10 +147,12 @@ def describe_file(path: Path) -> dict[str, Any]:
 
 
 def publish(draft: Saved) -> None:
+    """Describe a draft whose files are written, and give it its final name."""
     record = {key: value for key, value in asdict(draft).items() if key != "path"}
     write_record(draft.path / DESCRIPTION, {**record, "sha256": sha256_json(record)})
     sync(draft.path)
-    if os.path.lexists(final := draft.path.with_name(f"step-{draft.cursor.step}")):
+    final = draft.path.with_name(f"step-{draft.cursor.step}")
+    if os.path.lexists(final):
         set_aside(final)
     draft.path.rename(final)
     sync(draft.path.parent)

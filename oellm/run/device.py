@@ -31,11 +31,12 @@ _PEAK_TFLOPS = {
 }
 
 
-def peak_tflops(device_name: str, job: Job) -> float | None:
-    """None where the card is unknown, or the job does not compute in bf16 alone."""
-    if job["training.mixed_precision_param"] != "bfloat16" or job["model.converters"]:
-        return None
-    return next((peak for name, peak in _PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", device_name)), None)
+def peak_tflops(device_name: str) -> float | None:
+    """A GPU's peak in dense bf16, or None where it is not known."""
+    for name, peak in _PEAK_TFLOPS.items():
+        if re.search(rf"\b{name}\b", device_name):
+            return peak
+    return None
 
 
 def granted_gpus(environment: Mapping[str, str]) -> str | None:
@@ -61,7 +62,9 @@ def counted_gpus(environment: Mapping[str, str]) -> int:
     visible = environment.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
         return int(count)
-    return 1 if "MIG" in visible else min(int(count), len(visible.split(",")))  # CUDA shows one MIG slice only.
+    if "MIG" in visible:  # CUDA shows one MIG slice only.
+        return 1
+    return min(int(count), len(visible.split(",")))
 
 
 def driver_cuda_version() -> int | None:
@@ -76,6 +79,7 @@ def driver_cuda_version() -> int | None:
 
 
 def likely_cause(torch_cuda: str | None, driver: int | None, environment: Mapping[str, str]) -> str:
+    """Why torch sees no GPU, with the remedy. `torch_cuda` is the CUDA version that torch was built for."""
     in_image = "APPTAINER_CONTAINER" in environment or "SINGULARITY_CONTAINER" in environment
     causes = []
     if torch_cuda is None:
@@ -84,26 +88,32 @@ def likely_cause(torch_cuda: str | None, driver: int | None, environment: Mappin
     if driver is None:
         remedy = "start the image with `apptainer run --nv`" if in_image else "is this a GPU node?"
         causes.append(f"the NVIDIA driver's libcuda.so.1 cannot be loaded ({remedy})")
-    elif torch_cuda and driver // 1000 < (needed := int(torch_cuda.split(".")[0])):
-        causes.append(
-            f"the driver is too old: it runs CUDA {driver // 1000}.{driver % 1000 // 10}, and this torch needs "
-            f"CUDA {needed}, from driver {_OLDEST_DRIVER.get(needed, 'of that release')} (use the cuda12 stack)"
-        )
-    visible = environment.get("CUDA_VISIBLE_DEVICES")
-    unexplained = "the driver shows no working GPU (see nvidia-smi)"
-    if visible is not None:
-        unexplained = f'CUDA_VISIBLE_DEVICES="{visible}" names no working GPU (see nvidia-smi)'
-    return ", and ".join(causes) or unexplained
+    elif torch_cuda:
+        major, rest = divmod(driver, 1000)
+        needed = int(torch_cuda.split(".")[0])
+        if major < needed:
+            causes.append(
+                f"the driver is too old: it runs CUDA {major}.{rest // 10}, and this torch needs "
+                f"CUDA {needed}, from driver {_OLDEST_DRIVER.get(needed, 'of that release')} (use the cuda12 stack)"
+            )
+    if causes:
+        return ", and ".join(causes)
+    if "CUDA_VISIBLE_DEVICES" in environment:
+        return f'CUDA_VISIBLE_DEVICES="{environment["CUDA_VISIBLE_DEVICES"]}" names no working GPU (see nvidia-smi)'
+    return "the driver shows no working GPU (see nvidia-smi)"
 
 
 def infiniband_ports(devices: Path = INFINIBAND) -> list[Path]:
-    """The active ones. RoCE counts too: NCCL reaches it through the same verbs."""
+    """This node's active InfiniBand ports. RoCE counts too: NCCL reaches it through the same verbs."""
     return [port for port in sorted(devices.glob("*/ports/*")) if "ACTIVE" in (port / "state").read_text()]
 
 
-def usable_gpus(job: Job) -> int:
-    """How many GPUs this node trains on: 0 for CPUs."""
-    if job["training.device"] == "cpu":
+def usable_gpus(device: str, setting: str = "training.device") -> int:
+    """How many of this node's GPUs to use, or 0 for CPUs.
+
+    `device` is "auto", "cpu" or "cuda", and `setting` is the key or flag that gave it, for messages.
+    """
+    if device == "cpu":
         return 0
     import torch
 
@@ -111,23 +121,28 @@ def usable_gpus(job: Job) -> int:
         warnings.simplefilter("ignore")  # `likely_cause` says the same, with the remedy.
         if torch.cuda.is_available():
             return torch.cuda.device_count()
-    demand = 'training.device is "cuda"' if job["training.device"] == "cuda" else None
+
+    demand = None
     if granted := granted_gpus(os.environ):
         demand = f"This job was given GPUs ({granted})"
-    if demand or Path("/dev/nvidiactl").exists():
-        cause = likely_cause(torch.version.cuda, driver_cuda_version(), os.environ)
-        if demand:
-            raise (NodeError if torch.version.cuda else UserError)(
-                f"{demand}, but torch cannot use a GPU. Likely cause: {cause}. "
-                "To train on CPUs on purpose, pass --training.device=cpu."
-            )
+    elif device == "cuda":
+        demand = f'{setting} is "cuda"'
+    elif not Path("/dev/nvidiactl").exists():
+        return 0
+    cause = likely_cause(torch.version.cuda, driver_cuda_version(), os.environ)
+    if not demand:
         console.warn(f"This machine has a GPU, but the job runs on CPUs: {cause}.")
-    return 0
+        return 0
+    error_class = NodeError if torch.version.cuda else UserError  # A build for CPUs fails on every node.
+    raise error_class(
+        f"{demand}, but torch cannot use a GPU. Likely cause: {cause}. "
+        f"To use CPUs on purpose, pass --{setting.lstrip('-')}=cpu."
+    )
 
 
 def ranks_on_node(job: Job, asked: int | None) -> int:
     """Settles the job's device for this node, too."""
-    gpus, counted = usable_gpus(job), counted_gpus(os.environ)
+    gpus, counted = usable_gpus(job["training.device"]), counted_gpus(os.environ)
     if gpus and asked and asked > gpus:
         is_nodes_fault = asked <= counted or (not counted and "SLURM_JOB_ID" in os.environ)
         raise (NodeError if is_nodes_fault else UserError)(f"--nproc is {asked}, but this node shows {gpus} GPU(s).")

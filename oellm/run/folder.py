@@ -25,6 +25,8 @@ def now() -> str:
 
 
 class RunFolder:
+    """The paths of a run, and the reading and writing of its small files."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
         self.config = self.path / "config.toml"
@@ -40,20 +42,24 @@ class RunFolder:
         self._superseded = self.logs / "metrics-superseded.jsonl"
         self.stop = self.path / "STOP"
         self.lock = self.path / ".lock"
+        self.reserve = self.path / ".reserve"  # Room that is freed to record a failure, if the disk is full.
 
     def obstacle(self, will_train: bool = True) -> str | None:
         """Why a run cannot be written here, if it cannot. A colleague's run can still be looked at."""
-        existing = next(path for path in (self.path, *self.path.parents) if os.path.lexists(path))
+        existing = self.path  # The folder itself, or the nearest one above it that exists.
+        while not os.path.lexists(existing):
+            existing = existing.parent
         if not existing.is_dir():
             return f"{existing} is not a folder"
         is_only_read = self.provenance.exists() and not will_train
         if not is_only_read and not os.access(existing, os.W_OK | os.X_OK):
             return f"{existing} is not writable"
         # The lock is the first thing that a run creates, and the provenance marks a copy of a run.
-        owned = (self.config, self.status, self.metrics, self.checkpoints, self.tokenizer)
-        taken = [path for path in owned if path.exists()]
-        if taken and not self.lock.exists() and not self.provenance.exists():
-            return f"{taken[0]} exists, and no oellm run wrote it"
+        if self.lock.exists() or self.provenance.exists():
+            return None
+        for path in (self.config, self.status, self.metrics, self.checkpoints, self.tokenizer):
+            if path.exists():
+                return f"{path} exists, and no oellm run wrote it"
         return None
 
     def read_status(self) -> dict[str, Any]:
@@ -63,8 +69,9 @@ class RunFolder:
         write_record(self.status, {"state": state, "step": step, **details, "updated": now()})
 
     def plugin_copy(self, name: str, digest: str) -> Path:
-        """A version that the run has used, if the user trusts it."""
-        if not (copy := self._plugin_place(name, digest)).is_file():
+        """The run's copy of one version of its plug-in. It is an error unless the user trusts that version."""
+        copy = self._plugin_place(name, digest)
+        if not copy.is_file():
             raise UserError(f"{self.path} was trained with the plug-in {copy}, which is missing. Restore it.")
         trust.require_trust(copy)
         return copy
@@ -83,40 +90,45 @@ class RunFolder:
             file.writelines(json.dumps({**line, "format_version": FORMAT_VERSION}) + "\n" for line in lines)
 
     def read_metrics(self) -> Iterator[dict[str, Any]]:
-        """One line at a time: a long run has millions."""
+        """The lines of metrics.jsonl, one at a time: a long run has millions."""
         return _parse(_lines(self.metrics))
 
     def read_latest_metrics(self) -> Iterator[dict[str, Any]]:
-        """The newest line first."""
+        """The lines of metrics.jsonl, the newest first."""
         return _parse(_lines_from_the_end(self.metrics))
 
     def read_superseded_metrics(self) -> Iterator[dict[str, Any]]:
         return _parse(_lines(self._superseded))
 
     def rewind_metrics(self, step: int) -> None:
-        """Steps after `step` are about to be trained again. Their old lines move to the logs."""
+        """Move the lines after `step` to the logs, since those steps are about to be trained again."""
         self.metrics.touch()
         if self.metrics.stat().st_nlink > 1:  # A copy of a run that was made of hard links.
             with drafted(self.metrics) as draft:
                 shutil.copyfile(self.metrics, draft)
-        kept_bytes = self.metrics.stat().st_size
-        for text in _lines_from_the_end(self.metrics):  # Steps never fall from one line to the next.
-            if text.endswith(b"\n") and any(line["step"] <= step for line in _parse([text])):
-                break
-            kept_bytes -= len(text)
+        kept_bytes = self._bytes_up_to(step)
         with self.metrics.open("r+b") as file:
             file.seek(kept_bytes)
-            later = _parse(file)
+            later = _parse(file)  # An iterator: there may be millions.
             if first := next(later, None):
                 with self._superseded.open("a") as superseded:
                     superseded.writelines(json.dumps(line) + "\n" for line in itertools.chain([first], later))
             file.truncate(kept_bytes)
 
+    def _bytes_up_to(self, step: int) -> int:
+        """Where in metrics.jsonl the last complete line of `step` or an earlier step ends."""
+        end = self.metrics.stat().st_size
+        for text in _lines_from_the_end(self.metrics):  # Steps never fall from one line to the next.
+            if text.endswith(b"\n") and any(line["step"] <= step for line in _parse([text])):
+                break
+            end -= len(text)
+        return end
+
     def request_stop(self, allocation: str | None, reason: str) -> None:
         write_record(self.stop, {"allocation": allocation, "reason": reason})
 
     def read_stop(self) -> dict[str, Any] | None:
-        """A STOP that names no allocation, such as one made by `touch`, is the user's."""
+        """The request to stop, if there is one. A STOP that names no allocation, as from `touch`, is the user's."""
         try:
             return {"allocation": None, "reason": "user", **read_record(self.stop)}
         except FileNotFoundError:
@@ -132,7 +144,8 @@ def _lines(path: Path) -> Iterator[bytes]:
 
 def _lines_from_the_end(path: Path) -> Iterator[bytes]:
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
-        position, unfinished = file.seek(0, os.SEEK_END), b""
+        position = file.seek(0, os.SEEK_END)
+        unfinished = b""
         while position:
             size = min(position, _BLOCK_BYTES)
             position = file.seek(position - size)
@@ -143,7 +156,7 @@ def _lines_from_the_end(path: Path) -> Iterator[bytes]:
 
 
 def _parse(texts: Iterable[bytes]) -> Iterator[dict[str, Any]]:
-    """Leaves out a line that is still being written, or that a kill cut short."""
+    """The lines as dictionaries, without any that is still being written or that a kill cut short."""
     for text in texts:
         try:
             line = json.loads(text)

@@ -19,19 +19,28 @@ _QUERY = "--query-gpu=index,uuid,utilization.gpu,memory.used,memory.total"
 
 
 def parse_gpus(output: str, visible: str | None) -> list[dict[str, float]]:
-    """Without device cgroups, nvidia-smi lists the GPUs of other jobs too."""
-    rows = [[field.strip() for field in line.split(",")] for line in output.splitlines()]
-    rows = [row for row in rows if len(row) == 5 and all(re.fullmatch("[0-9]{1,9}", field) for field in row[2:])]
-    names = (visible or "").split(",")
-    own = [row for row in rows if row[0] in names or row[1] in names]
-    return [
-        {"utilisation": int(busy), "memory_gib": int(used) / 1024, "total_memory_gib": int(total) / 1024}
-        for _, _, busy, used, total in (own if len(own) == len(names) else rows)
-    ]
+    """The job's GPUs in nvidia-smi's answer. `visible` is CUDA_VISIBLE_DEVICES."""
+    visible_names = (visible or "").split(",")
+    all_gpus, own_gpus = [], []
+    for line in output.splitlines():
+        fields = [field.strip() for field in line.split(",")]
+        if len(fields) != 5 or not all(re.fullmatch("[0-9]{1,9}", field) for field in fields[2:]):
+            continue
+        index, uuid, percent, used_mib, total_mib = fields
+        gpu = {
+            "utilisation": int(percent),
+            "memory_gib": int(used_mib) / 1024,
+            "total_memory_gib": int(total_mib) / 1024,
+        }
+        all_gpus.append(gpu)
+        if index in visible_names or uuid in visible_names:
+            own_gpus.append(gpu)
+    # Without device cgroups nvidia-smi lists the GPUs of other jobs too. With them, it may number the job's anew.
+    return own_gpus if len(own_gpus) == len(visible_names) else all_gpus
 
 
 def record_gpu_use(run: RunFolder, node_rank: int) -> None:
-    """Leaves the figures in the run folder, where `status` reads them without a step on the node."""
+    """Write the GPUs' use into the run folder, where `status` reads it without starting anything on the node."""
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         command = ["nvidia-smi", _QUERY, "--format=csv,noheader,nounits"]
         output = subprocess.run(command, capture_output=True, text=True, timeout=GPU_SECONDS).stdout
@@ -49,16 +58,19 @@ def watch_gpus(run: RunFolder, node_rank: int) -> None:
 
 
 def read_gpu_use(run: RunFolder) -> dict[str, Any] | None:
+    """A summary over all nodes that have written lately, or None if none has."""
     gpus: list[dict[str, float]] = []
     for path in run.logs.glob("gpus-*.json"):
         with contextlib.suppress(OSError, UserError):
             record = read_record(path)
-            gpus += record["gpus"] if time.time() - record["time"] < 4 * GPU_SECONDS else []
+            if time.time() - record["time"] < 4 * GPU_SECONDS:
+                gpus += record["gpus"]
     if not gpus:
         return None
     return {
         "count": len(gpus),
         "utilisation": sum(gpu["utilisation"] for gpu in gpus) / len(gpus),
         "least_utilisation": min(gpu["utilisation"] for gpu in gpus),
-        **{name: max(gpu[name] for gpu in gpus) for name in ("memory_gib", "total_memory_gib")},
+        "memory_gib": max(gpu["memory_gib"] for gpu in gpus),
+        "total_memory_gib": max(gpu["total_memory_gib"] for gpu in gpus),
     }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 import uuid
 from collections.abc import Mapping
@@ -15,13 +14,15 @@ LAST_NODE_VARIABLE = "OELLM_LAST_NODE"  # Its address, from the batch script. Sl
 
 @dataclass(frozen=True)
 class Layout:
+    """The nodes of a job, and this node's place among them."""
+
     allocation: str  # The same on every node, and new after a requeue.
     nodes: int = 1
     node_rank: int = 0
-    address: str = "127.0.0.1"
+    address: str = "127.0.0.1"  # Of the first node.
     port: int = 0  # 0: any free one, which the first node tells the others.
-    step: str = "0"  # Of the allocation, which may start several.
-    last_host: str = ""
+    step: str = "0"  # Slurm's job step. An allocation may start several.
+    last_host: str = ""  # The route to it shows which of the first node's addresses the others can reach.
 
 
 def first_host(node_list: str) -> str:
@@ -50,26 +51,40 @@ def _number(environment: Mapping[str, str], name: str, default: int) -> int:
 def read_layout(environment: Mapping[str, str]) -> Layout:
     if "SLURM_JOB_ID" not in environment:
         return Layout(f"local-{uuid.uuid4().hex[:8]}")
-
-    number = functools.partial(_number, environment)
     allocation = f"{environment['SLURM_JOB_ID']}.{restart_count(environment)}"
-    nodes = number("SLURM_STEP_NUM_NODES", 0)
-    if not nodes and (allocated := number("SLURM_JOB_NUM_NODES", 1)) > 1:
-        raise UserError(
-            f"This job has {allocated} nodes, but `train` was started on one of them only. "
-            "Start it with `srun --ntasks-per-node=1`."
-        )
-    if nodes and (tasks := number("SLURM_STEP_NUM_TASKS", nodes)) != nodes:
-        raise UserError(
-            f"srun started {tasks} tasks on {nodes} node(s). Use --ntasks-per-node=1: "
-            "`train` starts a process for each GPU itself."
-        )
+    nodes = _nodes_of_step(environment)
     if nodes <= 1:
         return Layout(allocation)
     node_list = environment.get("SLURM_STEP_NODELIST", "")
     address = environment.get("MASTER_ADDR") or first_host(node_list)
     if not address:
         raise UserError("Slurm did not set SLURM_STEP_NODELIST. Set MASTER_ADDR to the first node's name.")
-    port, step = number("MASTER_PORT", 0), environment.get("SLURM_STEP_ID", "0")
-    other = environment.get(LAST_NODE_VARIABLE) or last_host(node_list)
-    return Layout(allocation, nodes, number("SLURM_NODEID", 0), address, port, step, other)
+    return Layout(
+        allocation=allocation,
+        nodes=nodes,
+        node_rank=_number(environment, "SLURM_NODEID", 0),
+        address=address,
+        port=_number(environment, "MASTER_PORT", 0),
+        step=environment.get("SLURM_STEP_ID", "0"),
+        last_host=environment.get(LAST_NODE_VARIABLE) or last_host(node_list),
+    )
+
+
+def _nodes_of_step(environment: Mapping[str, str]) -> int:
+    """The number of nodes that this command was started on. It must be started once on each."""
+    nodes = _number(environment, "SLURM_STEP_NUM_NODES", 0)
+    if not nodes:  # It was not started by srun.
+        allocated = _number(environment, "SLURM_JOB_NUM_NODES", 1)
+        if allocated > 1:
+            raise UserError(
+                f"This job has {allocated} nodes, but `train` was started on one of them only. "
+                "Start it with `srun --ntasks-per-node=1`."
+            )
+        return 1
+    tasks = _number(environment, "SLURM_STEP_NUM_TASKS", nodes)
+    if tasks != nodes:
+        raise UserError(
+            f"srun started {tasks} tasks on {nodes} node(s). Use --ntasks-per-node=1: "
+            "`train` starts a process for each GPU itself."
+        )
+    return nodes

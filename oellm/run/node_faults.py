@@ -1,6 +1,6 @@
 """Faults that are a node's and not the job's. The batch script keeps later allocations off such a node.
 
-A fault is a file `<allocation>@<node>` that holds one sentence, so that the script can write and list them too.
+A fault is a file `<allocation>@<node>` that holds one sentence, which the script can write and list too.
 """
 
 from __future__ import annotations
@@ -20,8 +20,10 @@ _OF_THE_HARDWARE = re.compile(
     r"uncorrectable (ECC|NVLink) error|unspecified launch failure|CUDA (error: )?unknown error"
     r"|busy or unavailable|no CUDA-capable device|No CUDA GPUs are available|system not yet initialized"
     r"|CUDA driver initialization failed|Invalid access of peer GPU memory over nvlink|GPU is lost",
-    re.I,
+    re.IGNORECASE,
 )
+# torch's CPU allocator, cuBLAS, cuDNN and NCCL have no exception class for it.
+_OF_LACKING_MEMORY = re.compile("out of memory|can't allocate memory|bad_alloc|ALLOC_FAILED")
 
 
 @dataclass(frozen=True)
@@ -42,20 +44,27 @@ def is_gpu_fault(error: BaseException) -> bool:
     return bool(_OF_THE_HARDWARE.search(str(error)))
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether the job needs more memory than it has, which is no fault of the node."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":  # torch may not be imported.
+        return True
+    return isinstance(error, RuntimeError) and bool(_OF_LACKING_MEMORY.search(str(error)))
+
+
 def write_fault(folder: Path, fault: Fault) -> None:
     folder.mkdir(exist_ok=True)
     write_text(folder / f"{fault.allocation}@{fault.node}", f"{fault.problem}\n")
 
 
 def report_fault(allocation: str, problem: str) -> None:
-    """Of this node, where a batch script waits to hear of it."""
+    """Record a fault of this node, if a batch script has named a folder for that."""
     if folder := os.environ.get(FOLDER_VARIABLE):
         with contextlib.suppress(OSError):
             write_fault(Path(folder), Fault(allocation, this_node(), problem))
 
 
 def read_faults(folder: Path) -> list[Fault]:
-    """The oldest first."""
+    """The faults in a folder, the oldest first."""
     faults = []
     for path in sorted(folder.glob("[0-9]*@*"), key=os.path.getmtime):
         allocation, _, node = path.name.partition("@")

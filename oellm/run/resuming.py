@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from oellm.errors import UserError
 from oellm.files import read_record
-from oellm.run import checkpoint_folder as folder
+from oellm.run import checkpoint_folder
 from oellm.run.allocations import read_allocations
 from oellm.run.checkpoint_folder import Saved
 from oellm.run.folder import RunFolder
@@ -17,15 +18,17 @@ from oellm.run.folder import RunFolder
 def find_resume(run: RunFolder, known_damaged: Collection[Path] = ()) -> Saved | None:
     """The newest checkpoint whose files have their sizes. The ranks verify the checksums, and may fall back."""
     problems: dict[Path, str] = {}
-    for path in folder.step_folders(run.checkpoints):
-        saved = None if path in known_damaged else folder.read_saved(path)
-        problem = saved.missing_file() if saved else folder.UNDESCRIBED
-        if saved and not problem:
+    for path in checkpoint_folder.step_folders(run.checkpoints):
+        saved = None if path in known_damaged else checkpoint_folder.read_saved(path)
+        if not saved:
+            problems[path] = checkpoint_folder.UNDESCRIBED
+        elif problem := saved.missing_file():
+            problems[path] = problem
+        else:
             _refuse_shared_checkpoints(run, saved)
             return saved
-        problems[path] = problem or ""
     if problems:
-        raise folder.none_is_whole(run.checkpoints, problems)
+        raise checkpoint_folder.none_is_whole(run.checkpoints, problems)
     _refuse_lost_checkpoints(run)
     return None
 
@@ -56,23 +59,33 @@ def _refuse_lost_checkpoints(run: RunFolder) -> None:
 
 
 def _step_once_saved(run: RunFolder) -> int | None:
+    """A step that the run is known to have saved."""
     if run.last_save.exists():
         return read_record(run.last_save)["step"]
+    # That file may have been purged too, and the first release did not write it. The other records also tell.
     allocations = read_allocations(run)
     if not allocations:
         return None
-    # That note may be purged too, or be younger than the run. The run's other records also tell of its saves.
-    first, last, status = allocations[0], allocations[-1], run.read_status()
-    if last["cursor"]["step"] > first["cursor"]["step"] and last["parent"] == first["parent"]:
-        return last["cursor"]["step"]
-    settings, start = last["settings"], last["cursor"]["step"]
-    reached = next(run.read_latest_metrics(), {"step": 0})["step"]
+    first = allocations[0]
+    last = allocations[-1]
+    resumed_at = last["cursor"]["step"]
+    if resumed_at > first["cursor"]["step"] and last["parent"] == first["parent"]:
+        return resumed_at
+    return _step_saved_by(last, run)
+
+
+def _step_saved_by(allocation: dict[str, Any], run: RunFolder) -> int | None:
+    """A step that the run's last allocation must have saved, to judge by how far it trained."""
+    settings = allocation["settings"]
+    start = allocation["cursor"]["step"]
+    latest_line = next(run.read_latest_metrics(), None)
+    reached = latest_line["step"] if latest_line else 0
     if not settings["checkpoint.enable"] or reached <= start:
         return None
-    if status.get("state") == "finished":
+    if run.read_status().get("state") == "finished":
         return reached
     interval = settings["checkpoint.interval"]
-    due = (reached - 1) // interval * interval  # Training goes on only after a save, unless that is asynchronous.
-    if settings["checkpoint.async_mode"] != "disabled":
-        due -= interval
-    return due if due > start else None
+    saved = (reached - 1) // interval * interval  # Training continues only after a save has ended.
+    if settings["checkpoint.async_mode"] != "disabled":  # Then the last one may still have been running.
+        saved -= interval
+    return saved if saved > start else None

@@ -1,4 +1,4 @@
-"""Which of a run's checkpoints may go, once a newer one is complete. Torch-free."""
+"""Removing a run's old checkpoints, once a newer one is complete."""
 
 from __future__ import annotations
 
@@ -11,41 +11,42 @@ from oellm.run.checkpoint_folder import DESCRIPTION, Saved, read_saved, step_fol
 
 
 def prune(folder: Path, keep_latest: int, extra_steps: Collection[int], last_before_cooldown: int | None) -> None:
-    """Only checkpoints that are ours, and hold nothing else, count; and only they are ever removed."""
-    ours = [saved for saved in map(_read_expendable, step_folders(folder)) if saved]  # The newest first.
-    counted = [saved for saved in ours if saved.cursor.step not in extra_steps]
-    by_steps = [saved for saved in counted if not saved.is_timed]
-    replaced = [saved for saved in counted if saved.is_timed and saved is not ours[0]]
-    old = by_steps[keep_latest:] if keep_latest else []
-    spared = _milestones(ours, last_before_cooldown)
-    for saved in [*replaced, *old]:
-        if saved.cursor.step not in spared:
+    """Remove all but the newest `keep_latest` checkpoints, and timed ones that have a successor. 0 sets no limit."""
+    removable = [saved for saved in map(_read_if_removable, step_folders(folder)) if saved]  # The newest first.
+    milestones = _milestones(removable, last_before_cooldown)
+    counted = 0
+    for saved in removable:
+        if saved.cursor.step in extra_steps:
+            continue
+        if saved.is_timed:
+            is_old = saved is not removable[0]
+        else:
+            counted += 1
+            is_old = 0 < keep_latest < counted
+        if is_old and saved.cursor.step not in milestones:
             shutil.rmtree(saved.path.rename(aside(saved.path)))  # Renamed first: a kill must not leave half a `step-N`.
 
 
-def _read_expendable(path: Path) -> Saved | None:
-    """A step that was an extra one when it was saved stays, whatever the list has become since."""
-    saved = None if path.is_symlink() else read_saved(path)
+def _read_if_removable(path: Path) -> Saved | None:
+    """None for a link, for a folder with anything that a run did not write, and for a step saved as an extra one."""
+    if path.is_symlink():
+        return None
+    saved = read_saved(path)
     if not saved or saved.cursor.step in saved.settings["checkpoint.extra_steps"]:
         return None
-    return saved if {file.name for file in path.iterdir()} == {DESCRIPTION, *saved.files} else None
+    if {file.name for file in path.iterdir()} != {DESCRIPTION, *saved.files}:
+        return None
+    return saved
 
 
 def _milestones(checkpoints: list[Saved], last_before_cooldown: int | None) -> set[int]:
-    """Each finished model, and the checkpoint from which its cooldown, or the coming one, can be trained again."""
+    """The steps of each finished model, and of the last checkpoint before its cooldown and before the coming one."""
     finished = [saved for saved in checkpoints if saved.is_last_step]
     milestones = {saved.cursor.step for saved in finished}
-    for limit in (last_before_cooldown, *map(_last_before_cooldown, finished)):
-        before = [saved.cursor.step for saved in checkpoints if limit is not None and saved.cursor.step <= limit]
-        milestones.update(before[:1])
+    for limit in (last_before_cooldown, *(saved.last_before_cooldown for saved in finished)):
+        if limit is None:
+            continue
+        steps_before = [saved.cursor.step for saved in checkpoints if saved.cursor.step <= limit]
+        if steps_before:
+            milestones.add(max(steps_before))
     return milestones
-
-
-def _last_before_cooldown(finished: Saved) -> int | None:
-    """Before any decay that ends with the run, the rate is still that of the run's longer twin."""
-    if finished.last_before_cooldown is not None:
-        return finished.last_before_cooldown
-    settings, start = finished.settings, finished.progress.schedule_start
-    length = settings["lr_scheduler.lr_steps"] or settings["training.steps"] - start
-    cooldown = settings["lr_scheduler.cooldown_steps"] or int(length * settings["lr_scheduler.cooldown_ratio"])
-    return start + length - cooldown if cooldown else None

@@ -16,7 +16,7 @@ from oellm.dashboards.tags import batch_tags
 from oellm.data.loading.loader import Batch
 from oellm.parallel.titan.api import NoColor, build_device_memory_monitor
 from oellm.planning.plan import Plan
-from oellm.run import rounds
+from oellm.run import evaluation_records
 from oellm.run.device import peak_tflops
 from oellm.training.guard import Guard
 
@@ -58,7 +58,10 @@ class Metrics:
         """The results of work that follows a flush. Its time is not counted as training."""
         if self._writes and line:
             (kind,) = line.keys() & {"validation", "benchmarks"}
-            line = {**line, rounds.SETTINGS: rounds.digest_of_settings(kind, self._plan.job.values)}
+            line = {
+                **line,
+                evaluation_records.SETTINGS: evaluation_records.digest_of_settings(kind, self._plan.job.values),
+            }
             self._plan.run.append_metrics([line])
         if self.dashboards:
             self.dashboards.log_scalars(step, tags)
@@ -118,7 +121,9 @@ class Metrics:
     def _speed(self, steps_per_second: float) -> dict[str, float]:
         plan = self._plan
         speed = {"tokens_per_second": steps_per_second * plan.tokens_per_step}
-        if peak := peak_tflops(self.device_memory_monitor.device_name, plan.job):
+        is_plain_bf16 = plan.job["training.mixed_precision_param"] == "bfloat16" and not plan.job["model.converters"]
+        peak = peak_tflops(self.device_memory_monitor.device_name)
+        if peak and is_plain_bf16:
             speed["mfu"] = speed["tokens_per_second"] * plan.flops_per_token / (plan.ranks * peak * 1e12)
         return speed
 

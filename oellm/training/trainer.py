@@ -40,9 +40,9 @@ from oellm.planning.estimate import GIB
 from oellm.planning.plan import Plan
 from oellm.plugin_loading.model import build_model
 from oellm.run.device import infiniband_ports
+from oellm.run.evaluation_records import missing_evaluations
 from oellm.run.heartbeat import beat
 from oellm.run.layout import Layout
-from oellm.run.rounds import missing_rounds
 from oellm.training.checkpoints import Checkpoints, CheckpointSettings, RunFacts
 from oellm.training.compile_cache import CompileCache, CompileSettings
 from oellm.training.evaluations import Evaluations
@@ -162,7 +162,9 @@ class Trainer(titan.Trainer):
         plan = self.plan
         if not plan.origin.own_checkpoint:
             return []
-        return missing_rounds(self._evaluations.due(self.step), plan.job.values, plan.run, plan.origin.own_checkpoint)
+        return missing_evaluations(
+            self._evaluations.due(self.step), plan.job.values, plan.run, plan.origin.own_checkpoint
+        )
 
     def _describe_run(self) -> None:
         plan, device_name = self.plan, self.metrics_processor.device_memory_monitor.device_name

@@ -23,11 +23,11 @@ def test_a_job_that_cannot_use_its_gpus_fails_before_any_work(tiny_job, tmp_path
 @without_gpu
 def test_only_the_user_chooses_cpus_over_gpus(tiny_job, monkeypatch):
     with pytest.raises(UserError, match="torch cannot use a GPU"):
-        usable_gpus(load_job(tiny_job({"training.device": "cuda"})))
+        usable_gpus("cuda")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     with pytest.raises(UserError, match="CUDA_VISIBLE_DEVICES=0,1"):
-        usable_gpus(load_job(tiny_job()))
-    assert usable_gpus(load_job(tiny_job({"training.device": "cpu"}))) == 0
+        usable_gpus("auto")
+    assert usable_gpus("cpu") == 0
 
 
 def test_a_job_for_cpus_without_torch_leaves_no_run(tiny_job, tmp_path):

@@ -1,4 +1,4 @@
-"""Wherever a plug-in's optimiser keeps its state, a resumed run is the unbroken one."""
+"""Wherever a plug-in's optimizer keeps its state, a resumed run is the unbroken one."""
 
 import shutil
 

@@ -1,4 +1,4 @@
-"""Where the ranks of a job meet: one address of the first node, and a port that only the job's user is told."""
+"""The rendezvous of a job's nodes: one address of the first node, and a port that only the job's user is told."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import os
 import socket
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from oellm.errors import RunError
 from oellm.files import FORMAT_VERSION, drafted, read_record
@@ -21,34 +21,52 @@ _POLL_SECONDS = 0.2
 _SIOCGIFADDR = 0x8915  # Linux's request for an interface's IPv4 address.
 
 
-class Meeting(NamedTuple):
+@dataclass(frozen=True)
+class Endpoint:
     address: str
     port: int
-    listener: int | None  # The descriptor of the listening socket, on the first node.
+    listener: int | None = None  # The descriptor of the listening socket, on the first node.
 
 
 @contextlib.contextmanager
-def meeting(layout: Layout, shared: Path, wait_seconds: float) -> Iterator[Meeting]:
-    """`shared` is a folder that all nodes see."""
-    note = shared / f".meeting-{layout.allocation}.{layout.step}.json"
-    if layout.node_rank and layout.port:
-        yield Meeting(_ipv4(layout.address), layout.port, None)
-    elif layout.node_rank:
-        record = _await(note, wait_seconds)
-        yield Meeting(record["address"], record["port"], None)
-    else:
-        listener = _listen(layout)
-        address, port = listener.getsockname()
-        is_told = layout.nodes > 1 and not layout.port
-        if is_told:
-            with drafted(note) as draft:
+def rendezvous(layout: Layout, shared: Path, wait_seconds: float) -> Iterator[Endpoint]:
+    """The first node listens. Unless the port is fixed, it tells the others in a file in the folder `shared`."""
+    file = shared / f".meeting-{layout.allocation}.{layout.step}.json"
+    if layout.node_rank > 0:
+        yield _find_first_node(layout, file, wait_seconds)
+        return
+
+    listener = _listen(layout)
+    address, port = listener.getsockname()
+    with contextlib.ExitStack() as stack:
+        if layout.nodes > 1 and not layout.port:
+            with drafted(file) as draft:
                 draft.touch(mode=0o600)
                 draft.write_text(json.dumps({"format_version": FORMAT_VERSION, "address": address, "port": port}))
-        try:
-            yield Meeting(address, port, listener.detach())
-        finally:
-            if is_told:
-                note.unlink(missing_ok=True)
+            stack.callback(file.unlink, missing_ok=True)
+        yield Endpoint(address, port, listener.detach())
+
+
+def remove_stale_files(shared: Path) -> None:
+    """Remove what the rendezvous of a killed job has left."""
+    for file in shared.glob(".meeting-*.json"):
+        file.unlink()
+
+
+def _find_first_node(layout: Layout, file: Path, wait_seconds: float) -> Endpoint:
+    if layout.port:
+        return Endpoint(_ipv4(layout.address), layout.port)
+    deadline = time.monotonic() + wait_seconds
+    # Listing the folder makes NFS forget that the file was missing.
+    while not (file.parent.is_dir() and file.name in os.listdir(file.parent)):
+        if time.monotonic() > deadline:
+            raise RunError(
+                f"The first node did not write {file} in {wait_seconds:.0f} s. "
+                f"Either it failed, or {file.parent} is not on storage that all nodes share."
+            )
+        time.sleep(_POLL_SECONDS)
+    record = read_record(file)
+    return Endpoint(record["address"], record["port"])
 
 
 def _listen(layout: Layout) -> socket.socket:
@@ -72,12 +90,15 @@ def _own_address_towards(host: str) -> str:
         return probe.getsockname()[0]
 
 
-def interface_towards(place: Meeting) -> str | None:
-    """Only where this node's name is a loopback address: Gloo would listen there, out of the other nodes' reach."""
+def interface_towards(endpoint: Endpoint) -> str | None:
+    """The network interface that leads to the first node, if gloo must be told it.
+
+    It must where this node's name is a loopback address: gloo would listen there, out of the other nodes' reach.
+    """
     with contextlib.suppress(OSError):
         if not ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback:
             return None
-    own = socket.inet_aton(_own_address_towards(place.address))
+    own = socket.inet_aton(_own_address_towards(endpoint.address))
     for _, name in socket.if_nameindex():
         with contextlib.suppress(OSError), socket.socket() as any_socket:
             answer = fcntl.ioctl(any_socket, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
@@ -86,21 +107,8 @@ def interface_towards(place: Meeting) -> str | None:
     return None
 
 
-def _await(note: Path, seconds: float) -> dict[str, Any]:
-    deadline = time.monotonic() + seconds
-    # Listing the folder makes NFS forget that the file was missing.
-    while not (note.parent.is_dir() and note.name in os.listdir(note.parent)):
-        if time.monotonic() > deadline:
-            raise RunError(
-                f"The first node did not write {note} in {seconds:.0f} s. "
-                f"Either it failed, or {note.parent} is not on storage that all nodes share."
-            )
-        time.sleep(_POLL_SECONDS)
-    return read_record(note)
-
-
 def _ipv4(name: str) -> str:
-    """Several sites give their nodes IPv6 addresses that lead nowhere."""
+    """A host's IPv4 address. Several sites give their nodes IPv6 addresses that lead nowhere."""
     try:
         return socket.gethostbyname(name)
     except OSError as error:
