@@ -11,9 +11,31 @@ from tests.support.commands import oellm
 from tests.support.jobs import TINY, write_job
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.addinivalue_line("markers", "thorough: a slow case that runs only as OELLM_THOROUGH says")
     # A shell starts background jobs with SIGINT ignored, and the commands that tests interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(config, items):
+    """OELLM_THOROUGH=1 runs all thorough cases, and OELLM_THOROUGH=turn:N the Nth of each test, in rotation.
+
+    The others are deselected, not skipped: a skip would say that something is missing here.
+    """
+    chosen = os.environ.get("OELLM_THOROUGH", "")
+    if chosen and not chosen.startswith("turn:"):
+        return
+    cases_of_test = {}
+    for item in items:
+        if item.get_closest_marker("thorough"):
+            cases_of_test.setdefault((item.path, item.originalname), []).append(item)
+    left_out = []
+    for cases in cases_of_test.values():
+        if chosen:
+            del cases[int(chosen.removeprefix("turn:")) % len(cases)]
+        left_out += cases
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ from typing import Any
 
 from oellm.config.job import Job
 from oellm.config.schema import KEYS, key_of
-from oellm.errors import RunError, UserError
+from oellm.errors import UserError, error_of_exit_code
 from oellm.planning.origin.origin import INITIAL_STEP, LOAD_PATH, MODEL_ONLY
 from oellm.processes import shut_out_working_folder
 from oellm.run.allocations import allocation_of_step, differences, read_allocations
@@ -26,7 +26,7 @@ from oellm.run.layout import read_layout
 
 @dataclass
 class Stretch:
-    """Steps that one launch can replay."""
+    """Consecutive steps with the same settings and hardware, which one launch can replay."""
 
     last_step: int
     allocations: list[dict[str, Any]]
@@ -41,12 +41,10 @@ def reproduce(
     scratch: Path | None,
     overrides: Sequence[str],
 ) -> dict[str, Any] | None:
-    """None on every node but the first."""
-    allocations, oldest, newest = (
-        read_allocations(run),
-        _step_of(run.read_metrics()),
-        _step_of(run.read_latest_metrics()),
-    )
+    """What `reproduce --json` prints, and None on every node but the first."""
+    allocations = read_allocations(run)
+    oldest = _first_step_in(run.read_metrics())
+    newest = _first_step_in(run.read_latest_metrics())
     if not allocations or oldest is None or newest is None:
         raise UserError(f"{run.path} holds no trained steps. Name the job.dump_folder of a run.")
     first = oldest if from_step is None else from_step + 1
@@ -55,7 +53,7 @@ def reproduce(
     replayed = range(first, min(first + steps, newest + 1))
     recorded = _losses(run, replayed)
     origin = _origin(run, first, oldest, allocation_of_step(allocations, first))
-    stretches = list(_stretches(run, allocations, replayed, origin))
+    stretches = _stretches(run, allocations, replayed, origin)
 
     layout = read_layout(os.environ)
     with tempfile.TemporaryDirectory(prefix="oellm-replay-", dir=scratch) as private:
@@ -67,14 +65,19 @@ def reproduce(
             for stretch in stretches:
                 ranks = processes or max(1, stretch.allocations[0]["hardware"]["ranks"] // layout.nodes)
                 _train(stretch, replay, Path(private) / "replay.toml", ranks, overrides, stretch is stretches[-1])
-            return None if layout.node_rank else _compare(recorded, replay, replayed, stretches)
+            if layout.node_rank > 0:
+                return None
+            return _compare(recorded, replay, replayed, stretches)
         finally:
             if layout.node_rank == 0:
                 shutil.rmtree(replay.path, ignore_errors=True)
 
 
-def _step_of(lines: Iterator[dict[str, Any]]) -> int | None:
-    return next((line["step"] for line in lines if "loss" in line), None)
+def _first_step_in(lines: Iterator[dict[str, Any]]) -> int | None:
+    for line in lines:
+        if "loss" in line:
+            return line["step"]
+    return None
 
 
 def _losses(run: RunFolder, steps: range) -> dict[int, float | None]:
@@ -91,38 +94,41 @@ def _origin(run: RunFolder, first: int, first_of_run: int, allocation: dict[str,
     if first > first_of_run:
         known = ", ".join(map(str, sorted(saved))) or "none"
         raise UserError(f"{run.path} has no checkpoint of step {first - 1}. It has: {known}.")
-    if not (parent := allocation["parent"]):
+    parent = allocation["parent"]
+    if not parent:
         return {}
     return {LOAD_PATH: parent["path"], MODEL_ONLY: parent["model_only"], INITIAL_STEP: allocation["cursor"]["step"]}
 
 
 def _stretches(
     run: RunFolder, allocations: list[dict[str, Any]], steps: range, origin: dict[str, Any]
-) -> Iterator[Stretch]:
-    current: Stretch | None = None
+) -> list[Stretch]:
+    stretches: list[Stretch] = []
     for step in steps:
         allocation = allocation_of_step(allocations, step)
         assert allocation
-        if not current or allocation is not current.allocations[-1]:
+        if not stretches or allocation is not stretches[-1].allocations[-1]:
             settings = {**_settings(run, allocation), **origin}
-            if current and (current.settings, _machine(current.allocations[-1])) == (settings, _machine(allocation)):
-                current.allocations.append(allocation)
+            if stretches and _continues(stretches[-1], settings, allocation):
+                stretches[-1].allocations.append(allocation)
             else:
-                yield from [current] if current else []
-                current = Stretch(step, [allocation], settings)
-        current.last_step = step
-    yield from [current] if current else []
+                stretches.append(Stretch(step, [allocation], settings))
+        stretches[-1].last_step = step
+    return stretches
 
 
-def _machine(allocation: dict[str, Any]) -> tuple[int, int]:
-    return allocation["hardware"]["ranks"], allocation["hardware"]["threads"]
+def _continues(stretch: Stretch, settings: dict[str, Any], allocation: dict[str, Any]) -> bool:
+    before = stretch.allocations[-1]["hardware"]
+    now = allocation["hardware"]
+    return settings == stretch.settings and now["ranks"] == before["ranks"] and now["threads"] == before["threads"]
 
 
 def _settings(run: RunFolder, allocation: dict[str, Any]) -> dict[str, Any]:
-    """The run's own copies stand in for the tokenizer and the plug-in."""
+    """An allocation's settings. The run's own copies stand in for the tokenizer and the plug-in."""
     settings = {key: value for key, value in allocation["settings"].items() if key_of(key).is_replayed}
-    length = settings.pop("training.steps") - allocation["schedule_start"]
-    length = allocation.get("schedule_steps", length)
+    # The replay ends sooner than the run, so the length of the schedule must be written out.
+    steps = settings.pop("training.steps")
+    length = allocation.get("schedule_steps", steps - allocation["schedule_start"])
     settings["lr_scheduler.lr_steps"] = settings["lr_scheduler.lr_steps"] or length
     if run.tokenizer.is_dir():
         settings["model.tokenizer_path"] = str(run.tokenizer)
@@ -134,11 +140,15 @@ def _settings(run: RunFolder, allocation: dict[str, Any]) -> dict[str, Any]:
 def _train(
     stretch: Stretch, replay: RunFolder, file: Path, ranks: int, overrides: Sequence[str], is_last: bool
 ) -> None:
-    job = Job(file)
-    job.unsettled = set()
-    job.values |= {**stretch.settings, "job.dump_folder": str(replay.path), "training.steps": stretch.last_step}
-    job.values |= {"checkpoint.enable": not is_last, "checkpoint.keep_latest_k": 1, "metrics.enable_tensorboard": False}
-    job["validation.enable"] = False  # Its other keys stay, because they hold documents out.
+    own = {
+        "job.dump_folder": str(replay.path),
+        "training.steps": stretch.last_step,
+        "checkpoint.enable": not is_last,
+        "checkpoint.keep_latest_k": 1,
+        "metrics.enable_tensorboard": False,
+        "validation.enable": False,  # Its other keys stay, because they hold documents out.
+    }
+    job = Job(file).with_inherited(stretch.settings).with_values(own).as_planned()
     file.write_text(job.to_toml(), encoding="utf-8")
     shut_out_working_folder()
     # The number of threads changes the order of a sum on CPUs.
@@ -149,8 +159,8 @@ def _train(
     command = [sys.executable, "-m", "oellm", "train", str(file), f"--nproc={ranks}", *overrides]
     code = subprocess.run(command, stdout=sys.stderr, env=variables).returncode
     if code or replay.read_status().get("step", 0) < stretch.last_step:
-        raise (UserError if code == UserError.exit_code else RunError)(
-            f"The replay did not reach step {stretch.last_step}. It takes --nproc and overrides as `train` does."
+        raise error_of_exit_code(
+            code, f"The replay did not reach step {stretch.last_step}. It takes --nproc and overrides as `train` does."
         )
 
 
@@ -165,27 +175,29 @@ def _compare(
             changed |= differences(_surroundings(then), _surroundings(now))
     differing = [step for step in steps if losses.get(step) != recorded.get(step)]
     gaps = [abs((losses.get(step) or 0) - (recorded.get(step) or 0)) for step in steps]
-    first = differing[0] if differing else None
+    first_difference = None
+    if differing:
+        step = differing[0]
+        first_difference = {"step": step, "recorded": recorded.get(step), "replayed": losses.get(step)}
     return {
         "identical": not differing,
         "first_step": steps[0],
         "last_step": steps[-1],
-        "first_difference": first and {"step": first, "recorded": recorded.get(first), "replayed": losses.get(first)},
+        "first_difference": first_difference,
         "largest_difference": max(gaps),
         "changed": changed,
     }
 
 
 def _surroundings(allocation: dict[str, Any]) -> dict[str, Any]:
-    return {
+    """All that an allocation recorded, other than its settings, and that could change a loss."""
+    found = {
         "image": (allocation["image"] or {}).get("digest"),
         "python": allocation["python"],
         "tokenizer": allocation["tokenizer"]["digest"],
-        **{f"data.{name}": source["digest"] for name, source in allocation["data"].items()},
-        **{
-            f"{part}.{name}": value
-            for part in ("code", "hardware", "packages")
-            for name, value in allocation[part].items()
-            if name != "host"
-        },
     }
+    for name, source in allocation["data"].items():
+        found[f"data.{name}"] = source["digest"]
+    for part in ("code", "hardware", "packages"):
+        found |= {f"{part}.{name}": value for name, value in allocation[part].items() if name != "host"}
+    return found

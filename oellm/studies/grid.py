@@ -18,7 +18,7 @@ _LONGEST_NAME = 200  # A file system allows 255 bytes.
 
 
 def read_grid(axes: Sequence[str]) -> dict[str, list[str]]:
-    """Each axis is `section.key=value,value`. A value that has a comma of its own stands in double quotes."""
+    """The values by key, from axes like `section.key=value,value`. A value with a comma stands in double quotes."""
     grid: dict[str, list[str]] = {}
     for axis in axes:
         flag, _, text = axis.partition("=")
@@ -34,7 +34,8 @@ def read_grid(axes: Sequence[str]) -> dict[str, list[str]]:
         if key == "job.dump_folder":
             raise UserError("--grid cannot vary job.dump_folder: each run's folder is named after its settings.")
         grid[key] = values
-    if (size := math.prod(map(len, grid.values()))) > MOST_POINTS:
+    size = math.prod(len(values) for values in grid.values())
+    if size > MOST_POINTS:
         raise UserError(f"The grid has {size:,} points, and a sweep may have {MOST_POINTS:,}. Split it.")
     return grid
 
@@ -44,7 +45,9 @@ def points(grid: dict[str, list[str]]) -> Iterator[dict[str, str]]:
 
 
 def name_of(settings: dict[str, Any]) -> str:
-    """Of parsed values, so that neither the spelling of a number nor the order of the axes changes it."""
+    """The folder name of a point. Neither the spelling of a number nor the order of the axes changes it."""
     exact = "+".join(f"{key}={as_words(value)}" for key, value in sorted(settings.items()))
     name = re.sub(r"[^\w.=+-]+", "_", exact, flags=re.ASCII)[:_LONGEST_NAME]
-    return name if name == exact else f"{name}-{sha256_json(exact)[:8]}"
+    if name == exact:
+        return name
+    return f"{name}-{sha256_json(exact)[:8]}"  # The checksum keeps apart what the cleaning made equal.

@@ -87,7 +87,7 @@ def test_an_owner_that_was_taken_for_dead_ends(start, tmp_path):
 def test_many_that_find_a_dead_owner_take_turns(start, tmp_path, monkeypatch):
     lock, inside, seen = tmp_path / "lock", [], []
     kill(start(HOLD, path=lock))
-    monkeypatch.setattr(files.fcntl, "flock", lambda *_: None)
+    monkeypatch.setattr(locks.fcntl, "flock", lambda *_: None)
 
     def work():
         with locks.locked(lock):

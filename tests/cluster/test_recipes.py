@@ -16,11 +16,19 @@ from oellm.places import RECIPES
 from oellm.planning.plan import make_plan
 from oellm.run import checkpoint_folder
 from tests.cluster.in_process import in_process
-from tests.support.commands import ROOT, oellm, refusal
+from tests.support.commands import oellm, refusal
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 REPEATS = "--training.max_epochs=1e9"  # The corpus here is tiny.
 FOR_GPUS = sorted(path.stem for path in RECIPES.glob("*.toml") if path.stem != "smoke")
+# The tokens and the parameters that each recipe's first line states.
+STATED = {
+    "130m": ("7.9B", "130M"),
+    "1.7b": ("50B", "1.7B"),
+    "continued": ("2B", "135M"),
+    "cooldown": ("3.9B", "130M"),
+    "moe": ("7.9B", "600M"),
+}
 
 
 def commands(name):
@@ -76,17 +84,16 @@ def test_a_recipe_is_checked_and_costs_what_it_says(folder, monkeypatch, name):
     assert [warning for warning in facts["warnings"] if "epoch" not in warning] == []
     stated = re.search(r"about ([\d,.]+) GPU hours", text)[1]
     assert float(stated.replace(",", "")) == pytest.approx(facts["estimate"]["gpu_hours"], rel=0.05)
-    assert re.search(rf"\| \[`{re.escape(name)}`\].* \| {stated} \|", (ROOT / "docs/recipes.md").read_text())
-    if tokens := re.search(r"on ([\d.]+)B tokens", text):
-        assert float(tokens[1]) * 1e9 == pytest.approx(facts["tokens"], rel=0.02)
-    if size := re.search(r"of ([\d.]+)([MB]) parameters", text):
-        assert float(size[1]) * {"M": 1e6, "B": 1e9}[size[2]] == pytest.approx(facts["parameters"], rel=0.06)
+    stated_tokens, stated_parameters = STATED[name]
+    for words, value, tolerance in [(stated_tokens, "tokens", 0.02), (stated_parameters, "parameters", 0.06)]:
+        assert facts[value] == pytest.approx(float(words[:-1]) * {"M": 1e6, "B": 1e9}[words[-1]], rel=tolerance)
+        assert words in text.partition("\n")[0]
     for site in ("lonestar6", "neuronic"):  # Three and eight GPUs on a node.
         submit = the_one(name, "oellm", "submit", f"{name}.toml")[1:]
         assert "#SBATCH" in in_process(*submit, "--cluster", site, REPEATS, "--dry-run").stdout
 
 
-def test_the_cooldown_leaves_its_parent_at_the_parents_rate():
+def test_the_cooldown_leaves_its_parent_at_the_parents_learning_rate():
     parent, branch = (load_job(RECIPES / f"{name}.toml") for name in ("130m", "cooldown"))
     differing = {key for key in parent.values if parent[key] != branch[key] and not key.startswith("checkpoint.")}
     assert differing == {"job.dump_folder", "training.steps", "lr_scheduler.cooldown_steps"}

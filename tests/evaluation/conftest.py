@@ -6,7 +6,6 @@ import pytest
 from tests.evaluation.support import tokenize
 from tests.support.jobs import TINY, write_job
 from tests.support.ranks import train
-from tests.training.conftest import pytest_collection_modifyitems, pytest_configure  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,4 @@
 import json
-import os
 
 import pytest
 
@@ -23,14 +22,3 @@ def one_process(tmp_path_factory, byte_tokenizer, tokens):
         return runs[key]
 
     return run
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "thorough: a slow case that runs only with OELLM_THOROUGH=1")
-
-
-def pytest_collection_modifyitems(config, items):
-    """They are deselected, not skipped: a skip would say that something is missing here."""
-    if not os.environ.get("OELLM_THOROUGH"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
-        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
