@@ -17,6 +17,8 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from oellm.errors import UserError
+from oellm.models.description import ModelDescription
 from oellm.optim.groups import GroupSettings, group_of, suits_muon
 from oellm.optim.muon import Muon
 from oellm.optim.plugin_optimizers import DTensorViews, PluginBuilder, parameters_of
@@ -47,11 +49,13 @@ class Optimizers:
     def __init__(
         self,
         parts: Sequence[nn.Module],
+        model: ModelDescription,
         settings: OptimizerSettings,
         compute_dtype: torch.dtype,
         plugin: PluginBuilder | None = None,
     ) -> None:
         """Muon orthogonalizes in `compute_dtype`. `plugin` is needed where `settings.name` is "plugin"."""
+        self._described = model.parameters
         self._settings = settings
         self._after_step: Callable[[], None] = lambda: None
         self.parameters = _trainable_parameters(parts)
@@ -71,8 +75,8 @@ class Optimizers:
     def _build_own(self, compute_dtype: torch.dtype) -> list[Optimizer]:
         settings = self._settings
         for_muon, for_adam = [], []
-        for name, parameter in self.parameters.items():
-            if settings.name == "Muon" and suits_muon(name, parameter.shape):
+        for name in self.parameters:
+            if settings.name == "Muon" and suits_muon(name, self._described[name]):
                 for_muon.append(name)
             else:
                 for_adam.append(name)
@@ -99,7 +103,8 @@ class Optimizers:
         for name in names:
             parameter = self._optimized[name]
             mesh = parameter.device_mesh if isinstance(parameter, DTensor) else None
-            members[group_of(name, parameter.shape, self._settings), mesh].append(name)
+            group = group_of(name, self._described[name].role, self._settings)
+            members[group, mesh].append(name)
         return [
             {
                 "params": [self._optimized[name] for name in member_names],
@@ -187,6 +192,8 @@ class Optimizers:
             states[name][entry] = value
         for optimizer in self._optimizers:
             names = [self._names[parameter] for parameter in parameters_of(optimizer)]
+            if self._settings.name == "Muon":
+                _refuse_state_of_other_optimizer(optimizer, {name: states[name] for name in names if name in states})
             state = {index: states[name] for index, name in enumerate(names) if name in states}
             optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
 
@@ -219,6 +226,18 @@ def _trainable_parameters(parts: Sequence[nn.Module]) -> dict[str, nn.Parameter]
 def _can_skip_on_device(optimizer: Optimizer) -> bool:
     """Whether its step obeys a tensor `found_inf`, as torch's fused optimizers do for the gradient scaler."""
     return isinstance(optimizer, Muon) or getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def _refuse_state_of_other_optimizer(optimizer: Optimizer, states: Mapping[str, Mapping[str, Any]]) -> None:
+    """A plug-in that is edited between allocations may move a parameter between Muon and AdamW."""
+    for name, state in states.items():
+        was_muons = "momentum_buffer" in state
+        if was_muons != isinstance(optimizer, Muon):
+            trained_by, role = ("Muon", "matrix") if was_muons else ("AdamW", "vector")
+            raise UserError(
+                f"{name} was trained with {trained_by}, and its role now gives it to the other optimizer. "
+                f'Declare its role as "{role}", or start a new run with checkpoint.initial_load_model_only = true.'
+            )
 
 
 def _split_key(key: str) -> tuple[str, str]:

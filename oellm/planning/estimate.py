@@ -108,7 +108,7 @@ def _count_parameters(plan: Plan) -> _Parameters:
         in_blocks += parameter.count
         if parameter.role is Role.EXPERT:
             in_experts += parameter.count
-        if plan.job["optimizer.name"] == "Muon" and suits_muon(name, parameter.size):
+        if plan.job["optimizer.name"] == "Muon" and suits_muon(name, parameter):
             under_muon += parameter.count
 
     blocks = math.ceil(shape.n_layers / degrees.pipeline)

@@ -132,6 +132,7 @@ class Trainer(titan.Trainer):
         job, plugin = self.plan.job, self.plan.plugin
         return Optimizers(
             parts,
+            self.plan.model,
             job.settings(OptimizerSettings, "optimizer"),
             getattr(torch, job["training.mixed_precision_param"]),
             PluginBuilder(plugin, job) if plugin else None,

@@ -42,8 +42,9 @@ def build(flavor, ranks):
     meshes = Meshes(split.replicas, split.shards, 1, split.tensor, split.pipeline, split.expert, 1, ranks)
     with torch.device("meta"):
         model = Decoder(shape, 4096)
+    described = model.describe()
     settings = job.settings(OptimizerSettings, "optimizer")
-    parameters = Optimizers([spec.parallelize(job, model, meshes)], settings, torch.float32).parameters
+    parameters = Optimizers([spec.parallelize(job, model, meshes)], described, settings, torch.float32).parameters
     assert all(local(parameter).is_meta for parameter in parameters.values())
     share = (
         sum(local(parameter).numel() for parameter in parameters.values())

@@ -240,7 +240,7 @@ def test_a_key_whose_feature_the_job_forgot_is_refused(tiny_job, key, value, swi
 def test_by_default_only_matrices_are_decayed(tiny_job):
     plan = plan_for(tiny_job({**GPT_PLUS, "model.n_layers": 1}))
     settings = plan.job.settings(GroupSettings, "optimizer")
-    spared = {name for name, size in plan.model.sizes.items() if not group_of(name, size, settings).weight_decay}
+    spared = {name for name, p in plan.model.parameters.items() if not group_of(name, p.role, settings).weight_decay}
     assert spared == {name for name in plan.model.sizes if "norm" in name or name.endswith(".bias")}
 
 

@@ -67,14 +67,14 @@ def test_muon_is_torchs_to_the_precision_of_its_bf16(size):
 
 def test_muon_takes_the_hidden_matrices_and_norms_can_be_spared(tiny_job):
     plan = plan_for(tiny_job({**GPT_PLUS, "model.n_layers": 1, "optimizer.decay_norms": False}))
-    weights = {**plan.model.sizes, **plan_for(tiny_job({**MOE, "model.n_layers": 1})).weights}
+    weights = {**plan.model.parameters, **plan_for(tiny_job({**MOE, "model.n_layers": 1})).weights}
 
     def leaves(is_chosen):
-        return {name.removesuffix(".weight").split(".")[-1] for name, size in weights.items() if is_chosen(name, size)}
+        return {name.removesuffix(".weight").split(".")[-1] for name, p in weights.items() if is_chosen(name, p)}
 
     assert leaves(suits_muon) == {"wq", "wk", "wv", "wo", "w1", "w2", "w3"}
     settings = plan.job.settings(GroupSettings, "optimizer")
-    spared = leaves(lambda name, size: group_of(name, size, settings).weight_decay == 0)
+    spared = leaves(lambda name, parameter: group_of(name, parameter.role, settings).weight_decay == 0)
     assert {leaf for leaf in spared if "norm" not in leaf} == {
         "gamma_q",
         "gamma_k",

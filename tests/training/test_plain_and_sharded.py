@@ -9,6 +9,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from oellm.data.loading.mixing import Cursor
+from oellm.models.description import ModelDescription, ParameterInfo
+from oellm.models.parameters import roles
 from oellm.optim.optimizers import Optimizers, OptimizerSettings
 from oellm.run.checkpoint_folder import Progress
 from oellm.run.folder import RunFolder
@@ -24,13 +26,14 @@ NAMES = ("AdamW", "Muon", "plugin")
 def build(name):
     torch.manual_seed(0)
     model = torch.nn.ModuleDict({"layers": torch.nn.Sequential(torch.nn.Linear(6, 7), torch.nn.Linear(7, 4))})
+    described = {name: ParameterInfo(model.get_parameter(name).shape, role) for name, role in roles(model).items()}
     if dist.get_world_size() > 1:
         fully_shard(model["layers"], mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
     source = {}
     exec(REMEMBERS_EVERYWHERE, source)
     plugin = SimpleNamespace(build=lambda groups: [source["build_optimizer"](groups, {"plugin.by_rank": False})])
     settings = OptimizerSettings(0.1, False, True, [], name, 0.01, 0.9, 0.95, 1e-8, "fused", 0.9, 5)
-    return model, Optimizers([model], settings, torch.float32, plugin)
+    return model, Optimizers([model], ModelDescription(None, described, ()), settings, torch.float32, plugin)
 
 
 def train_two_steps(folder, first_step):
