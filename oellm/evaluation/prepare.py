@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,58 +15,68 @@ from oellm.hub.download import HubError
 
 
 def prepare(name: str, folder: Path) -> Task:
-    """A benchmark that is there already is left as it is."""
-    source, path = PUBLISHED[name], folder / f"{name}.jsonl"
-    if not path.exists():
-        files = _download(name)
-        folder.mkdir(parents=True, exist_ok=True)
-        origin = {"revision": _commit_of(files[0]), "format_version": FORMAT_VERSION}
-        try:
-            lines = [json.dumps({**record_of(name, row), **origin}) for file in files for row in _rows(file)]
-            with drafted(path) as draft:
-                draft.write_text("".join(f"{line}\n" for line in lines))
-                Task(name, source.protocol, draft).items()
-        except (KeyError, ValueError) as error:
-            raise RunError(f"{source.repository} no longer has the columns that oellm knows: {error!r}.") from None
-    return Task(name, source.protocol, path)
-
-
-def _download(name: str) -> list[Path]:
+    """Store a published benchmark in `folder`, unless it is there already."""
     source = PUBLISHED[name]
+    path = folder / f"{name}.jsonl"
+    if path.exists():
+        return Task(name, source.protocol, path)
+
     try:
-        return download(source.repository, source.subset, source.split)
+        files = download(source.repository, source.subset, source.split)
     except HubError as error:
         raise HubError(error.reason, f"The hub did not give {source.repository}.") from None
+    folder.mkdir(parents=True, exist_ok=True)
+    origin = {"revision": _commit_of(files[0]), "format_version": FORMAT_VERSION}
+    try:
+        records = [_record_of(name, example) | origin for file in files for example in _examples(file)]
+        with drafted(path) as draft:
+            draft.write_text("".join(f"{json.dumps(record)}\n" for record in records))
+            Task(name, source.protocol, draft).items()  # Only a file that can be read back is kept.
+    except (KeyError, ValueError) as error:
+        raise RunError(f"{source.repository} no longer has the columns that oellm knows: {error!r}.") from None
+    return Task(name, source.protocol, path)
 
 
 def _commit_of(file: Path) -> str | None:
     """The hub's cache keeps a file under snapshots/COMMIT."""
-    return next((folder.name for folder in file.parents if folder.parent.name == "snapshots"), None)
+    for folder in file.parents:
+        if folder.parent.name == "snapshots":
+            return folder.name
+    return None
 
 
-def _rows(file: Path) -> Iterator[dict[str, Any]]:
+def _examples(file: Path) -> list[dict[str, Any]]:
     from pyarrow import parquet
 
     if file.suffix == ".parquet":
-        yield from parquet.read_table(file).to_pylist()
-    else:
-        yield from map(json.loads, filter(bytes.strip, file.read_bytes().splitlines()))
+        return parquet.read_table(file).to_pylist()
+    return [json.loads(line) for line in file.read_bytes().splitlines() if line.strip()]
 
 
-def record_of(name: str, row: dict[str, Any]) -> dict[str, Any]:
-    """With lm-evaluation-harness's prompts."""
+def _record_of(name: str, example: dict[str, Any]) -> dict[str, Any]:
+    """Turn an example of a published dataset into a line of our file, with lm-evaluation-harness's prompt."""
     if name == "hellaswag":
-        context = _without_markup(f"{row['activity_label']}: {row['ctx_a']} {row['ctx_b'].capitalize()}")
-        choices, answer = [_without_markup(ending) for ending in row["endings"]], int(row["label"])
-    elif name == "piqa":
-        context, choices, answer = f"Question: {row['goal']}\nAnswer:", [row["sol1"], row["sol2"]], row["label"]
-    elif name.startswith("arc_"):
-        context, choices = f"Question: {row['question']}\nAnswer:", row["choices"]["text"]
-        answer = row["choices"]["label"].index(row["answerKey"])
-    else:
-        column = "text" if name == "lambada" else "page"
-        return {column: row[column]}
-    return {"context": context, "choices": choices, "answer": answer}
+        context = f"{example['activity_label']}: {example['ctx_a']} {example['ctx_b'].capitalize()}"
+        return {
+            "context": _without_markup(context),
+            "choices": [_without_markup(ending) for ending in example["endings"]],
+            "answer": int(example["label"]),
+        }
+    if name == "piqa":
+        return {
+            "context": f"Question: {example['goal']}\nAnswer:",
+            "choices": [example["sol1"], example["sol2"]],
+            "answer": example["label"],
+        }
+    if name.startswith("arc_"):
+        return {
+            "context": f"Question: {example['question']}\nAnswer:",
+            "choices": example["choices"]["text"],
+            "answer": example["choices"]["label"].index(example["answerKey"]),
+        }
+    if name == "lambada":
+        return {"text": example["text"]}
+    return {"page": example["page"]}
 
 
 def _without_markup(text: str) -> str:

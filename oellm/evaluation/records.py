@@ -20,11 +20,11 @@ def run_to_record_in(stored: StoredModel) -> RunFolder:
 
 
 def record(run: RunFolder, values: dict[str, Any]) -> None:
-    """One file each, so that several jobs can score one run at once."""
+    """Write one file for each record, so that several jobs can score one run at once."""
     (run.path / FOLDER).mkdir(exist_ok=True)
     write_record(run.path / FOLDER / f"{time.time_ns()}-step-{values['step']}.json", values)
 
 
 def read_records(run: RunFolder) -> list[dict[str, Any]]:
-    """The oldest first."""
+    """Return the records, the oldest first."""
     return [read_record(path) for path in sorted((run.path / FOLDER).glob("*-step-*.json"))]

@@ -16,6 +16,8 @@ from oellm.models.decoder import Decoder
 
 @dataclass(frozen=True)
 class Sampling:
+    """How many tokens to draw, and how."""
+
     max_tokens: int
     temperature: float = 0.0  # 0: always the likeliest token.
     top_k: int | None = None
@@ -24,21 +26,25 @@ class Sampling:
     samples: int = 1
 
     def choose(self, logits: Tensor, generator: torch.Generator) -> Tensor:
-        """From (samples, vocabulary) to (samples,)."""
+        """Draw one token for each sample: from (samples, vocabulary) to (samples,)."""
         if not self.temperature:
             return logits.argmax(dim=1)
-        logits, ids = logits.double().topk(min(self.top_k or logits.shape[1], logits.shape[1]))
-        chances = ((logits - logits[:, :1]) / self.temperature).softmax(dim=1)
-        chances[chances.cumsum(dim=1) - chances >= self.top_p] = 0
-        return ids.gather(1, torch.multinomial(chances, 1, generator=generator))[:, 0]
+        vocabulary = logits.shape[1]
+        logits, ids = logits.double().topk(min(self.top_k or vocabulary, vocabulary))  # The likeliest comes first.
+        probabilities = ((logits - logits[:, :1]) / self.temperature).softmax(dim=1)
+        mass_before = probabilities.cumsum(dim=1) - probabilities
+        probabilities[mass_before >= self.top_p] = 0
+        drawn = torch.multinomial(probabilities, 1, generator=generator)
+        return ids.gather(1, drawn)[:, 0]
 
 
 @torch.inference_mode()
 def sample(
     model: Decoder, prompt: Sequence[int], how: Sampling, known_ids: int, stop_ids: Collection[int], cached: bool = True
 ) -> list[list[int]]:
-    """The new ids of each sample, up to its first stop id. Ids from `known_ids` on only pad the vocabulary."""
-    device, generator = model.rope.device, torch.Generator().manual_seed(how.seed)
+    """Return the new ids of each sample, up to its first stop id. Ids from `known_ids` on only pad the vocabulary."""
+    device = model.rope.device
+    generator = torch.Generator().manual_seed(how.seed)
     tokens = torch.tensor([list(prompt)] * how.samples)
     stops = torch.tensor(list(stop_ids), dtype=tokens.dtype)
     cache = Cache(len(prompt) + how.max_tokens) if cached and model.can_use_cache else None
@@ -50,5 +56,5 @@ def sample(
         tokens = torch.cat([tokens, how.choose(logits, generator)[:, None]], dim=1)
         if torch.isin(tokens[:, len(prompt) :], stops).any(dim=1).all():
             break
-    rows = tokens[:, len(prompt) :].tolist()
-    return [list(itertools.takewhile(lambda token: token not in stop_ids, row)) for row in rows]
+    samples = tokens[:, len(prompt) :].tolist()
+    return [list(itertools.takewhile(lambda token: token not in stop_ids, ids)) for ids in samples]

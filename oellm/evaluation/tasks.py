@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -16,7 +15,10 @@ from oellm.files import require_known_format, user_cache
 from oellm.hub import gathered
 from oellm.hub.cache import GATHER_INSTEAD
 
-LAMBADA, WIKITEXT, MULTIPLE_CHOICE = "lambada", "wikitext", "multiple_choice"
+# The protocols: how a benchmark is turned into requests, and scored.
+LAMBADA = "lambada"
+WIKITEXT = "wikitext"
+MULTIPLE_CHOICE = "multiple_choice"
 
 
 class Published(NamedTuple):
@@ -43,10 +45,12 @@ _FORMS = {
     WIKITEXT: '{"page": "An article"}',
     MULTIPLE_CHOICE: '{"context": "...", "choices": ["...", "..."], "answer": 0}',
 }
-_TITLE = re.compile(r"^(?= ?= [^=\n][^\n]* = ?$)", re.MULTILINE)
+_TITLE = re.compile(r"^(?= ?= [^=\n][^\n]* = ?$)", re.MULTILINE)  # Before an article: " = Title = ".
 
 
 class Question(NamedTuple):
+    """An item of a multiple-choice benchmark. `answer` is an index of `choices`."""
+
     context: str
     choices: list[str]
     answer: int
@@ -54,13 +58,15 @@ class Question(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
+    """A benchmark's file, of which only the first `limit` items count."""
+
     name: str
     protocol: str
     path: Path
     limit: int | None = None
 
     def items(self) -> list[Any]:
-        """Texts, or for multiple choice a `Question` each."""
+        """Read the items: texts, or for multiple choice a `Question` each."""
         text = _read_text(self.path)
         if self.protocol == WIKITEXT and _TITLE.match(text.lstrip(" \n")):  # As WikiText is published.
             items: list[Any] = [page for page in _TITLE.split(text) if page.strip()]
@@ -71,7 +77,7 @@ class Task:
         return items[: self.limit]
 
     def revision(self) -> str | None:
-        """The commit on the hub that `prepare` took the file from. Each of its lines names it."""
+        """Return the commit on the hub that `prepare` took the file from. Each of its lines names it."""
         with self.path.open("rb") as file:
             found = re.search(rb'"revision": "([0-9a-f]{40})"', file.readline())
         return found[1].decode() if found else None
@@ -86,24 +92,31 @@ class Task:
                     raise ValueError("this is not a JSON object")
                 require_known_format(self.path, record.get("format_version", 1))
                 item = _item(self.protocol, record)
+            except json.JSONDecodeError as error:
+                raise self._line_error(number, f"this is not JSON ({error.msg})") from None
             except (ValueError, RecursionError) as error:
-                problem = f"this is not JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
-                form = _FORMS[self.protocol]
-                raise UserError(f"{self.path}, line {number}: {problem}. Each line must be like {form}.") from None
+                raise self._line_error(number, str(error)) from None
             yield item
+
+    def _line_error(self, number: int, problem: str) -> UserError:
+        return UserError(f"{self.path}, line {number}: {problem}. Each line must be like {_FORMS[self.protocol]}.")
 
 
 def benchmarks_folder(chosen: str | Path | None) -> Path:
-    return Path(chosen).expanduser().absolute() if chosen else user_cache() / "benchmarks"
+    if chosen:
+        return Path(chosen).expanduser().absolute()
+    return user_cache() / "benchmarks"
 
 
 def folder_with(names: Sequence[str], chosen: str | Path | None) -> Path:
-    """The gathered benchmarks serve where the usual folder lacks some of these. Without names, any will do."""
+    """Return the usual folder, or the gathered one if only that has these benchmarks. Without names, any will do."""
     folder = benchmarks_folder(chosen)
     if _holds(folder, names):
         return folder
     copy = gathered.part(gathered.BENCHMARKS)
-    return copy if copy and _holds(copy, names) else folder
+    if copy and _holds(copy, names):
+        return copy
+    return folder
 
 
 def prepared_in(folder: Path) -> list[str]:
@@ -122,7 +135,8 @@ def require_published(name: str) -> Published:
 
 
 def prepared_task(name: str, folder: Path, limit: int | None) -> Task:
-    protocol, path = require_published(name).protocol, folder / f"{name}.jsonl"
+    protocol = require_published(name).protocol
+    path = folder / f"{name}.jsonl"
     if not path.is_file():
         raise UserError(
             f"{path} does not exist. Run `oellm benchmarks prepare {name} --output {folder}` on a node with a network. "
@@ -140,7 +154,8 @@ def own_questions(path: Path, limit: int | None) -> Task:
 def require_distinct(tasks: Sequence[Task]) -> None:
     seen: dict[str, Task] = {}
     for task in tasks:
-        if (other := seen.setdefault(task.name, task)) is not task:
+        other = seen.setdefault(task.name, task)
+        if other is not task:
             raise UserError(f"{other.path} and {task.path} would both be reported as {task.name}. Keep one of them.")
 
 
@@ -148,10 +163,11 @@ def _read_text(path: Path) -> str:
     if not path.is_file():
         if Path(f"{path}.idx").exists():
             raise UserError(f"{path} names token files, and benchmarks need text. `oellm benchmarks prepare` gets it.")
-        raise UserError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Correct the path.")
+        problem = "is not a file" if path.exists() else "does not exist"
+        raise UserError(f"{path} {problem}. Correct the path.")
     raw = path.read_bytes()
     try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: this is not UTF-8. Unpack the file, or save it as UTF-8.") from None
@@ -159,27 +175,41 @@ def _read_text(path: Path) -> str:
 
 
 def _item(protocol: str, record: dict[str, Any]) -> str | Question:
-    for key in {WIKITEXT: ["page"], LAMBADA: ["text"]}.get(protocol, Question._fields):
-        if key not in record:
-            raise ValueError(f"the key {key} is missing")
+    """Return the item of one line. Raises ValueError, with half a sentence."""
     if protocol == WIKITEXT:
-        return _text(record["page"], "page")
+        return _text(_field(record, "page"), "page")
     if protocol == LAMBADA:
-        text = _text(record["text"], "text")
-        if not all(part.strip() for part in text.rpartition(" ")[::2]):
+        text = _text(_field(record, "text"), "text")
+        context, _, last_word = text.rpartition(" ")
+        if not context.strip() or not last_word.strip():
             raise ValueError("text must end in a space and a word, after at least one other word")
         return text
-    context, choices, answer = (record[key] for key in Question._fields)
+    return _question(record)
+
+
+def _question(record: dict[str, Any]) -> Question:
+    context = _field(record, "context")
+    choices = _field(record, "choices")
+    answer = _field(record, "answer")
     if not isinstance(choices, list) or len(choices) < 2:
         raise ValueError("choices must be a list of at least two texts")
     if isinstance(answer, bool) or answer not in range(len(choices)):  # 1.0 counts: pandas writes that.
         raise ValueError(f"answer must be a number from 0 to {len(choices) - 1}, not {show(answer)}")
-    context = "" if context == "" else _text(context, "context")
-    return Question(context, ["" if choice == "" else _text(choice, "each choice") for choice in choices], int(answer))
+    context = _text(context, "context", may_be_empty=True)
+    choices = [_text(choice, "each choice", may_be_empty=True) for choice in choices]
+    return Question(context, choices, int(answer))
 
 
-def _text(value: Any, name: str) -> str:
+def _field(record: dict[str, Any], key: str) -> Any:
+    if key not in record:
+        raise ValueError(f"the key {key} is missing")
+    return record[key]
+
+
+def _text(value: Any, name: str, may_be_empty: bool = False) -> str:
+    if may_be_empty and value == "":
+        return value
     if not isinstance(value, str) or not value.strip():
         raise ValueError(f"{name} must be a text, not {show(value)[:40]}")
-    value.encode()  # Half of a surrogate pair raises a ValueError here, and a TypeError in the tokenizer.
+    value.encode()  # Half of a surrogate pair raises a ValueError here, and would raise a TypeError in the tokenizer.
     return value

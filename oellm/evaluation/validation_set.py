@@ -1,7 +1,11 @@
-"""The rows of a validation set. Row i is the same in every round, for any batch size and number of ranks."""
+"""A validation set, and its sequences. Sequence i is the same every time, for any batch size and number of ranks.
+
+A limit on a set is shared out among its parts, so that the first part does not use it up.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,92 +14,185 @@ from oellm.data.loading.copies import group_numbers
 from oellm.data.loading.dataset import Source
 from oellm.data.loading.documents import Documents, Pieces
 from oellm.data.loading.loader import IGNORED, Batch
-from oellm.evaluation.validation_limits import Part, limit_documents, limit_rows, spread_order
 
-MAX_MAPS = 64
+MAX_MAPS = 64  # Token files that one source keeps mapped at a time.
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @dataclass(frozen=True)
 class ValidationSet:
+    """What a job says about one validation set."""
+
     name: str
     sources: list[Source]
-    is_held_out: bool
-    by_document: bool
+    is_held_out: bool  # It is split off the training data.
+    by_document: bool  # Each document is one sequence. Otherwise documents are concatenated.
     max_documents: int | None
     max_sequences: int | None
     batch_size: int
     takes_first: bool  # A limit takes the first documents, in place of a share of every part.
 
 
-def _parts(found: ValidationSet, documents: list[Documents]) -> list[Part]:
-    """Each held-out source, or each folder of chunks and each other file. How the job lists them does not matter."""
-    parts = [Part(number, np.arange(len(each.lengths)), each.lengths) for number, each in enumerate(documents)]
-    if found.is_held_out:  # Their order is a random one.
-        return sorted(parts, key=lambda part: found.sources[part.source].corpus.digest)
-    corpus, whole = found.sources[0].corpus, parts[0].take(np.argsort(documents[0].starts))
-    groups = group_numbers(corpus)
-    group_of = groups[documents[0].places(whole.numbers)[0]]
-    checksums = {group: file.bin_sha256 for group, file in zip(groups.tolist(), corpus.files)}
-    parts = [whole.take(group_of == group) for group in sorted(checksums, key=checksums.__getitem__)]
-    return [part.take(spread_order(len(part.numbers))) for part in parts]
+class ValidationSequences:
+    """Reads the sequences of a validation set.
+
+    The chosen documents are laid end to end in the order of their files, and each sequence is a range of that stream.
+    Concatenated sequences overlap by one token, so that none goes unscored.
+    """
+
+    def __init__(self, validation_set: ValidationSet, seq_len: int, mask_eot_loss: bool) -> None:
+        self._seq_len = seq_len
+        self._masks_eos = mask_eot_loss
+        self._sources = validation_set.sources
+        self._documents = [source.documents(MAX_MAPS) for source in self._sources]
+
+        # For each document of the stream: its source, its number there, and where it begins.
+        parts = _chosen_parts(validation_set, self._documents, seq_len)
+        kept = slice(validation_set.max_documents)
+        self._source_of = np.repeat([part.source for part in parts], [len(part.numbers) for part in parts])[kept]
+        self._number_of = np.concatenate([part.numbers for part in parts])[kept]
+        lengths = np.concatenate([part.lengths for part in parts])[kept]
+        self._edges = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+        if validation_set.by_document:
+            has_label = lengths > 1
+            begins = self._edges[:-1][has_label]
+            limits = self._edges[1:][has_label]
+        else:
+            begins = np.arange(0, self._edges[-1] - 1, seq_len)
+            limits = self._edges[-1]
+        ends = np.minimum(begins + seq_len + 1, limits)
+        self._begins = begins[: validation_set.max_sequences]
+        self._ends = ends[: validation_set.max_sequences]
+        self.count = len(self._begins)
+
+    def read(self, first: int, batch_size: int) -> Batch:
+        """Return the sequences from `first` on. Those beyond the last are padding."""
+        tokens = np.zeros((batch_size, self._seq_len + 1), np.int32)
+        positions = np.zeros_like(tokens)
+        is_scored = np.zeros(tokens.shape, bool)
+        for index, number in enumerate(self._numbers(first, batch_size)):
+            self._fill(number, tokens[index], positions[index], is_scored[index])
+        labels = np.where(is_scored, tokens, IGNORED)
+        return Batch(tokens[:, :-1], labels[:, 1:], positions[:, :-1])
+
+    def _fill(self, number: int, tokens: np.ndarray, positions: np.ndarray, is_scored: np.ndarray) -> None:
+        begin = self._begins[number]
+        end = self._ends[number]
+        size = end - begin
+        documents = np.arange(self._document_at(begin), np.searchsorted(self._edges, end))
+        starts = np.maximum(self._edges[documents], begin)
+        lengths = np.minimum(self._edges[documents + 1], end) - starts
+        places = starts - begin
+        offsets = starts - self._edges[documents]
+        positions[:size] = np.arange(size) - np.repeat(places, lengths)
+
+        for source in np.unique(self._source_of[documents]):
+            is_own = self._source_of[documents] == source
+            pieces = Pieces(places[is_own], self._number_of[documents][is_own], offsets[is_own], lengths[is_own])
+            self._documents[source].copy(pieces, tokens)
+            counts = np.repeat(is_own, lengths)
+            if self._masks_eos:
+                counts &= tokens[:size] != self._sources[source].eos_id
+            is_scored[:size] |= counts
+
+    def read_before(self, first: int, batch_size: int, count: int) -> np.ndarray:
+        """Return the `count` tokens of the same document before each sequence. Fewer are padded with -1 on the left."""
+        tokens = np.full((batch_size, count), -1, np.int32)
+        for index, number in enumerate(self._numbers(first, batch_size)):
+            document = self._document_at(self._begins[number])
+            offset = self._begins[number] - self._edges[document]
+            length = min(offset, count)
+            if length:
+                columns = np.array([[count - length], [self._number_of[document]], [offset - length], [length]])
+                self._documents[self._source_of[document]].copy(Pieces(*columns), tokens[index])
+        return tokens
+
+    def _numbers(self, first: int, batch_size: int) -> range:
+        return range(first, min(first + batch_size, self.count))
+
+    def _document_at(self, place: int) -> int:
+        return int(np.searchsorted(self._edges, place, side="right")) - 1
 
 
-def _chosen(found: ValidationSet, documents: list[Documents], seq_len: int) -> list[Part]:
-    if found.takes_first:
-        parts = [Part(number, np.arange(len(each.lengths)), each.lengths) for number, each in enumerate(documents)]
-    else:
-        parts = _parts(found, documents)
-        if found.max_documents:
-            parts = limit_documents(parts, found.max_documents)
-        if found.max_sequences and found.by_document:
-            parts = limit_documents([part.take(part.lengths > 1) for part in parts], found.max_sequences)
-        elif found.max_sequences:
-            parts = limit_rows(parts, found.max_sequences, seq_len)
+@dataclass(frozen=True)
+class _Part:
+    """Documents of one source, folder or file, in the order in which a limit takes them."""
+
+    source: int
+    numbers: np.ndarray
+    lengths: np.ndarray  # The tokens that count of each.
+
+    def take(self, which: np.ndarray | slice) -> _Part:
+        return _Part(self.source, self.numbers[which], self.lengths[which])
+
+
+def _chosen_parts(validation_set: ValidationSet, documents: list[Documents], seq_len: int) -> list[_Part]:
+    """Return the documents that the limits leave, each part in the order of its files."""
+    parts = [_Part(source, np.arange(len(each.lengths)), each.lengths) for source, each in enumerate(documents)]
+    if not validation_set.takes_first:
+        if validation_set.is_held_out:  # Held-out documents come in a random order already.
+            parts.sort(key=lambda part: validation_set.sources[part.source].corpus.digest)
+        else:
+            parts = _split_by_folder(parts[0], validation_set.sources[0], documents[0])
+        parts = _limited(parts, validation_set, seq_len)
     return [part.take(np.argsort(documents[part.source].starts[part.numbers])) for part in parts]
 
 
-class ValidationSequences:
-    """Documents keep the order of their files. Concatenated rows overlap by a token, so none goes unscored."""
+def _split_by_folder(whole: _Part, source: Source, documents: Documents) -> list[_Part]:
+    """Make a part of each folder of chunks and of each other file. The order in which the job lists them is ignored."""
+    whole = whole.take(np.argsort(documents.starts))
+    group_of_file = group_numbers(source.corpus)
+    group_of_document = group_of_file[documents.places(whole.numbers)[0]]
+    checksums = {group: file.bin_sha256 for group, file in zip(group_of_file.tolist(), source.corpus.files)}
+    parts = [whole.take(group_of_document == group) for group in sorted(checksums, key=lambda group: checksums[group])]
+    return [part.take(_spread_order(len(part.numbers))) for part in parts]
 
-    def __init__(self, found: ValidationSet, seq_len: int, mask_eot_loss: bool) -> None:
-        self._seq_len, self._sources = seq_len, found.sources
-        self._masks_eos, self._documents = mask_eot_loss, [source.documents(MAX_MAPS) for source in found.sources]
-        parts, first = _chosen(found, self._documents, seq_len), slice(found.max_documents)
-        self._source_of = np.repeat([part.source for part in parts], [len(part.numbers) for part in parts])[first]
-        self._number_of = np.concatenate([part.numbers for part in parts])[first]
-        lengths = np.concatenate([part.lengths for part in parts])[first]
-        self._edges = edges = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-        # Each row is the stretch [begin, end) of the documents laid end to end.
-        begins = edges[:-1][lengths > 1] if found.by_document else np.arange(0, edges[-1] - 1, seq_len)
-        self._begins = begins[: found.max_sequences]
-        limits = edges[np.searchsorted(edges, self._begins, side="right")] if found.by_document else edges[-1]
-        self._ends = np.minimum(self._begins + seq_len + 1, limits)
-        self.count = len(self._begins)
 
-    def read(self, first: int, rows: int) -> Batch:
-        """Rows beyond the last are padding."""
-        tokens, positions = np.zeros((2, rows, self._seq_len + 1), np.int32)
-        is_scored = np.zeros(tokens.shape, bool)
-        for row, (begin, end) in enumerate(zip(self._begins[first : first + rows], self._ends[first : first + rows])):
-            slots = np.arange(np.searchsorted(self._edges, begin, side="right") - 1, np.searchsorted(self._edges, end))
-            starts = np.maximum(self._edges[slots], begin)
-            lengths = np.minimum(self._edges[slots + 1], end) - starts
-            pieces = Pieces(starts - begin, self._number_of[slots], starts - self._edges[slots], lengths)
-            positions[row, : end - begin] = np.arange(end - begin) - np.repeat(pieces.place, lengths)
-            for number in np.unique(self._source_of[slots]):
-                is_own, eos_id = self._source_of[slots] == number, self._sources[number].eos_id
-                self._documents[number].copy(Pieces(*(column[is_own] for column in pieces)), tokens[row])
-                is_kept = tokens[row, : end - begin] != eos_id if self._masks_eos else True
-                is_scored[row, : end - begin] |= np.repeat(is_own, lengths) & is_kept
-        return Batch(tokens[:, :-1], np.where(is_scored, tokens, IGNORED)[:, 1:], positions[:, :-1])
+def _spread_order(count: int) -> np.ndarray:
+    """Return an order of which every beginning is spread evenly over `range(count)`."""
+    return np.argsort(np.arange(count) * _GOLDEN_RATIO % 1, kind="stable")
 
-    def read_before(self, first: int, rows: int, count: int) -> np.ndarray:
-        """For each row, the `count` tokens of the same document before its first. -1 fills the left of fewer."""
-        tokens = np.full((rows, count), -1, np.int32)
-        for row, begin in enumerate(self._begins[first : first + rows]):
-            slot = np.searchsorted(self._edges, begin, side="right") - 1
-            offset = begin - self._edges[slot]
-            if length := min(offset, count):
-                piece = np.array([[count - length], [self._number_of[slot]], [offset - length], [length]])
-                self._documents[self._source_of[slot]].copy(Pieces(*piece), tokens[row])
-        return tokens
+
+def _limited(parts: list[_Part], validation_set: ValidationSet, seq_len: int) -> list[_Part]:
+    if validation_set.max_documents:
+        parts = _limit_documents(parts, validation_set.max_documents)
+    if not validation_set.max_sequences:
+        return parts
+    if validation_set.by_document:
+        with_labels = [part.take(part.lengths > 1) for part in parts]
+        return _limit_documents(with_labels, validation_set.max_sequences)
+    return _limit_concatenated(parts, validation_set.max_sequences, seq_len)
+
+
+def _limit_documents(parts: list[_Part], limit: int) -> list[_Part]:
+    shares = _shares([len(part.numbers) for part in parts], limit)
+    return [part.take(slice(share)) for part, share in zip(parts, shares)]
+
+
+def _limit_concatenated(parts: list[_Part], max_sequences: int, seq_len: int) -> list[_Part]:
+    """A part's last document is cut, since a long one would crowd the other parts out."""
+    tokens = [int(part.lengths.sum()) for part in parts]
+    if sum(tokens) <= max_sequences * seq_len + 1:
+        return parts
+    sequences = [(count + seq_len - 1) // seq_len for count in tokens]
+    quotas = [share * seq_len for share in _shares(sequences, max_sequences)]
+    quotas[int(np.argmax(quotas))] += 1  # The first token of all is not scored.
+    limited = []
+    for part, quota in zip(parts, quotas):
+        ends = np.minimum(np.cumsum(part.lengths), quota)
+        lengths = np.diff(ends, prepend=0)
+        limited.append(_Part(part.source, part.numbers, lengths).take(lengths > 0))
+    return limited
+
+
+def _shares(sizes: Sequence[int], total: int) -> list[int]:
+    """Share `total` out in proportion to `sizes`, after each has had one, if there are enough for that."""
+    if sum(sizes) <= total:
+        return list(sizes)
+    guaranteed = np.minimum(sizes, 1 if total >= len(sizes) else 0)
+    left = total - int(guaranteed.sum())
+    # Rounding the running sum, and not each share, keeps the total exact.
+    running_sizes = np.cumsum(sizes - guaranteed).tolist()
+    running_shares = [size * left // running_sizes[-1] for size in running_sizes]
+    return (guaranteed + np.diff(running_shares, prepend=0)).tolist()

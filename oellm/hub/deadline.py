@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 
 def within(seconds: float, call: Callable[[], Result]) -> Result:
-    """Raises TimeoutError. The call then goes on unseen, and does not keep the process from ending."""
+    """Return the call's result, or raise TimeoutError. It then continues in a thread that does not delay the exit."""
     outcome: dict[str, Any] = {}
 
     def work() -> None:

@@ -19,7 +19,7 @@ _WITHOUT_NETWORK = f"Run this on a node with a network. {GATHER_INSTEAD}"
 
 
 class HubError(UserError):
-    """`reason` is one or two sentences: why the hub gave nothing, and what helps."""
+    """The hub gave nothing. `reason` says why, and what helps, in one or two sentences."""
 
     def __init__(self, reason: str, subject: str = "") -> None:
         super().__init__(f"{subject} {reason}".strip())
@@ -38,7 +38,7 @@ class Revision(NamedTuple):
         return own_cache() / entry_name(self.name) / "snapshots" / self.commit
 
     def download(self, patterns: Sequence[str]) -> None:
-        """The list of files is stored first, so that a download which is cut short shows."""
+        """Download the files that match. The list of all files is stored first, so that a download cut short shows."""
         import huggingface_hub as client
 
         listing = listing_file(self.snapshot)
@@ -53,7 +53,7 @@ class Revision(NamedTuple):
                 client.hf_hub_download(self.name, file, revision=self.commit)
 
     def publish(self) -> Path:
-        """From here on, the repository's name means this commit."""
+        """Make the repository's name mean this commit in the cache, and return the snapshot."""
         self.snapshot.mkdir(parents=True, exist_ok=True)
         reference = self.snapshot.parents[1] / MAIN
         reference.parent.mkdir(exist_ok=True)
@@ -66,7 +66,7 @@ def matching(files: Sequence[str], patterns: Sequence[str]) -> list[str]:
 
 
 def find_revision(name: str, commit: str | None = None) -> Revision:
-    """Without `commit`, the newest."""
+    """Ask the hub for a model's files at `commit`, or else at its newest."""
     info = ask_about(name, "model")
     if commit and commit != info.sha:
         info = ask_about(name, "model", commit)
@@ -74,7 +74,7 @@ def find_revision(name: str, commit: str | None = None) -> Revision:
 
 
 def ask_about(name: str, kind: str, revision: str = "main") -> Any:
-    """The client's own first request would wait for ever behind a silent proxy."""
+    """Return a repository's description. Without our time limit, the client waits for ever behind a silent proxy."""
     import huggingface_hub
 
     with explained(name, kind):
@@ -83,6 +83,7 @@ def ask_about(name: str, kind: str, revision: str = "main") -> Any:
 
 @contextlib.contextmanager
 def explained(name: str, kind: str = "model") -> Iterator[None]:
+    """Turn the client's errors into a `HubError` that names the remedy."""
     try:
         yield
     except (UserError, ImportError):
@@ -98,11 +99,11 @@ def _reason(error: Exception, name: str, kind: str) -> str:
     from huggingface_hub import errors
 
     causes = list(_causes(error))
-    responses = [getattr(cause, "response", None) for cause in causes]
-    status = next((response.status_code for response in responses if response is not None), None)
+    status = _http_status(causes)
     has_login = bool(huggingface_hub.get_token())
     if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
-        page = f"{huggingface_hub.constants.ENDPOINT}/{'datasets/' if kind == 'dataset' else ''}{name}"
+        section = "datasets/" if kind == "dataset" else ""
+        page = f"{huggingface_hub.constants.ENDPOINT}/{section}{name}"
         if has_login:
             return f"It is gated, and your Hugging Face token has no access to it. Accept its terms at {page}."
         return f"It is gated, and you are not logged in. Accept its terms at {page}, and {_LOG_IN}."
@@ -124,7 +125,15 @@ def _reason(error: Exception, name: str, kind: str) -> str:
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error:
         yield error
-        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
+
+
+def _http_status(errors: Sequence[BaseException]) -> int | None:
+    for error in errors:
+        response = getattr(error, "response", None)
+        if response is not None:
+            return response.status_code
+    return None
 
 
 def _is_of_the_network(error: BaseException) -> bool:

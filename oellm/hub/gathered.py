@@ -11,19 +11,25 @@ from oellm.files import read_record
 from oellm.places import workspace
 
 VARIABLE = "OELLM_GATHERED"
-FOLDER, MANIFEST = "gathered", "gathered.json"
-HUB, BENCHMARKS = "hub", "benchmarks"
+FOLDER = "gathered"
+MANIFEST = "gathered.json"
+# Its subfolders.
+HUB = "hub"
+BENCHMARKS = "benchmarks"
 
 
 def find_folder() -> Path | None:
-    """The one in the variable. Else the current folder or the workspace, or `gathered/` in either."""
+    """Return the folder that the variable names; else the current folder or the workspace, or `gathered/` in either."""
     if chosen := os.environ.get(VARIABLE):
         folder = Path(chosen).expanduser().absolute()
         if not (folder / MANIFEST).is_file():
             raise UserError(f"{VARIABLE} names {folder}, which has no {MANIFEST}. Name the folder of `oellm gather`.")
         return folder
-    candidates = [folder for place in (Path.cwd(), workspace()) for folder in (place, place / FOLDER)]
-    return next((folder for folder in candidates if os.path.isfile(folder / MANIFEST)), None)
+    for place in (Path.cwd(), workspace()):
+        for folder in (place, place / FOLDER):
+            if os.path.isfile(folder / MANIFEST):
+                return folder
+    return None
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -39,8 +45,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def part(name: str) -> Path | None:
-    """A file or a subfolder, if it was gathered. Sizes are compared at each use, since a copy is often cut short."""
-    if not (folder := find_folder()):
+    """Return a file or a subfolder, if it was gathered. Sizes are compared at each use, as copies get cut short."""
+    folder = find_folder()
+    if not folder:
         return None
     files = {file: entry for file, entry in read_manifest(folder)["files"].items() if Path(file).is_relative_to(name)}
     for file, entry in files.items():
@@ -53,11 +60,15 @@ def size_problem(file: Path, entry: dict[str, Any]) -> str | None:
     if not file.is_file():
         return "is missing"
     size = file.stat().st_size
-    return None if size == entry["bytes"] else f"has {size:,} bytes, and was gathered with {entry['bytes']:,}"
+    if size != entry["bytes"]:
+        return f"has {size:,} bytes, and was gathered with {entry['bytes']:,}"
+    return None
 
 
 def tokenizer_for(path: str) -> Path | None:
-    """The copy of a tokenizer that a job names by its path on the machine that gathered it."""
+    """Return the copy of a tokenizer that a job names by its path on the machine that gathered it."""
     folder = find_folder()
-    copy = folder and read_manifest(folder)["tokenizers"].get(os.path.normpath(path))
+    if not folder:
+        return None
+    copy = read_manifest(folder)["tokenizers"].get(os.path.normpath(path))
     return part(copy) if copy else None

@@ -1,4 +1,4 @@
-"""Transformers cannot be installed beside tokenizers 1.0. It lies in a folder of its own, for processes of its own."""
+"""Run a script with Transformers, which lies in a folder of its own: it cannot be installed beside tokenizers 1.0."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def has_transformers() -> bool:
 
 
 def run_with_transformers(script: Path, *arguments: str | Path, needed_for: str) -> Any:
-    """The JSON that the script prints last. `needed_for` is the subject of a sentence, such as "The tokenizer X"."""
+    """Return the JSON that the script prints last. `needed_for` begins a sentence, such as "The tokenizer X"."""
     if not has_transformers():
         install = shlex.join([sys.executable, "-m", "pip", "install", "--no-deps", f"--target={FOLDER}", *REQUIREMENTS])
         raise UserError(
