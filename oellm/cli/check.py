@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import copy
 import os
 from dataclasses import asdict, replace
 from typing import Any
@@ -25,10 +24,11 @@ from oellm.config.key import show
 from oellm.errors import UserError
 from oellm.evaluation.validation_set import ValidationSequences
 from oellm.planning import choices, estimate
+from oellm.planning.choices import for_device
 from oellm.planning.epochs import check_epochs, rows_read
+from oellm.planning.origin.kept_settings import kept_from_checkpoint
 from oellm.planning.plan import Plan, make_plan
 from oellm.planning.titan_oellm import differences
-from oellm.run.device import settle_device
 from oellm.run.folder import RunFolder
 
 
@@ -64,23 +64,24 @@ def command(
     if job["training.device"] == "cpu":
         partition = replace(partition, gpu=None, gpu_memory_gib=None, gpu_tflops=None)
     if partition.gpu or job["training.device"] != "auto":
-        settle_device(job, on_gpus=job["training.device"] != "cpu")
+        job = for_device(job, on_gpus=job["training.device"] != "cpu")
     nproc = nproc or partition.gpus_per_node
     run = RunFolder(job["job.dump_folder"])
     is_a_colleagues = os.path.exists(run.provenance) and not os.access(run.path, os.W_OK)
     plan = make_plan(job, (nproc or 1) * (nodes or 1) if nproc or nodes else None, will_train=not is_a_colleagues)
-    _check_epochs(plan, partition, is_for_cluster=bool(cluster or partition_name or nodes))
+    job = plan.job
+    warnings = plan.warnings + _check_epochs(plan, partition, is_for_cluster=bool(cluster or partition_name or nodes))
     if partition.gpu:
-        check_gpus(plan, partition)
-    for warning in job.warnings:
+        warnings += check_gpus(plan, partition)
+    for warning in warnings:
         console.warn(warning)
     machine = choices.Machine(nodes or 1, partition.gpu_memory_gib, has_infiniband)
     chosen = _as_it_will_run(plan, machine)
     facts = {**_facts(chosen), "estimate": _estimate(plan, chosen, partition), "differences": differences(job)}
     if as_json:
-        print_json({**facts, "warnings": job.warnings, "config": job.tables()})
+        print_json({**facts, "warnings": warnings, "config": job.tables()})
     else:
-        lines = [*_describe_model(plan), *_describe_run(plan, facts), *_describe_estimate(facts["estimate"])]
+        lines = [*_describe_model(plan), *_describe_run(chosen, facts), *_describe_estimate(facts["estimate"])]
         if facts["differences"]:
             project = "Titan-OELLM" if job.is_titan_oellms else "TorchTitan"
             lines.append(f"differs   from {project}, as docs/titan-oellm.md explains:")
@@ -91,7 +92,7 @@ def command(
         click.echo("\n".join([*lines, f"{job.path} {verdict}."]))
 
 
-def _check_epochs(plan: Plan, partition: Partition, is_for_cluster: bool) -> None:
+def _check_epochs(plan: Plan, partition: Partition, is_for_cluster: bool) -> list[str]:
     """On a workstation the job may be meant for `train`, which obeys only a limit that is written."""
     check_epochs(plan)
     try:
@@ -99,7 +100,8 @@ def _check_epochs(plan: Plan, partition: Partition, is_for_cluster: bool) -> Non
     except UserError as error:
         if is_for_cluster or cluster_name() != LOCAL:
             raise
-        plan.job.warnings.append(f"`submit` would refuse this job. {error}")
+        return [f"`submit` would refuse this job. {error}"]
+    return []
 
 
 def _facts(plan: Plan) -> dict[str, Any]:
@@ -117,15 +119,15 @@ def _facts(plan: Plan) -> dict[str, Any]:
         "tokens": plan.start.tokens + (end.step - start) * plan.tokens_per_step,
         "resumes_from_step": start if plan.origin.is_resume else 0,
         "parent": plan.start.parent,
+        "kept": kept_from_checkpoint(plan.job),
         "sources": sources,
     }
 
 
 def _as_it_will_run(plan: Plan, machine: choices.Machine) -> Plan:
     """With the choices that the ranks will make. Where the device is still open, for GPUs."""
-    plan = replace(plan, job=copy.deepcopy(plan.job))
-    settle_device(plan.job, on_gpus=plan.job["training.device"] != "cpu")
-    return choices.choose(plan, machine)
+    job = for_device(plan.job, on_gpus=plan.job["training.device"] != "cpu")
+    return choices.choose(replace(plan, job=job), machine)
 
 
 def _estimate(written: Plan, plan: Plan, partition: Partition) -> dict[str, Any]:
@@ -189,7 +191,11 @@ def _describe_run(plan: Plan, facts: dict[str, Any]) -> list[str]:
         lines.append(f"score     {', '.join(task.name for task in plan.tasks)}, every {interval:,} steps")
     source = "" if plan.origin.is_fresh or plan.origin.is_resume else f" from {plan.origin.path}"
     start = f"resumes from step {step:,}" if plan.origin.is_resume else f"starts at step {step + 1:,}"
-    return [*lines, f"run       {plan.run.path}, {start}{source}"]
+    lines.append(f"run       {plan.run.path}, {start}{source}")
+    if facts["kept"]:
+        lines.append(f"keeps     from {job.inherited.path}, since the job leaves them open:")
+        lines += [f"          {key} = {show(value)}" for key, value in facts["kept"].items()]
+    return lines
 
 
 def _describe_estimate(facts: dict[str, Any]) -> list[str]:

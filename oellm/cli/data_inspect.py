@@ -73,7 +73,7 @@ def plan_of(arguments: Sequence[str], ranks: int | None = None) -> Plan:
     if arguments and Path(arguments[0]).is_dir():
         raise UserError(f"{arguments[0]} is a folder. Give a job file: its settings decide what a sequence holds.")
     plan = make_plan(read_job(arguments), ranks, will_train=False)
-    for warning in plan.job.warnings:
+    for warning in plan.warnings:
         console.warn(warning)
     return plan
 

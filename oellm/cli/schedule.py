@@ -9,9 +9,11 @@ from oellm.cli import plot
 from oellm.cli.options import TAKES_OVERRIDES, job_arguments, json_option, print_json
 from oellm.cluster.submitting.launched_job import read_job
 from oellm.data.loading.mixing import Cursor
-from oellm.planning.length import build_rates, settle_steps
-from oellm.planning.origin.checkpoints import INITIAL_STEP, LOAD_PATH, MODEL_ONLY, checkpoint_in
+from oellm.planning.length import resolve_steps
+from oellm.planning.origin.find import checkpoint_in
+from oellm.planning.origin.origin import INITIAL_STEP, LOAD_PATH, MODEL_ONLY
 from oellm.planning.outline import make_outline
+from oellm.planning.schedule import resolve_learning_rates
 from oellm.run.checkpoint_folder import Progress, newest_saved
 from oellm.run.folder import RunFolder
 
@@ -33,18 +35,22 @@ def command(arguments: tuple[str, ...], as_json: bool) -> None:
     # A run's checkpoint, or its parent's, gives the keys that the job leaves open.
     if newest_saved(run.checkpoints) or checkpoint_in(Path(job[LOAD_PATH] or run.checkpoints).expanduser()):
         outline = make_outline(job, ranks=None, will_train=False)
-        start, rates = outline.start.schedule_start, outline.rates
+        job = outline.job
+        warnings = outline.warnings
+        start = outline.start.schedule_start
+        rates = outline.learning_rates
     else:
         start = max(job[INITIAL_STEP], 0) if job[MODEL_ONLY] else 0
         if start >= job["training.steps"] and not job["training.tokens"]:
             raise job.error("training.steps", f"must be above checkpoint.initial_step = {start}.")
-        settle_steps(job, start)
-        rates = build_rates(job, Progress(Cursor(start), schedule_start=start))
-    for warning in job.warnings:
+        warnings = list(job.notes)
+        job = resolve_steps(job, start)
+        job, rates = resolve_learning_rates(job, Progress(Cursor(start), schedule_start=start), warnings)
+    for warning in warnings:
         console.warn(warning)
     if job["training.steps"] > MAX_STEPS:
         raise job.error("training.steps", f"is above {MAX_STEPS:,}, too many to list. Did you mean training.tokens?")
-    listed = [rates.rate_of_step(step) for step in range(start + 1, job["training.steps"] + 1)]
+    listed = [rates.at_step(step) for step in range(start + 1, job["training.steps"] + 1)]
     if as_json:
         print_json({"lr": listed})
         return
@@ -52,5 +58,5 @@ def command(arguments: tuple[str, ...], as_json: bool) -> None:
     first = start + 1
     for phase in rates.schedule.phases:
         steps = f"steps {first:,} to {first + phase.steps - 1:,}"
-        click.echo(f"{phase.name:9} {steps}: {phase.curve}, {phase.rate(0):.3g} to {phase.rate(phase.steps - 1):.3g}")
+        click.echo(f"{phase.name:9} {steps}: {phase.curve}, {phase.lr_at(0):.3g} to {phase.lr_at(phase.steps - 1):.3g}")
         first += phase.steps

@@ -58,7 +58,8 @@ def _submit_job(arguments: list[str], setup: Setup, passed_on: Options, flags: d
     job = load_launched_job(arguments, setup.paths, flags["dataset"])
     if flags["local"]:
         if flags["dry_run"]:
-            plan_as_far_as_seen(job, flags["nproc"])
+            plan = plan_as_far_as_seen(job, flags["nproc"])
+            job.warnings = plan.warnings if plan else job.warnings
         else:
             fetch_for_job(job, setup.profile)
         for warning in job.warnings:

@@ -20,11 +20,12 @@ from oellm.launch.rendezvous import remove_stale_files
 from oellm.launch.torchrun import torchrun
 from oellm.launch.worker import HANDOVER, no_room
 from oellm.locks import locked
+from oellm.planning.choices import for_device
 from oellm.planning.epochs import check_epochs
 from oellm.planning.plan import Plan, make_plan
 from oellm.processes import children
 from oellm.run.checkpoint_folder import step_folders
-from oellm.run.device import ranks_on_node
+from oellm.run.device import ranks_on_node, usable_gpus
 from oellm.run.folder import RunFolder
 from oellm.run.gpu_use import watch_gpus
 from oellm.run.heartbeat import watch_heartbeat
@@ -41,15 +42,16 @@ def train(job: Job, processes: int | None) -> None:
     """Every node of the job calls this. Without `processes`, it starts a rank for each GPU, or one on the CPU."""
     layout = read_layout(os.environ)
     try:
-        processes = ranks_on_node(job, processes)
+        gpus = usable_gpus(job["training.device"])
+        processes = ranks_on_node(gpus, processes)
     except NodeError as error:
         report_fault(layout.allocation, str(error))
         raise NodeError(f"On {this_node()}: {error}") from None
-    on_gpus = job["training.device"] == "cuda"
-    plan = make_plan(job, layout.nodes * processes)
+    on_gpus = gpus > 0
+    plan = make_plan(for_device(job, on_gpus), layout.nodes * processes)
     if plan.run.read_status().get("state") == "finished" and plan.is_finished:
         if layout.node_rank == 0:
-            for warning in job.warnings:
+            for warning in plan.warnings:
                 console.warn(warning)
             console.note(f"{plan.run.path} is finished: nothing is left to train.")
         return
@@ -105,7 +107,7 @@ def _claim(plan: Plan, layout: Layout) -> Iterator[None]:
 
 def _announce(plan: Plan) -> None:
     job = plan.job
-    for warning in job.warnings:
+    for warning in plan.warnings:
         console.warn(warning)
     if job["job.print_config"]:
         console.note(job.to_toml())

@@ -1,4 +1,4 @@
-"""The universal learning-rate schedule: a warm phase, a main phase and a cooldown."""
+"""The learning-rate schedule: a warm phase, a main phase and a cooldown."""
 
 from __future__ import annotations
 
@@ -6,14 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from oellm.config.idle import settle_idle_key
-from oellm.config.job import Job
-
-_LR = "lr_scheduler."
-# A job without any key of the schedule warms up for a tenth of its steps, and at most for as long as TorchTitan does.
-DEFAULT_WARM_SHARE, DEFAULT_WARM_STEPS = 0.1, 200
-
-# The share of the way that is left at progress p.
+# For each curve, the share of the way from a phase's start to its end that is left at progress p.
 _REMAINING: dict[str, Callable[[float], float]] = {
     "const": lambda p: 0.0,
     "linear": lambda p: 1 - p,
@@ -26,7 +19,67 @@ _REMAINING: dict[str, Callable[[float], float]] = {
 
 
 @dataclass(frozen=True)
+class ScheduleSettings:
+    """The schedule's length and peak, and the keys of `[lr_scheduler]`."""
+
+    steps: int
+    peak: float
+    convention: str
+    warm_steps: int
+    warm_ratio: float
+    warm_type: str
+    warm_direction: str
+    warm_start_ratio: float
+    main_decay_type: str
+    main_decay_ratio: float
+    cooldown_steps: int
+    cooldown_ratio: float
+    cooldown_type: str
+    min_lr_factor: float
+    lr_min_absolute: float | None
+
+    @property
+    def counts_as_torchtitan(self) -> bool:
+        return self.convention == "torchtitan"
+
+    def steps_of_share(self, share: float) -> int:
+        if self.counts_as_torchtitan:
+            return round(self.steps * share)
+        return int(self.steps * share)
+
+    @property
+    def warm_length(self) -> int:
+        length = self.warm_steps or self.steps_of_share(self.warm_ratio)
+        if self.counts_as_torchtitan:
+            return min(length, self.steps)
+        return length
+
+    @property
+    def cooldown_length(self) -> int:
+        length = self.cooldown_steps or self.steps_of_share(self.cooldown_ratio)
+        if self.counts_as_torchtitan:
+            return min(length, self.steps - self.warm_length)
+        return length
+
+    @property
+    def main_length(self) -> int:
+        return self.steps - self.warm_length - self.cooldown_length
+
+    @property
+    def main_decays(self) -> bool:
+        return self.main_length > 0 and self.main_decay_type != "const"
+
+    @property
+    def floor(self) -> float:
+        if self.lr_min_absolute is None:
+            return self.min_lr_factor * self.peak
+        return self.lr_min_absolute
+
+
+@dataclass(frozen=True)
 class Phase:
+    """A number of steps in which the learning rate follows one curve, from `start` to `end`."""
+
     name: str
     steps: int
     curve: str
@@ -34,124 +87,78 @@ class Phase:
     end: float
     reaches_end: bool = True  # At its last step. Otherwise, as in TorchTitan, one step later.
 
-    def rate(self, index: float) -> float:
+    def lr_at(self, index: float) -> float:
         if not self.reaches_end:
             progress = index / self.steps
         elif self.steps > 1:
             progress = index / (self.steps - 1)
-        else:  # A single step cannot be both ends. A warm phase still starts; a decay still arrives.
-            progress = float(self.name != "warm")
+        elif self.name == "warm":  # A single step cannot be both ends. A warm phase still starts,
+            progress = 0.0
+        else:  # and a decay still arrives.
+            progress = 1.0
         return self.end + (self.start - self.end) * _REMAINING[self.curve](min(progress, 1.0))
 
 
 @dataclass(frozen=True)
 class Schedule:
-    phases: tuple[Phase, ...]  # None is empty.
-    start: int = 0  # The step after which it begins: not 0 where loaded weights count as a later step.
+    phases: tuple[Phase, ...]  # Each has at least one step.
 
-    def rate_of_step(self, step: int) -> float:
-        return self.rate(step - 1 - self.start)
+    @property
+    def steps(self) -> int:
+        return sum(phase.steps for phase in self.phases)
 
-    def rate(self, finished_updates: float) -> float:
-        """The rate of the next update. Past the schedule's end, its last value holds.
+    def lr_at(self, finished_updates: float) -> float:
+        """Return the learning rate of the next update. Past the schedule's end, its last value holds.
 
-        A schedule that counts tokens asks between whole numbers.
+        A schedule that counts tokens is asked between whole numbers.
         """
         index = finished_updates
         for phase in self.phases:
             if index < phase.steps:
-                return phase.rate(index)
+                return phase.lr_at(index)
             index -= phase.steps
         return self.phases[-1].end
 
 
-def build_schedule(job: Job, start: int = 0) -> Schedule:
-    """Writes the default warm-up into `job`, where it applies."""
-    total = job[f"{_LR}lr_steps"] or max(1, job["training.steps"] - start)
-    _choose_warm_up(job, total)
-    warm, main, cooldown = _phase_lengths(job, total)
-
-    keys, peak = job.section("lr_scheduler"), job["optimizer.lr"]
-    floor = keys["min_lr_factor"] * peak if keys["lr_min_absolute"] is None else keys["lr_min_absolute"]
-    if floor > peak:
-        raise job.error(f"{_LR}lr_min_absolute", f"= {floor} is above optimizer.lr = {peak}. Lower it.")
-    decays = main > 0 and keys["main_decay_type"] != "const"
-    main_end = max(floor, keys["main_decay_ratio"] * peak) if decays else peak
-    phases = (
-        Phase("warm", warm, keys["warm_type"], _first_rate(job, warm, floor), peak),
-        Phase("main", main, keys["main_decay_type"], peak, main_end),
-        Phase("cooldown", cooldown, keys["cooldown_type"], main_end, floor, keys["convention"] != "torchtitan"),
+def build_schedule(settings: ScheduleSettings) -> Schedule:
+    main_end = settings.peak
+    if settings.main_decays:
+        main_end = max(settings.floor, settings.main_decay_ratio * settings.peak)
+    warm = Phase("warm", settings.warm_length, settings.warm_type, _first_lr(settings), settings.peak)
+    main = Phase("main", settings.main_length, settings.main_decay_type, settings.peak, main_end)
+    reaches_end = not settings.counts_as_torchtitan
+    cooldown = Phase(
+        "cooldown", settings.cooldown_length, settings.cooldown_type, main_end, settings.floor, reaches_end
     )
-    _settle_idle_keys(job, warm, decays, cooldown)
-    return Schedule(tuple(phase for phase in phases if phase.steps), start)
+    return Schedule(tuple(phase for phase in (warm, main, cooldown) if phase.steps))
 
 
-def _choose_warm_up(job: Job, total: int) -> None:
-    """As a number of steps, so that a longer run has the same past."""
-    steps = min(DEFAULT_WARM_STEPS, int(total * DEFAULT_WARM_SHARE))
-    named = [name for name in (*job.origins, *job.kept) if name.startswith(_LR) and name != f"{_LR}step_tokens"]
-    is_silent = not (named or job.is_titan_oellms or job.is_stock)
-    if is_silent and steps > 1:  # A single step would be at the peak already.
-        job[f"{_LR}warm_steps"], job[f"{_LR}warm_type"] = steps, "proportional"
+def _first_lr(settings: ScheduleSettings) -> float:
+    if settings.warm_direction == "down":
+        return settings.warm_start_ratio * settings.peak
+    if settings.warm_type == "proportional" and settings.warm_length:
+        return settings.peak / settings.warm_length
+    return settings.floor
 
 
-def _first_rate(job: Job, warm: int, floor: float) -> float:
-    peak = job["optimizer.lr"]
-    if job[f"{_LR}warm_direction"] == "down":
-        return job[f"{_LR}warm_start_ratio"] * peak
-    if job[f"{_LR}warm_type"] == "proportional" and warm:
-        return peak / warm
-    return floor
+@dataclass(frozen=True)
+class LearningRates:
+    """A schedule, laid over the steps of a run from where it starts or resumes."""
 
+    schedule: Schedule
+    start_step: int  # Training begins after this step,
+    start_position: float  # and by then this many steps of the schedule are over.
+    pace: float  # Steps of the schedule for each update. It is 1 unless the batch has changed under a token budget.
 
-def _phase_lengths(job: Job, total: int) -> tuple[int, int, int]:
-    warm, cooldown = (_phase_steps(job, phase, total) for phase in ("warm", "cooldown"))
-    if job[f"{_LR}convention"] == "torchtitan":
-        warm = min(warm, total)
-        cooldown = min(cooldown, total - warm)
-    if warm + cooldown > total:
-        raise job.error(
-            f"{_LR}lr_steps" if job[f"{_LR}lr_steps"] else "training.steps",
-            f"= {total} is shorter than the warm phase ({warm}) and the cooldown ({cooldown}) together. "
-            "Shorten them, or set lr_scheduler.lr_steps to run the start of a longer schedule.",
-        )
-    return warm, total - warm - cooldown, cooldown
+    def at_step(self, step: int) -> float:
+        position = self.start_position + (step - self.start_step) * self.pace
+        return self.schedule.lr_at(max(position - 1, 0))
 
-
-def _phase_steps(job: Job, phase: str, total: int) -> int:
-    steps_key, ratio_key = f"{_LR}{phase}_steps", f"{_LR}{phase}_ratio"
-    if job[steps_key] and job[ratio_key]:
-        raise job.error(steps_key, f"and {ratio_key} are both set. Keep one of them.")
-
-    to_whole = round if job[f"{_LR}convention"] == "torchtitan" else int
-    steps = job[steps_key] or to_whole(total * job[ratio_key])
-    if not steps:
-        job.warn_if_changed(ratio_key, f"in a schedule of only {total} steps")
-    return steps
-
-
-def _settle_idle_keys(job: Job, warm: int, decays: bool, cooldown: int) -> None:
-    def idle(name: str, switches: tuple[str, ...], reason: str) -> None:
-        if job.wrote(f"{_LR}scheduler_type") and job.wrote(_LR + name):  # Titan-OELLM's tables list such keys.
-            job.warn_if_changed(_LR + name, reason)
-        else:
-            settle_idle_key(job, _LR + name, [_LR + switch for switch in switches], reason)
-
-    warms_up = job[f"{_LR}warm_direction"] == "up"
-    if not warm:
-        idle("warm_type", ("warm_steps", "warm_ratio"), "without a warm phase")
-        idle("warm_direction", ("warm_steps", "warm_ratio"), "without a warm phase")
-    if warms_up:
-        idle("warm_start_ratio", ("warm_direction",), "on a warm phase that rises")
-    if not decays:
-        idle("main_decay_ratio", ("main_decay_type",), "without a decaying main phase")
-    if not cooldown:
-        idle("cooldown_type", ("cooldown_steps", "cooldown_ratio"), "without a cooldown")
-
-    # A floor that the rate never meets still holds, so the run is what was asked for.
-    starts_at_floor = warm and warms_up and job[f"{_LR}warm_type"] != "proportional"
-    if not (starts_at_floor or decays or cooldown):
-        job.warn_if_changed(f"{_LR}lr_min_absolute", "on a rate that never falls")
-        job.warn_if_changed(f"{_LR}min_lr_factor", "on a rate that never falls")
-    elif job[f"{_LR}lr_min_absolute"] is not None:
-        job.warn_if_changed(f"{_LR}min_lr_factor", "beside lr_min_absolute")
+    def last_step_before(self, phase_name: str) -> int | None:
+        """Return the run's last step before that phase, or None if the schedule lacks it."""
+        position = 0
+        for phase in self.schedule.phases:
+            if phase.name == phase_name:
+                return self.start_step + math.floor((position - self.start_position) / self.pace)
+            position += phase.steps
+        return None

@@ -1,63 +1,89 @@
-"""Settings that trade memory for speed. One that the job leaves open gets the fast value if that fits. Torch-free."""
+"""Choose the settings that depend on the machine: the defaults of its device, and those that trade memory for speed."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
+from oellm.config.job import Job
 from oellm.planning.degrees import REPLICATE, SHARD, resolve_degrees
 from oellm.planning.estimate import MODE, OPTION, REDUCE_ONCE, RESHARD, estimate_memory
 from oellm.planning.plan import Plan
 
 SHARE_OF_GPU = 0.85  # The rest allows for the estimate's error, since running out of memory costs an allocation.
-SHARE_WITH_PLUGIN = 0.5  # Its activations and its optimiser's state are not known.
+SHARE_WITH_PLUGIN = 0.5  # Its activations and its optimizer state are not known.
 CPU_GIB = 2.0  # A node's memory says little about what a job on CPUs was given.
 CHOSEN = (MODE, REPLICATE, RESHARD, REDUCE_ONCE)
 
+_ON_GPUS = {"training.mixed_precision_param": "bfloat16", "compile.enable": True, "training.loss_chunk_tokens": 4096}
+_ON_CPUS = {"training.mixed_precision_param": "float32", "compile.enable": False, "training.loss_chunk_tokens": 256}
+_SAVING_MEMORY = {MODE: "selective", OPTION: "2", REPLICATE: 1, REDUCE_ONCE: False}
 
-class Machine(NamedTuple):
+
+@dataclass(frozen=True)
+class Machine:
     nodes: int = 1
     gpu_memory_gib: float | None = None  # None: unknown, or no GPU.
     has_infiniband: bool = False
 
 
+def for_device(job: Job, on_gpus: bool) -> Job:
+    """Return the job with its device, and with that device's defaults for the keys that are unset."""
+    if on_gpus:
+        return _fill_unset(job, _ON_GPUS).with_values({"training.device": "cuda"})
+    return _fill_unset(job, _ON_CPUS).with_values({"training.device": "cpu"})
+
+
 def choose(plan: Plan, machine: Machine) -> Plan:
-    """Fills the open keys of `plan.job` in. Its device is settled. No choice changes more than the order of sums."""
-    job, wishes = plan.job, _wishes(plan, machine)
-    for key, thrifty in {MODE: "selective", OPTION: "2", REPLICATE: 1, REDUCE_ONCE: False}.items():
-        if job[key] is None:
-            job[key] = thrifty
-    for key, fast in wishes:
-        thrifty, job[key] = job[key], fast
-        if _fits(faster := replace(plan, degrees=resolve_degrees(job, plan.ranks)), machine):
+    """Return the plan with a value for each open key of speed: the fast one if the run then still fits in memory.
+
+    The job must have its device. No choice changes more than the order of sums.
+    """
+    speedups = _speedups(plan, machine)
+    plan = replace(plan, job=_fill_unset(plan.job, _SAVING_MEMORY))
+    for speedup in speedups:
+        job = plan.job.with_values(speedup)
+        faster = replace(plan, job=job, degrees=resolve_degrees(job, plan.ranks))
+        if _fits(faster, machine):
             plan = faster
-        else:
-            job[key] = thrifty
     return plan
 
 
-def _wishes(plan: Plan, machine: Machine) -> list[tuple[str, Any]]:
-    """The one that gains most comes first."""
-    job, degrees = plan.job, plan.degrees
-    wishes: list[tuple[str, Any]] = []
+def _fill_unset(job: Job, values: dict[str, Any]) -> Job:
+    return job.with_values({key: value for key, value in values.items() if job[key] is None})
+
+
+def _speedups(plan: Plan, machine: Machine) -> list[dict[str, Any]]:
+    """Return the fast values of the open keys. The one that gains most comes first."""
+    job = plan.job
+    speedups: list[dict[str, Any]] = []
     if job[MODE] is None and job[OPTION] is None:
-        wishes.append((MODE, "none"))
-    if degrees.pipeline > 1:  # Its schedule keeps the weights gathered, and reduces once.
-        return wishes
-    on_node, left_over = divmod(degrees.shards, machine.nodes)
-    is_open = job[REPLICATE] is None and job[SHARD] == -1 and machine.nodes > 1
-    if is_open and not left_over and not on_node * degrees.tensor % degrees.expert:
-        # Ethernet loses more by gathering weights across nodes than any network does by recomputing.
-        wishes.insert(len(wishes) if machine.has_infiniband else 0, (REPLICATE, machine.nodes))
+        speedups.append({MODE: "none"})
+    if plan.degrees.pipeline > 1:  # Its schedule keeps the weights gathered, and reduces once.
+        return speedups
+    if _can_replicate_on_each_node(plan, machine.nodes):
+        if machine.has_infiniband:
+            speedups.append({REPLICATE: machine.nodes})
+        else:  # Gathering weights over Ethernet costs more than activation checkpointing does.
+            speedups.insert(0, {REPLICATE: machine.nodes})
     if job[RESHARD] == "default":
-        wishes.append((RESHARD, "never"))
+        speedups.append({RESHARD: "never"})
     if job[REDUCE_ONCE] is None:
-        wishes.append((REDUCE_ONCE, True))
-    return wishes
+        speedups.append({REDUCE_ONCE: True})
+    return speedups
+
+
+def _can_replicate_on_each_node(plan: Plan, nodes: int) -> bool:
+    degrees = plan.degrees
+    is_open = plan.job[REPLICATE] is None and plan.job[SHARD] == -1
+    if not is_open or nodes == 1 or degrees.shards % nodes:
+        return False
+    return degrees.shards // nodes * degrees.tensor % degrees.expert == 0
 
 
 def _fits(plan: Plan, machine: Machine) -> bool:
     memory = estimate_memory(plan)
     if plan.job["training.device"] == "cpu":
         return memory.tensors <= CPU_GIB
-    return memory.on_gpu <= (SHARE_WITH_PLUGIN if plan.plugin else SHARE_OF_GPU) * (machine.gpu_memory_gib or 0)
+    share = SHARE_WITH_PLUGIN if plan.plugin else SHARE_OF_GPU
+    return memory.on_gpu <= share * (machine.gpu_memory_gib or 0)

@@ -1,4 +1,4 @@
-"""Checks of what a job asks its dashboards to show. Torch-free."""
+"""Check what a job asks TensorBoard and W&B to show, and choose the mode of W&B."""
 
 from __future__ import annotations
 
@@ -23,28 +23,46 @@ def wandb_mode(job: Job) -> str:
     return asked if asked in ("offline", "disabled") else job[_MODE]
 
 
-def keep_wandb_offline(job: Job, cluster: str) -> None:
-    """For a planned job, on a cluster whose jobs have no network. A proxy is a way out that the user has arranged."""
-    has_way_out = any(os.environ.get(name) for name in ("https_proxy", "HTTPS_PROXY", "WANDB_BASE_URL"))
-    if job["metrics.enable_wandb"] and job[_MODE] == "online" and not has_way_out:
-        job.warn(_MODE, f'is "online", and jobs on {cluster} have no network. It logs offline, for `wandb sync`.')
-        job[_MODE] = "offline"
+def keep_wandb_offline(job: Job, cluster: str, warnings: list[str]) -> Job:
+    """Return a planned job as it runs on a cluster whose jobs have no network, unless the user has set a proxy up."""
+    has_proxy = any(os.environ.get(name) for name in ("https_proxy", "HTTPS_PROXY", "WANDB_BASE_URL"))
+    if not job["metrics.enable_wandb"] or job[_MODE] != "online" or has_proxy:
+        return job
+    problem = f'is "online", and jobs on {cluster} have no network. It logs offline, for `wandb sync`.'
+    warnings.append(job.about(_MODE, problem))
+    return job.with_values({_MODE: "offline"})
 
 
-def check_watching(job: Job, weights: Sizes) -> None:
+def resolve_dashboards(job: Job, weights: Sizes, warnings: list[str]) -> Job:
     if job["metrics.enable_wandb"] and not job.wrote(_MODE) and _mode_of_shell() == "online":
-        job[_MODE] = "online"
-    if job["metrics.enable_wandb"] and not find_spec("wandb"):
-        if find_spec("torchtitan"):
-            raise job.error("metrics.enable_wandb", "needs the package wandb. See docs/dashboards.md.")
-        job.warn("metrics.enable_wandb", "needs the package wandb where the job trains. See docs/dashboards.md.")
-    if not job["parameter_logging.enabled"]:
-        for name in job.section("parameter_logging") if not job.wrote("parameter_logging.enabled") else ():
-            job.warn_if_changed(f"parameter_logging.{name}", "without parameter_logging.enabled")
-        return
+        job = job.with_values({_MODE: "online"})
+    warnings += _check_wandb(job)
+    warnings += _check_parameter_logging(job, weights)
+    return job
+
+
+def _check_wandb(job: Job) -> list[str]:
+    enable = "metrics.enable_wandb"
+    if not job[enable] or find_spec("wandb"):
+        return []
+    if find_spec("torchtitan"):  # So this is the environment that trains.
+        raise job.error(enable, "needs the package wandb. See docs/dashboards.md.")
+    return [job.about(enable, "needs the package wandb where the job trains. See docs/dashboards.md.")]
+
+
+def _check_parameter_logging(job: Job, weights: Sizes) -> list[str]:
+    enabled = "parameter_logging.enabled"
+    warnings = []
+    if not job[enabled]:
+        if not job.wrote(enabled):
+            for name in job.section("parameter_logging"):
+                warnings += job.unused(f"parameter_logging.{name}", f"without {enabled}")
+        return warnings
     if not job["metrics.enable_tensorboard"] and not job["metrics.enable_wandb"]:
-        job.warn("parameter_logging.enabled", "has no effect without TensorBoard or Weights & Biases.")
+        warnings.append(job.about(enabled, "has no effect without TensorBoard or Weights & Biases."))
     for key in ("parameter_logging.include_patterns", "parameter_logging.exclude_patterns"):
-        for part in job[key]:
-            if not any(part in name for name in weights):
-                job.warn(key, f"has {show(part)}, which is part of no parameter's name. Patterns are plain text.")
+        for pattern in job[key]:
+            if not any(pattern in name for name in weights):
+                problem = f"has {show(pattern)}, which is part of no parameter's name. Patterns are plain text."
+                warnings.append(job.about(key, problem))
+    return warnings

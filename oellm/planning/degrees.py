@@ -1,4 +1,4 @@
-"""How a job's ranks divide the work, and the splits that cannot work. Torch-free."""
+"""Work out how a job's ranks divide the work, and refuse the splits that cannot work."""
 
 from __future__ import annotations
 
@@ -6,24 +6,38 @@ import math
 from dataclasses import dataclass
 
 from oellm.config.job import Job
-from oellm.models.shape import Shape
+from oellm.models.shape import DENSE, SPARSE, Shape
 
-SHARD, REPLICATE = (f"parallelism.data_parallel_{word}_degree" for word in ("shard", "replicate"))
-TENSOR, PIPELINE, EXPERT = (f"parallelism.{word}_parallel_degree" for word in ("tensor", "pipeline", "expert"))
-_STAGES = "parallelism.pipeline_parallel_"
+SHARD = "parallelism.data_parallel_shard_degree"
+REPLICATE = "parallelism.data_parallel_replicate_degree"
+TENSOR = "parallelism.tensor_parallel_degree"
+PIPELINE = "parallelism.pipeline_parallel_degree"
+EXPERT = "parallelism.expert_parallel_degree"
+
+_PIPELINE_PREFIX = "parallelism.pipeline_parallel_"
+_SCHEDULE = "parallelism.pipeline_parallel_schedule"
+_LAYERS_PER_STAGE = "parallelism.pipeline_parallel_layers_per_stage"
+_MICROBATCH_SIZE = "parallelism.pipeline_parallel_microbatch_size"
+# The number of layers that the embedding and the head count as, when the model is cut into stages.
+_EMBEDDING_LAYERS = "parallelism.pipeline_parallel_first_stage_less_layers"
+_HEAD_LAYERS = "parallelism.pipeline_parallel_last_stage_less_layers"
+_INTERLEAVED = "Interleaved1F1B"
+_LOCAL_BATCH = "training.local_batch_size"
 
 
 @dataclass(frozen=True)
 class Degrees:
+    """The number of ranks along each kind of parallelism."""
+
     replicas: int
-    shards: int
+    shards: int  # Of FSDP, in each replica.
     tensor: int
     pipeline: int
     expert: int  # These ranks are among shards * tensor.
 
     @property
     def data(self) -> int:
-        """Ranks that read different rows."""
+        """The number of ranks that read different sequences."""
         return self.replicas * self.shards
 
     @property
@@ -32,49 +46,66 @@ class Degrees:
 
 
 def resolve_degrees(job: Job, ranks: int | None) -> Degrees:
-    """Without `ranks`, the fewest that the job allows."""
-    shards, replicas, tensor, pipeline, expert = (job[key] for key in (SHARD, REPLICATE, TENSOR, PIPELINE, EXPERT))
-    replicas = replicas or 1
-    if shards == 0:
-        raise job.error(SHARD, "must be -1 or at least 1, not 0.")
-    if shards == -1:
-        shards = max(1, ranks // (replicas * tensor * pipeline)) if ranks else expert // math.gcd(expert, tensor)
-    degrees = Degrees(replicas, shards, tensor, pipeline, expert)
+    """Return the degrees on `ranks`, or on the fewest that the job allows."""
+    degrees = Degrees(
+        replicas=job[REPLICATE] or 1,
+        shards=_shard_degree(job, ranks),
+        tensor=job[TENSOR],
+        pipeline=job[PIPELINE],
+        expert=job[EXPERT],
+    )
     if ranks and degrees.ranks != ranks:
-        first, *others = [key for key in (REPLICATE, TENSOR, PIPELINE) if (job[key] or 1) > 1] + [SHARD]
+        in_use = [key for key in (REPLICATE, TENSOR, PIPELINE) if (job[key] or 1) > 1]
+        first, *others = [*in_use, SHARD]
+        beside = "".join(f" with {key} = {job[key]}" for key in others)
         raise job.error(
             first,
-            f"= {job[first]}{''.join(f' with {key} = {job[key]}' for key in others)} does not make {ranks} rank(s). "
+            f"= {job[first]}{beside} does not make {ranks} rank(s). "
             "The degrees' product must be the number of ranks; a shard degree of -1 takes all that are left.",
         )
-    if shards * tensor % expert:
+    if degrees.shards * degrees.tensor % degrees.expert:
         raise job.error(
             EXPERT,
-            f"= {expert} must divide the shard degree times the tensor degree, "
-            f"which is {shards * tensor} on {degrees.ranks} rank(s).",
+            f"= {degrees.expert} must divide the shard degree times the tensor degree, "
+            f"which is {degrees.shards * degrees.tensor} on {degrees.ranks} rank(s).",
         )
     return degrees
 
 
-def check_split(job: Job, shape: Shape, degrees: Degrees) -> None:
-    if degrees.expert > 1 and not shape.moe_enabled:
+def _shard_degree(job: Job, ranks: int | None) -> int:
+    if job[SHARD] == 0:
+        raise job.error(SHARD, "must be -1 or at least 1, not 0.")
+    if job[SHARD] != -1:
+        return job[SHARD]
+    if not ranks:
+        return job[EXPERT] // math.gcd(job[EXPERT], job[TENSOR])
+    others = (job[REPLICATE] or 1) * job[TENSOR] * job[PIPELINE]
+    return max(1, ranks // others)
+
+
+def check_split(job: Job, shape: Shape, degrees: Degrees) -> list[str]:
+    """Refuse degrees that do not divide the model or the batch."""
+    if degrees.expert > 1 and SPARSE not in shape.mlps:
         raise job.error(EXPERT, f"= {degrees.expert} needs a mixture of experts. Remove it, or take an MoE flavor.")
     _require_multiples(job, EXPERT, {"model.moe_num_experts": shape.moe_num_experts})
     split = {"model.n_kv_heads": shape.n_kv_heads, "training.seq_len": job["training.seq_len"]}
-    if not shape.moe_enabled:
+    if DENSE in shape.mlps:
         split["model.hidden_dim"] = shape.hidden_dim
-    elif degrees.expert == 1:
+    if SPARSE in shape.mlps and degrees.expert == 1:
         split["model.moe_inter_dim"] = shape.moe_inter_dim
     if shape.attn_gate_type == "elementwise_lowrank":
         split["model.attn_gate_lowrank_dim"] = shape.attn_gate_lowrank_dim
     _require_multiples(job, TENSOR, split)
+
     if degrees.pipeline > 1:
-        _check_pipeline(job, shape)
-        job.warn_if_changed("parallelism.reduce_once_per_step", "in a pipeline, which has its own schedule")
-    else:
-        for name in job.values:
-            if name.startswith(_STAGES):
-                job.warn_if_changed(name, f"while {PIPELINE} is 1")
+        _check_stages(job, shape)
+        _check_microbatches(job)
+        return job.unused("parallelism.reduce_once_per_step", "in a pipeline, which has its own schedule")
+    warnings = []
+    for key in job.values:
+        if key.startswith(_PIPELINE_PREFIX):
+            warnings += job.unused(key, f"while {PIPELINE} is 1")
+    return warnings
 
 
 def _require_multiples(job: Job, key: str, sizes: dict[str, int]) -> None:
@@ -84,38 +115,56 @@ def _require_multiples(job: Job, key: str, sizes: dict[str, int]) -> None:
 
 
 def stages_per_rank(job: Job) -> int:
-    if job[PIPELINE] > 1 and (layers := job[f"{_STAGES}layers_per_stage"]):
-        return math.ceil(math.ceil((job["model.n_layers"] + sum(_end_weights(job))) / layers) / job[PIPELINE])
-    return 2 if job[PIPELINE] > 1 and job[f"{_STAGES}schedule"] == "Interleaved1F1B" else 1
+    if job[PIPELINE] == 1:
+        return 1
+    if job[_LAYERS_PER_STAGE]:
+        stages = math.ceil(_depth(job) / job[_LAYERS_PER_STAGE])
+        return math.ceil(stages / job[PIPELINE])
+    return 2 if job[_SCHEDULE] == _INTERLEAVED else 1
 
 
-def _end_weights(job: Job) -> tuple[int, int]:
-    return job[f"{_STAGES}first_stage_less_layers"], job[f"{_STAGES}last_stage_less_layers"]
+def _depth(job: Job) -> int:
+    return job[_EMBEDDING_LAYERS] + job["model.n_layers"] + job[_HEAD_LAYERS]
 
 
-def _check_pipeline(job: Job, shape: Shape) -> None:
-    ranks, schedule, rows = job[PIPELINE], job[f"{_STAGES}schedule"], job["training.local_batch_size"]
+def _check_stages(job: Job, shape: Shape) -> None:
+    ranks = job[PIPELINE]
     if shape.enable_weight_tying:
         raise job.error(
             PIPELINE,
             f"= {ranks} would put the tied embedding and head on different ranks. "
             "Set model.enable_weight_tying = false, or use another parallelism.",
         )
-    _require_multiples(job, f"{_STAGES}microbatch_size", {"training.local_batch_size": rows})
-    depth, stages = shape.n_layers + sum(_end_weights(job)), ranks * stages_per_rank(job)
-    layers = job[f"{_STAGES}layers_per_stage"]
-    if layers and (math.ceil(depth / layers) != stages or (stages > ranks) != (schedule == "Interleaved1F1B")):
-        raise job.error(
-            f"{_STAGES}layers_per_stage",
-            f"= {layers} cuts {depth} layers (with the embedding and the head) into {math.ceil(depth / layers)} "
-            f"stages. Each of {ranks} ranks needs one, or for Interleaved1F1B the same number above one.",
-        )
-    if depth // stages < max(1, *_end_weights(job)):
+    depth = _depth(job)
+    stages = ranks * stages_per_rank(job)
+    layers = job[_LAYERS_PER_STAGE]
+    if layers:
+        asked = math.ceil(depth / layers)
+        suits_schedule = (stages > ranks) == (job[_SCHEDULE] == _INTERLEAVED)
+        if asked != stages or not suits_schedule:
+            raise job.error(
+                _LAYERS_PER_STAGE,
+                f"= {layers} cuts {depth} layers (with the embedding and the head) into {asked} "
+                f"stages. Each of {ranks} ranks needs one, or for Interleaved1F1B the same number above one.",
+            )
+    if depth // stages < max(1, job[_EMBEDDING_LAYERS], job[_HEAD_LAYERS]):
         raise job.error(PIPELINE, f"= {ranks} makes {stages} stages, too many for {shape.n_layers} layers.")
-    parts = rows // job[f"{_STAGES}microbatch_size"]
-    rounds = max(1, parts // ranks)
-    if (schedule == "1F1B" and parts < stages) or (schedule == "Interleaved1F1B" and parts % rounds):
+
+
+def _check_microbatches(job: Job) -> None:
+    _require_multiples(job, _MICROBATCH_SIZE, {_LOCAL_BATCH: job[_LOCAL_BATCH]})
+    ranks = job[PIPELINE]
+    schedule = job[_SCHEDULE]
+    microbatches = job[_LOCAL_BATCH] // job[_MICROBATCH_SIZE]
+    fits = True
+    if schedule == "1F1B":
+        fits = microbatches >= ranks * stages_per_rank(job)
+    elif schedule == _INTERLEAVED:  # It runs them in groups of equal size, of about one for each rank.
+        groups = max(1, microbatches // ranks)
+        fits = microbatches % groups == 0
+    if not fits:
         raise job.error(
-            "training.local_batch_size",
-            f"= {rows} makes {parts} pipeline micro-batch(es). For {schedule}, make that a multiple of {ranks}.",
+            _LOCAL_BATCH,
+            f"= {job[_LOCAL_BATCH]} makes {microbatches} pipeline micro-batch(es). "
+            f"For {schedule}, make that a multiple of {ranks}.",
         )

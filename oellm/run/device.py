@@ -140,9 +140,9 @@ def usable_gpus(device: str, setting: str = "training.device") -> int:
     )
 
 
-def ranks_on_node(job: Job, asked: int | None) -> int:
-    """Settles the job's device for this node, too."""
-    gpus, counted = usable_gpus(job["training.device"]), counted_gpus(os.environ)
+def ranks_on_node(gpus: int, asked: int | None) -> int:
+    """Return the number of ranks to start on a node with this many usable GPUs."""
+    counted = counted_gpus(os.environ)
     if gpus and asked and asked > gpus:
         is_nodes_fault = asked <= counted or (not counted and "SLURM_JOB_ID" in os.environ)
         raise (NodeError if is_nodes_fault else UserError)(f"--nproc is {asked}, but this node shows {gpus} GPU(s).")
@@ -150,16 +150,7 @@ def ranks_on_node(job: Job, asked: int | None) -> int:
         raise NodeError(
             f"This job was given {counted} GPUs, but this node shows {gpus}. To use those, pass --nproc={gpus}."
         )
-    settle_device(job, on_gpus=gpus > 0)
     return asked or gpus or 1
-
-
-def settle_device(job: Job, on_gpus: bool) -> None:
-    """Fill in the keys whose default depends on the device."""
-    job["training.device"] = "cuda" if on_gpus else "cpu"
-    for name, key in job.keys.items():
-        if key.by_device and job[name] is None:
-            job[name] = key.by_device[job["training.device"]]
 
 
 def uses_grouped_product(job: Job) -> bool:

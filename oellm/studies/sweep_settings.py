@@ -13,13 +13,14 @@ from oellm.config.flavors import resolve_shape
 from oellm.config.job import Job
 from oellm.config.key import show
 from oellm.data.loading.dataset import SOLE_SOURCE
+from oellm.data.loading.mixing import Cursor
 from oellm.data.store.corpus import open_corpus
 from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.errors import UserError
 from oellm.files import sha256_file
-from oellm.optim.schedule import build_schedule
+from oellm.planning.schedule import resolve_learning_rates
 from oellm.run.allocations import read_allocations
-from oellm.run.checkpoint_folder import step_folders
+from oellm.run.checkpoint_folder import Progress, step_folders
 from oellm.run.folder import RunFolder
 
 _GLOBAL_BATCH = "training.global_batch_size"
@@ -110,6 +111,7 @@ def _as_a_new_run(job: Job, allocation: dict[str, Any]) -> Job:
         fresh["optimizer.name"] = settings["optimizer.name"]
     fresh["training.steps"] = settings["training.steps"]
     with contextlib.suppress(UserError):  # An edited key may not suit that length. It is then named as changed.
-        build_schedule(fresh, allocation["schedule_start"])
+        start = allocation["schedule_start"]
+        fresh, _ = resolve_learning_rates(fresh, Progress(Cursor(start), schedule_start=start), warnings=[])
         resolve_shape(fresh, settings["model.vocab_size"])
     return fresh

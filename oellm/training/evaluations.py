@@ -20,7 +20,7 @@ from oellm.evaluation.validation import validate
 from oellm.evaluation.validation_set import ValidationSequences
 from oellm.models.decoder import Decoder
 from oellm.models.rope import rope_table
-from oellm.planning.data.validation import SOLE_SET
+from oellm.planning.data.validation_keys import SOLE_SET
 from oellm.planning.plan import Plan
 from oellm.training.metrics import Metrics
 from oellm.weights.usage import Usage

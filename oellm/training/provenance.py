@@ -62,7 +62,7 @@ def record_allocation(plan: Plan, layout: Layout, start: Progress, hardware: dic
         "parent": start.parent,
         "cursor": asdict(start.cursor),
         "schedule_start": start.schedule_start,
-        "schedule_steps": plan.rates.schedule_steps,
+        "schedule_steps": plan.schedule.steps,
         "job_file": _users_job_file(plan.job),
         "readings": plan.identity.get("readings"),
         "mix": plan.dataset.mix,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,7 +35,7 @@ def verified(plan: Plan) -> Plan:
         return plan
     if planned and planned.path == newest.path:
         return plan
-    return make_plan(copy.deepcopy(plan.asked), plan.ranks, known_damaged=damaged)
+    return make_plan(plan.asked, plan.ranks, known_damaged=damaged)
 
 
 def restore(plan: Plan, parts: Sequence[nn.Module], optimizers: Optimizers) -> None:

@@ -80,7 +80,7 @@ class Trainer(titan.Trainer):
         self._checkpoints = Checkpoints(
             job.settings(CheckpointSettings, "checkpoint"),
             plan.run,
-            RunFacts(job.values, plan.identity, plan.model.sizes, plan.rates.last_step_before("cooldown")),
+            RunFacts(job.values, plan.identity, plan.model.sizes, plan.learning_rates.last_step_before("cooldown")),
             self.model_parts,
             self.optimizers,
             timedelta(seconds=job["comm.train_timeout_seconds"]),
@@ -102,9 +102,9 @@ class Trainer(titan.Trainer):
 
     def init_distributed(self) -> Meshes:
         stock = super().init_distributed()
-        plan = verified(self.plan)
+        plan = choices.choose(verified(self.plan), self._least_machine())
         vars(self.plan.job).update(vars(plan.job))  # The parts that TorchTitan will build hold this very job.
-        self.plan = plan = choices.choose(replace(plan, job=self.plan.job), self._least_machine())
+        self.plan = plan = replace(plan, job=self.plan.job)
         return Meshes.like(replace(stock, dp_replicate=plan.degrees.replicas, dp_shard=plan.degrees.shards))
 
     def _least_machine(self) -> choices.Machine:
@@ -299,7 +299,7 @@ class Trainer(titan.Trainer):
         grad_norm, loss, z_loss = sums[0].sqrt() / targets, sums[2] / targets, sums[3] / targets
         routing = sums[4:].view(plan.shape.n_layers, -1) if plan.shape.moe_enabled else None
 
-        applies, rate = self._guard.judge(loss, grad_norm), plan.rates.rate_of_step(self.step)
+        applies, rate = self._guard.judge(loss, grad_norm), plan.learning_rates.at_step(self.step)
         clipping = (plan.job["training.max_norm"] / (grad_norm + 1e-6)).clamp(max=1)
         self.optimizers.step(rate, clipping / targets, applies)
         for number, moe in self._mixtures if routing is not None else ():

@@ -13,9 +13,8 @@ from oellm.config.load import load_job
 from oellm.config.schema import FLOAT8
 from oellm.errors import UserError
 from oellm.models.decoder import Decoder
-from oellm.optim.schedule import build_schedule
 from oellm.planning.plan import make_plan
-from tests.support.jobs import write_job
+from tests.support.jobs import schedule_of, write_job
 from tests.support.token_files import write_pair
 
 # isort: split
@@ -104,11 +103,11 @@ def their_rates(steps, keys):
 )
 def test_the_rates_are_torchtitans_also_from_the_runs_own_file(stock_job, tmp_path, keys, steps):
     job = stock_job(training={"steps": steps}, optimizer={"lr": 1.0}, lr_scheduler=keys)
-    schedule = build_schedule(job)
-    assert [schedule.rate(step) for step in range(steps)] == pytest.approx(their_rates(steps, keys), abs=1e-12)
+    schedule = schedule_of(job)
+    assert [schedule.lr_at(step) for step in range(steps)] == pytest.approx(their_rates(steps, keys), abs=1e-12)
     job.unsettled = set()  # As the plan leaves it.
     (tmp_path / "config.toml").write_text(job.to_toml())
-    assert build_schedule(load_job(tmp_path / "config.toml")) == schedule
+    assert schedule_of(load_job(tmp_path / "config.toml")) == schedule
 
 
 @pytest.mark.parametrize("flavor", ["debugmodel_moe", "1.7B"])
@@ -116,13 +115,13 @@ def test_a_job_that_is_frozen_before_its_plan_keeps_its_stock_defaults(stock_job
     job = stock_job("qwen3", flavor, lr_scheduler={"decay_type": "cosine"})
     (tmp_path / "frozen.toml").write_text(job.to_toml())
     frozen = load_job(tmp_path / "frozen.toml")
-    assert (resolve_shape(frozen, 257), build_schedule(frozen)) == (resolve_shape(job, 257), build_schedule(job))
+    assert (resolve_shape(frozen, 257), schedule_of(frozen)) == (resolve_shape(job, 257), schedule_of(job))
     assert frozen.values == job.values
 
 
 def test_our_keys_replace_a_stock_phase(stock_job):
     job = stock_job(training={"steps": 300}, lr_scheduler={"main_decay_type": "cosine"})
-    assert [(phase.name, phase.steps) for phase in build_schedule(job).phases] == [("warm", 200), ("main", 100)]
+    assert [(phase.name, phase.steps) for phase in schedule_of(job).phases] == [("warm", 200), ("main", 100)]
 
 
 def test_open_keys_have_torchtitans_defaults(stock_job):

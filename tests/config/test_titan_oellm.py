@@ -14,9 +14,8 @@ from oellm.config.load import job_from_arguments, load_job
 from oellm.config.titan_keys import TITAN_KEYS
 from oellm.errors import UserError
 from oellm.models import torch_free
-from oellm.optim.schedule import build_schedule
 from oellm.planning.titan_oellm import warn_of_other_shape
-from tests.support.jobs import losses, metrics, write_job
+from tests.support.jobs import losses, metrics, schedule_of, write_job
 from tests.support.ranks import plan_for, train
 from tests.support.token_files import write_pair
 
@@ -292,7 +291,7 @@ def test_an_old_key_takes_its_intended_effect(old_job, settings, expected):
 def test_older_schedules(old_job, keys, rates):
     job = old_job({"optimizer.lr": 1.0, "training.steps": 5, **{f"lr_scheduler.{k}": v for k, v in keys.items()}})
     assert next(iter(keys)) in " ".join(job.warnings)
-    assert [build_schedule(job).rate(step) for step in range(5)] == pytest.approx(rates, abs=1e-7)
+    assert [schedule_of(job).lr_at(step) for step in range(5)] == pytest.approx(rates, abs=1e-7)
 
 
 @pytest.mark.parametrize(("key", "value", "replacement"), WARNED)
@@ -393,7 +392,7 @@ def test_open_keys_have_titan_oellms_defaults(tmp_path, wiring):
     def settled(settings, vocabulary=257):
         job = load_job(write_job(tmp_path / "job.toml", {"model.flavor": "debugmodel_moe", **settings}))
         resolve_shape(job, vocabulary)
-        build_schedule(job)
+        schedule_of(job)
         return [job[key] for key in keys], [key for key in keys if job.wrote(key)]
 
     assert settled(wiring) == ([10, True, 50432, 0, 0.001, 0], [])

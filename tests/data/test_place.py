@@ -172,7 +172,7 @@ def test_without_the_files_that_were_read_alongside_the_order_is_at_least_new(ru
     save(runs.plan("parent", {"data.chunks_dir": ["web", "math"]}), 9)
     shutil.rmtree(tmp_path / "math")
     branch = runs.plan("branch", WEB, branch_of("parent"))
-    assert "new order" in branch.job.warnings[0]
+    assert "new order" in branch.warnings[0]
     assert trained(branch, 3) != trained(runs.plan("fresh", WEB), 3)
 
 

@@ -105,7 +105,7 @@ def test_patterns_and_families_choose_the_statistics(tiny_job, gradients):
         "parameter_logging.log_optimizer_states": not gradients,
     }
     job, name = tiny_job({**LOGGED, **settings, "training.steps": 1}), "model/layers/1/attention/wq/weight"
-    assert '"typo", which is part of no' in plan_for(job).job.warnings[0]
+    assert '"typo", which is part of no' in plan_for(job).warnings[0]
     prefixes = {tag.rpartition("/")[0] for tag in curves(train(job)) if "/model/" in tag}
     assert prefixes == (
         {f"grads/{name}"} if gradients else {f"optimizer/{name}/exp_avg", f"optimizer/{name}/exp_avg_sq"}

@@ -44,7 +44,7 @@ def test_a_run_takes_shape_tokenizer_and_weights_from_a_model(trained, tiny_job,
     settings = {**NO_MODEL, LOAD: tmp_path / "model", "training.steps": 1, "training.global_batch_size": 4}
     expected = first_loss(tiny_job(settings), model_of(trained(*source)))
     job = tiny_job({**settings, **split})
-    assert plan_for(job, ranks=2).job.warnings == []
+    assert plan_for(job, ranks=2).warnings == []
     assert losses(train(job, ranks=2)) == [pytest.approx(expected, rel=1e-5)] and expected < 4.5
 
 
@@ -70,7 +70,7 @@ def test_settings_that_contradict_the_model_are_refused_before_training(trained,
         with pytest.raises(UserError, match=message):
             plan_for(job, flag)
     assert plan_for(job, "--model.rope_theta=1e7").shape.rope_theta == 1e7
-    assert "model.flavor has no effect" in plan_for(job, "--model.flavor=8B").job.warnings[0]
+    assert "model.flavor has no effect" in plan_for(job, "--model.flavor=8B").warnings[0]
 
 
 def test_a_hub_name_is_found_in_the_cache_and_its_folder_is_bound(trained, tiny_job, tmp_path, monkeypatch):

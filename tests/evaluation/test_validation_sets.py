@@ -124,7 +124,7 @@ def test_a_branch_whose_parents_data_is_gone_is_an_ordinary_job(runs, tmp_path):
     save(runs.plan("parent", WEB, split(10)), 60)
     shutil.rmtree(tmp_path / "web")
     branch = runs.plan("branch", CODE, split(10), branch_of("parent", is_whole=False))
-    assert scored(branch) == scored(runs.plan("fresh", CODE, split(10))) and not branch.job.warnings
+    assert scored(branch) == scored(runs.plan("fresh", CODE, split(10))) and not branch.warnings
     with pytest.raises(UserError, match="trained on earlier"):
         runs.plan("branch", CODE, files("shuffled"), branch_of("parent"))
 
@@ -145,7 +145,7 @@ def test_files_that_are_largely_training_data_are_refused(runs):
 def test_naming_a_set_turns_validation_on_unless_the_job_says_otherwise(runs):
     for named in (split(5), files("math"), only_from("train", 5)):
         plan = runs.plan("run", WEB, named)
-        assert plan.validation_sets and plan.job["validation.enable"] and not plan.job.warnings
+        assert plan.validation_sets and plan.job["validation.enable"] and not plan.warnings
         assert not runs.plan("run", WEB, named, {"validation.enable": False}).validation_sets
     wired = {"job.custom_config_module": "titan_oellm.configs.oellm_job_config", "model.name": "qwen3_custom"}
     assert not runs.plan("wired", WEB, files("math"), wired).validation_sets
@@ -213,7 +213,7 @@ def test_inherited_sets_fit_the_data_that_a_branch_names(runs):
     save(parent := runs.plan("parent", sources(a="web", b="math"), only_from("a", 50)), 2)
     assert scored(runs.plan("renamed", WEB, branch_of("parent"))) == scored(parent)
     other = runs.plan("other", CODE, branch_of("parent"))
-    assert not other.validation_sets and "That set is left out" in other.job.warnings[0]
+    assert not other.validation_sets and "That set is left out" in other.warnings[0]
     save(runs.plan("large", WEB, split(50)), 2)
     small = runs.plan("small", CODE, branch_of("large", is_whole=False))
-    assert len(documents_of(scored(small))) == 6 and "too many" in small.job.warnings[0]
+    assert len(documents_of(scored(small))) == 6 and "too many" in small.warnings[0]

@@ -4,6 +4,9 @@ import json
 
 import tomli_w
 
+from oellm.planning.schedule import resolve_learning_rates
+from oellm.run.checkpoint_folder import Progress
+
 TINY = {
     "model.dim": 32,
     "model.n_layers": 2,
@@ -42,3 +45,9 @@ def losses(run_folder):
 
 def status(run_folder):
     return json.loads((run_folder / "status.json").read_text())
+
+
+def schedule_of(job):
+    """The schedule of a new run of the job."""
+    _, learning_rates = resolve_learning_rates(job, Progress(), warnings=[])
+    return learning_rates.schedule

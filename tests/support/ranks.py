@@ -12,8 +12,8 @@ from pathlib import Path
 from oellm.config.load import load_job
 from oellm.files import read_record
 from oellm.launch import worker
+from oellm.planning.choices import for_device
 from oellm.planning.plan import make_plan
-from oellm.run.device import settle_device
 from oellm.run.layout import Layout
 from tests.support.commands import ROOT
 
@@ -90,7 +90,7 @@ def on_ranks(ranks, function, *arguments):
 
 def plan_for(job_file, *overrides, ranks=1):
     job = load_job(job_file, overrides)
-    settle_device(job, on_gpus=False)
+    job = for_device(job, on_gpus=False)
     return make_plan(job, ranks)
 
 

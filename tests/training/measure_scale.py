@@ -11,8 +11,8 @@ from pathlib import Path
 from oellm.config.flavors import resolve_shape
 from oellm.config.load import load_job
 from oellm.models import torch_free
+from oellm.planning.choices import for_device
 from oellm.planning.degrees import check_split, resolve_degrees
-from oellm.run.device import settle_device
 from tests.support.jobs import write_job
 from tests.support.ranks import on_ranks
 from tests.training.cases import degrees
@@ -33,7 +33,7 @@ def build(flavor, ranks):
 
     with tempfile.TemporaryDirectory() as folder:
         job = load_job(write_job(Path(folder) / "job.toml", {"model.flavor": flavor, **CASES[flavor]}))
-    settle_device(job, on_gpus=False)
+    job = for_device(job, on_gpus=False)
     shape, split = resolve_shape(job, 151936), resolve_degrees(job, ranks)
     check_split(job, shape, split)
     cpu.use_cpu()

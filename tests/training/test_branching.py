@@ -71,7 +71,7 @@ def test_initial_weights_and_the_initial_step_apply_once(tiny_job, parent, tmp_p
     job = tiny_job(settings)
     train(job, "--training.steps=102", "--lr_scheduler.lr_steps=4")
     shutil.rmtree(copy)
-    assert not plan_for(job).job.warnings
+    assert not plan_for(job).warnings
     run = train(job)
     assert [(line["step"], line["tokens"]) for line in metrics(run)] == [(100 + n, 384 * n) for n in (1, 2, 3, 4)]
     assert (

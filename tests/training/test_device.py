@@ -5,7 +5,8 @@ import torch
 
 from oellm.config.load import load_job
 from oellm.errors import NodeError, UserError
-from oellm.run.device import granted_gpus, likely_cause, ranks_on_node, settle_device, usable_gpus
+from oellm.planning.choices import for_device
+from oellm.run.device import granted_gpus, likely_cause, ranks_on_node, usable_gpus
 from tests.support.commands import refusal
 from tests.test_sides import on_login_node
 
@@ -65,7 +66,7 @@ def test_the_likely_cause_is_named(torch_cuda, driver, variables, cause):
 @pytest.mark.parametrize(("on_gpus", "expected"), [(True, ("bfloat16", True)), (False, ("float32", False))])
 def test_defaults_follow_the_device(tiny_job, on_gpus, expected):
     job = load_job(tiny_job())
-    settle_device(job, on_gpus)
+    job = for_device(job, on_gpus)
     assert (job["training.mixed_precision_param"], job["compile.enable"]) == expected
 
 
@@ -88,6 +89,6 @@ def test_fewer_gpus_than_were_granted_are_the_nodes_fault(tiny_job, monkeypatch,
     monkeypatch.setattr(torch.cuda, "device_count", lambda: shown)
     monkeypatch.setattr(os, "environ", {"SLURM_JOB_ID": "7", **variables})
     try:
-        assert ranks_on_node(job, asked) == result
+        assert ranks_on_node(usable_gpus(job["training.device"]), asked) == result
     except UserError as error:
         assert type(error) is result

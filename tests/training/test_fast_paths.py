@@ -9,11 +9,10 @@ import pytest
 
 from oellm.config.load import load_job
 from oellm.launch.torchrun import allocator_settings
-from oellm.planning.choices import CHOSEN, Machine, choose
+from oellm.planning.choices import CHOSEN, Machine, choose, for_device
 from oellm.planning.degrees import REPLICATE
 from oellm.planning.estimate import MODE, OPTION, REDUCE_ONCE, RESHARD, estimate_memory
 from oellm.planning.plan import make_plan
-from oellm.run.device import settle_device
 from tests.support.commands import oellm, oellm_json
 from tests.support.jobs import losses
 from tests.support.ranks import on_ranks, plan_for, work
@@ -147,8 +146,9 @@ def chosen(tiny_job, settings, machine, ranks):
     )
     batch = {"training.seq_len": 4096, "training.local_batch_size": 2, "training.global_batch_size": 4 * ranks}
     job = load_job(tiny_job({**sizes, **batch, "model.vocab_size": 151936, **settings}))
-    settle_device(job, on_gpus=True)
+    job = for_device(job, on_gpus=True)
     plan = choose(make_plan(job, ranks), machine)
+    job = plan.job
     assert plan.degrees.replicas == job[REPLICATE] and plan.ranks == ranks
     return tuple(job[key] for key in CHOSEN)
 

@@ -188,7 +188,7 @@ def first_loss(job):
 
 def rates(job):
     plan = plan_for(job)
-    return [plan.schedule.rate(finished) for finished in range(plan.job["training.steps"])]
+    return [plan.schedule.lr_at(finished) for finished in range(plan.job["training.steps"])]
 
 
 def test_keys_of_the_model_and_the_data_change_the_first_loss(tiny_job):
@@ -211,7 +211,7 @@ def test_the_tokens_of_a_step_set_the_length_of_a_phase(tiny_job):
         settings = {"training.steps": None, "training.tokens": 12 * 12 * 32, "lr_scheduler.warm_steps": 3}
         plan = plan_for(tiny_job({**settings, "lr_scheduler.step_tokens": step_tokens}))
         peak = pytest.approx(plan.job["optimizer.lr"])
-        return next(step for step in range(1, 13) if plan.rates.rate_of_step(step) == peak)
+        return next(step for step in range(1, 13) if plan.learning_rates.at_step(step) == peak)
 
     assert first_step_at_the_peak(12 * 32) == 3
     assert first_step_at_the_peak(2 * 12 * 32) == 6

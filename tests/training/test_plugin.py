@@ -150,6 +150,6 @@ def test_an_optimiser_is_used_whole_or_the_user_is_told(tiny_job, tmp_path):
         tmp_path, "def build_optimizer(groups, job): return torch.optim.SGD(groups[0]['params'][1:])"
     )
     assert plan_for(tiny_job(settings)).job["optimizer.name"] == "plugin"
-    assert "is not used" in plan_for(tiny_job({**settings, "optimizer.name": "AdamW"})).job.warnings[0]
+    assert "is not used" in plan_for(tiny_job({**settings, "optimizer.name": "AdamW"})).warnings[0]
     with pytest.raises(RankError, match=r"leaves out tok_embeddings\.weight"):
         train(tiny_job(settings))

@@ -1,14 +1,17 @@
 """A run folder that was moved, copied, purged or finished, and a job that has changed since its run began."""
 
+import copy
 import json
 import os
 import shlex
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from oellm.config.load import load_job
 from oellm.errors import UserError
+from oellm.planning.choices import Machine, choose, for_device
 from oellm.planning.plan import check_settings, make_plan
 from oellm.run.branching import secure_parent
 from oellm.run.folder import RunFolder
@@ -59,7 +62,7 @@ def test_weights_alone_bring_their_settings_and_the_job_beats_them(one_process, 
     assert {key: plan_for(job).job[key] for key in {**TINY, **PARENTS}} == {**TINY, **PARENTS}
     changed = plan_for(job, "--optimizer.lr=1e-4", "--lr_scheduler.warm_ratio=0.5").job
     assert (changed["optimizer.lr"], changed["optimizer.beta2"], changed["lr_scheduler.warm_steps"]) == (1e-4, 0.99, 0)
-    assert "too short for the schedule" in plan_for(job, "--training.steps=1").job.warnings[0]
+    assert "too short for the schedule" in plan_for(job, "--training.steps=1").warnings[0]
 
 
 def test_a_job_that_is_frozen_before_its_plan_keeps_its_keys_open(one_process, tmp_path):
@@ -115,7 +118,7 @@ def test_a_run_whose_checkpoints_are_gone_is_refused(tiny_job, run, left, has_no
 def test_a_run_that_never_saved_starts_again_and_says_so(tiny_job):
     job = tiny_job({"checkpoint.enable": False, "training.steps": 1})
     train(job)
-    assert "trained again from its start" in plan_for(job).job.warnings[0]
+    assert "trained again from its start" in plan_for(job).warnings[0]
 
 
 def test_a_moved_or_copied_run_resumes_where_its_config_lies(run, tmp_path):
@@ -156,7 +159,7 @@ def test_a_job_without_a_folder_gets_one_of_its_own_name(tiny_job, run, tmp_path
     run.rename(tmp_path / "outputs")
     assert plan_for(first, "--training.steps=8").origin.own_checkpoint.path == tmp_path / "outputs/checkpoint/step-6"
     other = plan_for(second)
-    assert other.run.path == tmp_path / "outputs/second" and "another optimizer.lr" in other.job.warnings[0]
+    assert other.run.path == tmp_path / "outputs/second" and "another optimizer.lr" in other.warnings[0]
 
     train(second, "--training.steps=1")
     (tmp_path / "elsewhere").mkdir()
@@ -288,3 +291,14 @@ def test_a_long_history_is_rewound_without_holding_it(tmp_path):
     assert newest["step"] == 50_000 and peak < 1_000_000
     assert [line["step"] for line in run.read_latest_metrics()] == list(range(50_000, 0, -1))
     assert [line["step"] for line in run.read_superseded_metrics()] == list(range(50_001, 60_001))
+
+
+def test_planning_leaves_the_given_job_as_it_was(tiny_job):
+    job = load_job(tiny_job({"training.steps": 100, "validation.data_source": "split", "validation.split_samples": 2}))
+    before = copy.deepcopy(job.values)
+    plan = make_plan(job)
+    check_settings(job)
+    choose(replace(plan, job=for_device(plan.job, on_gpus=False)), Machine())
+    assert plan.asked is job and job.values == before
+    assert (plan.job["lr_scheduler.warm_steps"], plan.job["validation.enable"]) == (10, True)
+    assert plan.job["activation_checkpoint.mode"] is None

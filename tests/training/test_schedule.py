@@ -4,9 +4,10 @@ import pytest
 
 from oellm.config.load import load_job
 from oellm.errors import UserError
-from oellm.optim.schedule import build_schedule
+from oellm.planning.schedule import resolve_learning_rates
+from oellm.run.checkpoint_folder import Progress
 from tests.support.commands import oellm, oellm_json
-from tests.support.jobs import metrics, write_job
+from tests.support.jobs import metrics, schedule_of, write_job
 from tests.support.ranks import train
 
 # Where Titan-OELLM's curve is not what the user meant: multipliers by finished updates, or a word of the refusal.
@@ -35,8 +36,8 @@ def settings_of(case):
 
 
 def multipliers(case, steps, folder):
-    schedule = build_schedule(load_job(write_job(folder / "job.toml", settings_of(case))))
-    return [schedule.rate(step) / case["optimizer_lr"] for step in steps]
+    schedule = schedule_of(load_job(write_job(folder / "job.toml", settings_of(case))))
+    return [schedule.lr_at(step) / case["optimizer_lr"] for step in steps]
 
 
 def test_sound_cases_match_titan_oellm(golden, tmp_path):
@@ -83,22 +84,28 @@ def job_with(tmp_path):
 
 
 def rates(job):
-    schedule = build_schedule(job)
-    return [schedule.rate(finished) for finished in range(job["training.steps"])]
+    schedule = schedule_of(job)
+    return [schedule.lr_at(finished) for finished in range(job["training.steps"])]
+
+
+def with_warm_up(job):
+    """The job as the plan resolves its schedule, and the warnings."""
+    warnings = []
+    return resolve_learning_rates(job, Progress(), warnings)[0], warnings
 
 
 def resumed(job, first):
-    """As the plan leaves a job that goes on from the checkpoint of `first`."""
-    job.kept = {key for key in job.keys if not job.wrote(key)}
-    job.values |= {key: first[key] for key in job.kept}
-    return job
+    """As the plan leaves a job that resumes from the checkpoint of `first`."""
+    stored, _ = with_warm_up(first)
+    return job.with_inherited({key: stored[key] for key in job.keys if not job.wrote(key)})
 
 
 @pytest.mark.parametrize(("steps", "warm"), [(1, 0), (19, 0), (20, 2), (300, 30), (50_000, 200)])
 def test_a_job_without_a_schedule_warms_up_and_wastes_no_update(job_with, steps, warm):
     job = job_with(steps)
     assert rates(job) == pytest.approx([(step + 1) / warm for step in range(warm)] + [1] * (steps - warm))
-    assert (job["lr_scheduler.warm_steps"], job.warnings) == (warm, [])
+    resolved, warnings = with_warm_up(job)
+    assert (resolved["lr_scheduler.warm_steps"], warnings) == (warm, [])
 
 
 @pytest.mark.parametrize("keys", [{"warm_steps": 0}, {"scheduler_type": "universal"}, {"cooldown_steps": 5}])
@@ -114,8 +121,8 @@ def test_a_longer_run_keeps_the_warm_up_that_it_began_with(job_with, steps):
 
 
 def test_a_rate_between_two_phases_stays_inside_them(job_with):
-    schedule = build_schedule(job_with(9, warm_steps=3, main_decay_type="sqrt", cooldown_steps=3))
-    assert [schedule.rate(finished) for finished in (0.5, 2.5, 5.5, 8.5)] == pytest.approx([0.25, 1, 0.2, 0])
+    schedule = schedule_of(job_with(9, warm_steps=3, main_decay_type="sqrt", cooldown_steps=3))
+    assert [schedule.lr_at(finished) for finished in (0.5, 2.5, 5.5, 8.5)] == pytest.approx([0.25, 1, 0.2, 0])
 
 
 @pytest.mark.parametrize(
@@ -129,5 +136,5 @@ def test_a_rate_between_two_phases_stays_inside_them(job_with):
 )
 def test_a_key_of_a_missing_phase_is_refused_unless_the_phase_is_switched_off(job_with, key, value, switch, off):
     with pytest.raises(UserError, match=f"{key} has no effect .* Set lr_scheduler.{switch}"):
-        build_schedule(job_with(10, **{key: value}))
+        schedule_of(job_with(10, **{key: value}))
     assert rates(job_with(10, **{key: value, switch: off})) == [1] * 10

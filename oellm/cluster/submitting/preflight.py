@@ -20,10 +20,10 @@ from oellm.config.job import Job
 from oellm.errors import UserError
 from oellm.hub.cache import HUB_NAME
 from oellm.planning import estimate
+from oellm.planning.choices import for_device
 from oellm.planning.dashboards import keep_wandb_offline
 from oellm.planning.epochs import check_epochs
 from oellm.planning.plan import Plan, check_settings, make_plan
-from oellm.run.device import settle_device
 from oellm.run.folder import RunFolder
 
 _PARENT = "checkpoint.initial_load_path"
@@ -65,12 +65,19 @@ def check_job(
     job: Job, setup: Setup, resources: Resources, survival: Survival, processes: int | None, dry_run: bool
 ) -> CheckedJob:
     """Writes nothing but the data's index and, unless it is a dry run, what it takes from the hub into the cache."""
+    run = RunFolder(job["job.dump_folder"])
     processes = _processes(job, setup, resources, processes)
     ranks = resources.nodes * processes
     plan = plan_as_far_as_seen(job, ranks, is_on_site(setup.profile)) if dry_run else _plan(job, ranks, setup)
+    if plan:
+        job.warnings += [warning for warning in plan.warnings if warning not in job.warnings]
+        job = replace(plan.job, warnings=job.warnings)
+        if plan.run.path != run.path:  # A dry run has planned it in a temporary folder.
+            job = job.with_values({"job.dump_folder": str(run.path)})
+        plan = replace(plan, job=job)
     if not setup.profile.job_network:
-        keep_wandb_offline(job, setup.profile.name)
-    run, paths = RunFolder(job["job.dump_folder"]), job.paths()
+        job = keep_wandb_offline(job, setup.profile.name, job.warnings)
+    paths = job.paths()
     work = seconds_of_work(plan, resources) if plan else None
     sizing = size_jobs(work, resources, _continuation(job, resources, survival), survival.chain)
     if sizing.time_limits:
@@ -100,9 +107,8 @@ def _estimate(plan: Plan, resources: Resources) -> float | None:
     partition = resources.partition
     if not partition.gpu or plan.job["training.device"] == "cpu":
         return None
-    on_gpus = replace(plan, job=_draft_of(plan.job))  # The frozen job leaves the device to the node.
-    settle_device(on_gpus.job, on_gpus=True)
-    check_gpus(on_gpus, partition)
+    on_gpus = replace(plan, job=for_device(plan.job, on_gpus=True))  # The frozen job leaves the device to the node.
+    plan.job.warnings += check_gpus(on_gpus, partition)
     return estimate.estimate_gpu_hours(on_gpus, partition.gpu_tflops) if partition.gpu_tflops else None
 
 
@@ -152,7 +158,7 @@ def plan_as_far_as_seen(job: Job, ranks: int | None, sees_all: bool = False) -> 
             job.warnings.append(f"{run.path} cannot be created from this machine: {obstacle}.")
             planned = _draft_of(job)
             planned["job.dump_folder"] = stand_in
-        unplanned = copy.deepcopy(planned)  # A plan that fails leaves its job half settled.
+        unplanned = copy.deepcopy(planned)
         try:
             return make_plan(planned, ranks)
         except UserError as error:
@@ -174,7 +180,7 @@ def _check_settings_alone(job: Job, ranks: int | None, absent: list[str]) -> Non
         job.values = {name: value for name, value in job.values.items() if not name.startswith("plugin.")}
     warnings = list(job.warnings)
     try:
-        check_settings(job, ranks)
+        job.warnings += check_settings(job, ranks)
     except UserError as error:
         is_certain = not lacking or (
             lacking == [_PARENT] and "model.flavor" in str(error) and job.wrote("model.flavor")

@@ -23,8 +23,8 @@ from oellm.diagnostics.hardware import in_own_process, matmul_flops
 from oellm.diagnostics.trial import OutOfMemory, Trial, own_caches, run_trial, train_trial
 from oellm.errors import RunError
 from oellm.launch.torchrun import allocator_settings
+from oellm.planning.choices import for_device
 from oellm.planning.plan import make_plan
-from oellm.run.device import settle_device
 from oellm.run.folder import RunFolder
 
 # The keys that stock TorchTitan takes from our job.
@@ -117,7 +117,7 @@ class Benchmark:
         self._file = synthetic.write_job(scratch / "job", {**case.job, **_EVERY_CASE, "training.local_batch_size": 1})
         job = load_job(self._file, [f"--job.dump_folder={scratch / 'unused'}"])
         self._on_gpus = job["training.device"] == "cuda"
-        settle_device(job, self._on_gpus)
+        job = for_device(job, self._on_gpus)
         plan = make_plan(job, 1)
         self._plan = plan
         job = plan.job

@@ -19,11 +19,11 @@ from oellm.diagnostics.trial import Trial, train_trial
 from oellm.diagnostics.tune.nodes import NodeTrials
 from oellm.diagnostics.tune.search import MICRO_BATCH, Result, Search, Settings
 from oellm.errors import RunError
-from oellm.planning.choices import Machine, choose
+from oellm.planning.choices import Machine, choose, for_device
 from oellm.planning.degrees import REPLICATE
 from oellm.planning.estimate import MODE, REDUCE_ONCE, RESHARD
 from oellm.planning.plan import Plan, make_plan
-from oellm.run.device import infiniband_ports, ranks_on_node
+from oellm.run.device import infiniband_ports, ranks_on_node, usable_gpus
 from oellm.run.folder import RunFolder
 from oellm.run.layout import Layout, read_layout
 
@@ -46,7 +46,9 @@ def tune(arguments: Sequence[str], processes: int | None, steps: int, minutes: f
     """What `tune --json` prints, and None on every node but the first. The job's own run folder is left alone."""
     layout = read_layout(os.environ)
     job = read_job(arguments)
-    ranks = ranks_on_node(job, processes)
+    gpus = usable_gpus(job["training.device"])
+    ranks = ranks_on_node(gpus, processes)
+    job = for_device(job, on_gpus=gpus > 0)
     with contextlib.ExitStack() as stack:
         if layout.nodes == 1:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="oellm-tune-")))
@@ -76,7 +78,7 @@ def _shortened(plan: Plan, steps: int) -> Settings:
         "training.tokens": None,
         "training.steps": plan.start.cursor.step + steps,
         "training.global_batch_size": plan.job["training.global_batch_size"],
-        "lr_scheduler.lr_steps": plan.rates.schedule_steps,
+        "lr_scheduler.lr_steps": plan.schedule.steps,
         "metrics.log_freq": LOG_STEPS,
     }
 

@@ -1,4 +1,4 @@
-"""The place in the data that a checkpoint or an allocation recorded, and the rows of a step that is trained."""
+"""Read the position in the data that a checkpoint or an allocation recorded, and find the data of a trained step."""
 
 from __future__ import annotations
 
@@ -18,17 +18,20 @@ from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.files import read_json
 from oellm.planning.data.agreement import FRESH, Earlier
 from oellm.planning.data.opening import source_paths
-from oellm.planning.data.validation import held_out_count
+from oellm.planning.data.validation_keys import held_out_count
+from oellm.planning.origin.origin import Origin
 from oellm.run.allocations import allocation_of_step, read_allocations
 from oellm.run.checkpoint_folder import Saved, read_saved
 from oellm.run.folder import RunFolder
 
 REPLAYED = "OELLM_REPLAYED_ALLOCATION"  # `reproduce` names a file with the record of the allocation that it replays.
-NO_READINGS: dict[str, Any] = {"by_key": [], "keys": {}, "mixes_rows": False, "validates_first_documents": False}
+_NO_READINGS: dict[str, Any] = {"by_key": [], "keys": {}, "mixes_rows": False, "validates_first_documents": False}
 
 
 @dataclass(frozen=True)
-class Place:
+class Position:
+    """How far a run has read its data. `readings` and `held_out` are as a checkpoint stores them."""
+
     cursor: Cursor
     readings: dict[str, Any]
     held_out: str = ""
@@ -39,16 +42,20 @@ class Place:
         return History(self.readings, positions, corpora, job["data.cache_dir"], self.held_out)
 
 
-def place_of_checkpoint(saved: Saved) -> Place:
+def starting_position(origin: Origin) -> Position:
+    saved = origin.checkpoint
+    if not saved:
+        return Position(Cursor(), _NO_READINGS)
     if "readings" in saved.identity:
-        return Place(saved.cursor, saved.identity["readings"], saved.identity["held_out"])
+        return Position(saved.cursor, saved.identity["readings"], saved.identity["held_out"])
     readings = _readings_from_settings(saved.identity["sources"], saved.settings)
-    return Place(saved.cursor, {**readings, "by_key": _unrecorded_ancestors(saved) + readings["by_key"]})
+    return Position(saved.cursor, {**readings, "by_key": _unrecorded_ancestors(saved) + readings["by_key"]})
 
 
 def _readings_from_settings(sources: Mapping[str, Mapping[str, Any]], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a record that has no readings. Its run knew sources by name, and held out the last documents of each."""
-    paths, by_key = source_paths(settings), []
+    """Rebuild the readings of a run of the first release, which held out the last documents of each source."""
+    paths = source_paths(settings)
+    by_key = []
     for name, source in sources.items():
         last = pack_numbers(np.arange(held_out_count(settings, name)))
         reading = new_reading(settings, paths.get(name, []), source["digest"], source["eos_id"])
@@ -74,27 +81,30 @@ def new_reading(settings: Mapping[str, Any], paths: list[str], digest: str, eos_
 
 
 def _unrecorded_ancestors(saved: Saved) -> list[list[Any]]:
-    """The readings that a checkpoint without a record did not go on with, as far as its ancestors still exist."""
+    """Rebuild the readings that ended with an ancestor of a first-release checkpoint, as far as those still exist."""
     found: list[list[Any]] = []
     visited = {saved.path}
-    while (origin := saved.progress.parent) and (path := Path(origin["path"])) not in visited:
-        visited.add(path)
-        if not (parent := _read_if_allowed(path)):
+    while saved.progress.parent:
+        path = Path(saved.progress.parent["path"])
+        if path in visited or not os.access(path, os.R_OK | os.X_OK):
             break
-        own = _readings_from_settings(saved.identity["sources"], saved.settings)["by_key"]
+        visited.add(path)
+        parent = read_saved(path)
+        if not parent:
+            break
+        continued = {} if saved.progress.parent["model_only"] else _readings_by_name(saved)
         positions = parent.cursor.phase.positions_at(parent.cursor.rows)
-        for name, fields in _readings_from_settings(parent.identity["sources"], parent.settings)["by_key"]:
-            goes_on = not origin["model_only"] and any(
-                (other, {**now, "paths": []}) == (name, {**fields, "paths": []}) for other, now in own
-            )
-            if positions.get(name) and not goes_on:
-                found.insert(0, [f"{name}#-{len(visited) - 1}", {**fields, "closed_at": positions[name]}])
+        for name, reading in _readings_by_name(parent).items():
+            is_continued = name in continued and {**continued[name], "paths": []} == {**reading, "paths": []}
+            if positions.get(name) and not is_continued:
+                generation = len(visited) - 1
+                found.insert(0, [f"{name}#-{generation}", {**reading, "closed_at": positions[name]}])
         saved = parent
     return found
 
 
-def _read_if_allowed(path: Path) -> Saved | None:
-    return read_saved(path) if os.access(path, os.R_OK | os.X_OK) else None
+def _readings_by_name(saved: Saved) -> dict[str, dict[str, Any]]:
+    return dict(_readings_from_settings(saved.identity["sources"], saved.settings)["by_key"])
 
 
 def _timeline(allocation: Mapping[str, Any]) -> Timeline:
@@ -102,26 +112,30 @@ def _timeline(allocation: Mapping[str, Any]) -> Timeline:
     return Timeline(start, allocation["mix"], allocation["settings"]["training.global_batch_size"])
 
 
-def _place_of_allocation(allocation: Mapping[str, Any], step: int, eos_id: int | None) -> Place:
-    """After `step`. A record without readings has no EOS either, so that is today's."""
+def _position_in_allocation(allocation: Mapping[str, Any], step: int, eos_id: int | None) -> Position:
+    """Return the position after `step`. A record without readings has no EOS either, so `eos_id` is today's."""
     sources = {name: {"digest": source["digest"], "eos_id": eos_id} for name, source in allocation["data"].items()}
     readings = allocation.get("readings") or _readings_from_settings(sources, allocation["settings"])
-    return Place(_timeline(allocation).cursor_after(step), readings)
+    return Position(_timeline(allocation).cursor_after(step), readings)
 
 
-def earlier_use(tokenizer: Tokenizer, resumes: Saved | None, parent: Saved | None) -> Earlier:
-    """A replay must not fail on a check that its run did not have to pass."""
+def earlier_use(tokenizer: Tokenizer, origin: Origin) -> Earlier:
+    """Return how the data was used so far. A replay must not fail on a check that its run did not have to pass."""
     replayed = os.environ.get(REPLAYED)
-    if saved := resumes or parent:
-        earlier = Earlier.of(saved.identity, is_resumed=bool(resumes))
+    if origin.checkpoint:
+        earlier = Earlier.of(origin.checkpoint.identity, is_resumed=origin.is_resume)
         return replace(earlier, is_lenient=True) if replayed else earlier
-    return Earlier.of_replay(read_json(Path(replayed)), tokenizer) if replayed else FRESH
+    if replayed:
+        return Earlier.of_replay(read_json(Path(replayed)), tokenizer)
+    return FRESH
 
 
-def replayed_place(dataset: Dataset, step: int) -> Place | None:
-    if not (path := os.environ.get(REPLAYED)):
+def replayed_position(dataset: Dataset, step: int) -> Position | None:
+    """Return the position after `step` in the allocation that `reproduce` replays, or None outside a replay."""
+    path = os.environ.get(REPLAYED)
+    if not path:
         return None
-    return _place_of_allocation(read_json(Path(path)), step, _any_eos_id(dataset))
+    return _position_in_allocation(read_json(Path(path)), step, _any_eos_id(dataset))
 
 
 def _any_eos_id(dataset: Dataset) -> int | None:
@@ -131,25 +145,38 @@ def _any_eos_id(dataset: Dataset) -> int | None:
 def trained_step(
     job: Job, dataset: Dataset, run: RunFolder, parent: dict[str, Any] | None, step: int
 ) -> tuple[Dataset, Timeline] | None:
-    """The sources, the mix and the batch size that `step` had in this run, or in one of which it is a whole branch."""
-    visited = {run.path}
-    while not (allocation := allocation_of_step(read_allocations(run), step)):
-        if not parent or parent["model_only"] or (run := RunFolder(Path(parent["path"]).parent.parent)).path in visited:
-            return None
-        visited.add(run.path)
-        parent = next((entry["parent"] for entry in read_allocations(run)), None)
-
-    history = _place_of_allocation(allocation, step - 1, _any_eos_id(dataset)).history(job, dataset)
-    timeline, settings, sources = _timeline(allocation), allocation["settings"], {}
+    """Return the sources, the mix and the batch size that `step` had, or None if it is not trained."""
+    allocation = _allocation_that_trained(run, parent, step)
+    if not allocation:
+        return None
+    history = _position_in_allocation(allocation, step - 1, _any_eos_id(dataset)).history(job, dataset)
+    timeline = _timeline(allocation)
+    settings = allocation["settings"]
+    sources = {}
     for name, key in history.keys.items():
         if key not in timeline.cursor_after(step).phase.weights:
             continue
-        if not (source := history.source_if_there(key)):
-            raise job.error(
-                "data.sources", f'lacks the files of "{name}", which step {step} used. List it with weight 0.'
-            )
+        source = history.source_if_there(key)
+        if not source:
+            problem = f'lacks the files of "{name}", which step {step} used. List it with weight 0.'
+            raise job.error("data.sources", problem)
         sources[name] = source
     then = Dataset(
         sources, allocation["mix"], settings["training.seq_len"], settings["data.mask_eot_loss"], history.keys
     )
     return then, timeline
+
+
+def _allocation_that_trained(run: RunFolder, parent: dict[str, Any] | None, step: int) -> dict[str, Any] | None:
+    """Look in this run, and then in each ancestor whose steps it continues."""
+    visited = {run.path}
+    allocation = allocation_of_step(read_allocations(run), step)
+    while not allocation and parent and not parent["model_only"]:
+        run = RunFolder(Path(parent["path"]).parent.parent)
+        if run.path in visited:
+            return None
+        visited.add(run.path)
+        allocations = read_allocations(run)
+        allocation = allocation_of_step(allocations, step)
+        parent = allocations[0]["parent"] if allocations else None
+    return allocation

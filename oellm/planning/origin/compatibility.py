@@ -1,0 +1,57 @@
+"""Refuse a job whose model cannot take the weights of the checkpoint that it resumes or branches from."""
+
+from __future__ import annotations
+
+from oellm.config.job import Job
+from oellm.config.key import Affects, MayChange, show
+from oellm.data.tokenizer.tokenizer import Tokenizer
+from oellm.models.description import Sizes
+from oellm.planning.origin.origin import Kind, Origin
+from oellm.run.checkpoint_folder import Saved
+
+RESTORE_OR_START_ANEW = "Restore it, or give a new job.dump_folder."
+
+
+def check_same_model(job: Job, tokenizer: Tokenizer, weights: Sizes | None, origin: Origin) -> list[str]:
+    """`weights` is None where a plug-in decides the parameters and cannot be run here."""
+    saved = origin.checkpoint
+    if not saved:
+        return []
+    remedy = RESTORE_OR_START_ANEW if origin.is_resume else "Use that run's setting."
+    if tokenizer.digest != saved.identity["tokenizer"]:
+        raise job.error("model.tokenizer_path", f"is not the tokenizer of {saved.path}. {remedy}")
+    for key in _fixed_keys(job, saved, origin.kind):
+        stored = saved.settings.get(key, job.keys[key].default)
+        if job[key] != stored:
+            raise job.error(key, f"is {show(job[key])}, but {saved.path} has {show(stored)}. {remedy}")
+    if weights:
+        _require_same_parameters(job, weights, saved, remedy)
+
+    if origin.is_resume:
+        return []
+    initial_keys = [name for name, key in job.keys.items() if key.affects is Affects.INITIAL_WEIGHTS]
+    changed = [key for key in initial_keys if job.wrote(key) and job[key] != saved.settings.get(key)]
+    return [job.about(key, f"does not change the weights, which come from {saved.path}.") for key in changed]
+
+
+def _fixed_keys(job: Job, saved: Saved, kind: Kind) -> list[str]:
+    """Return the keys that must have the checkpoint's value."""
+    allowed = [MayChange.ON_RESUME]
+    if kind is not Kind.RESUME:
+        allowed.append(MayChange.IN_A_BRANCH)
+    if kind is Kind.WEIGHTS_ONLY:
+        allowed.append(MayChange.WITH_WEIGHTS_ALONE)
+    fixed = [name for name, key in job.keys.items() if key.may_change not in allowed]
+    # The experts' bias is among the weights, and exists only while its update rate is not 0.
+    if bool(job["model.moe_bias_rate"]) != bool(saved.settings["model.moe_bias_rate"]):
+        fixed.append("model.moe_bias_rate")
+    return fixed
+
+
+def _require_same_parameters(job: Job, weights: Sizes, saved: Saved, remedy: str) -> None:
+    for name in {**weights, **saved.weights}:
+        here = list(weights.get(name, ())) or "absent"
+        there = list(saved.weights.get(name, ())) or "absent"
+        if here != there:
+            problem = f"makes another model: {name} is {here} here and {there} in {saved.path}."
+            raise job.error("job.plugin", f"{problem} {remedy}")
