@@ -25,7 +25,7 @@ from oellm.errors import UserError
 from oellm.evaluation.validation_set import ValidationSequences
 from oellm.planning import choices, estimate
 from oellm.planning.choices import for_device
-from oellm.planning.epochs import check_epochs, rows_read
+from oellm.planning.epochs import check_epochs, sequences_read
 from oellm.planning.origin.kept_settings import kept_from_checkpoint
 from oellm.planning.plan import Plan, make_plan
 from oellm.planning.titan_oellm import differences
@@ -107,7 +107,7 @@ def _check_epochs(plan: Plan, partition: Partition, is_for_cluster: bool) -> lis
 def _facts(plan: Plan) -> dict[str, Any]:
     start = plan.start.cursor.step
     end = plan.timeline().cursor_after(max(plan.job["training.steps"], start))
-    rows = rows_read(plan)
+    rows = sequences_read(plan)
     sources = {name: {**source.summary(), "rows": rows[name]} for name, source in plan.dataset.sources.items()}
     for source in sources.values():
         source["epochs"] = source["rows"] / source["rows_per_epoch"]

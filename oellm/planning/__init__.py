@@ -1,1 +1,10 @@
-"""From a job to its plan: the model's shape, the data, the parallelism and where the run starts. Torch-free."""
+"""Turn a job into a plan, without torch. Start reading at `plan.make_plan`.
+
+| Question                                       | Modules                                    |
+|------------------------------------------------|--------------------------------------------|
+| Where does the run start, and what is kept?    | origin/                                    |
+| How long is it, at which learning rates?       | outline, length, schedule, extending       |
+| How is it split, and what does it need?        | degrees, estimate, choices                 |
+| What does it read, and what is it scored on?   | tokenizer, data/, epochs, benchmarks       |
+| Do the other keys agree?                       | options, dashboards, titan_oellm           |
+"""
