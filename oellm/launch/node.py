@@ -47,34 +47,40 @@ def train(job: Job, processes: int | None) -> None:
     except NodeError as error:
         report_fault(layout.allocation, str(error))
         raise NodeError(f"On {this_node()}: {error}") from None
-    on_gpus = gpus > 0
-    plan = make_plan(for_device(job, on_gpus), layout.nodes * processes)
+    plan = make_plan(for_device(job, on_gpus=gpus > 0), layout.nodes * processes)
+    is_first_node = layout.node_rank == 0
     if plan.run.read_status().get("state") == "finished" and plan.is_finished:
-        if layout.node_rank == 0:
-            for warning in plan.warnings:
-                console.warn(warning)
+        if is_first_node:
+            _show_warnings(plan)
             console.note(f"{plan.run.path} is finished: nothing is left to train.")
         return
     check_epochs(plan)
     with contextlib.ExitStack() as stack:
-        if layout.node_rank == 0:
+        if is_first_node:
             stack.enter_context(_claim(plan, layout))
+            _show_warnings(plan)
             _announce(plan)
-        private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="oellm-launch-")))
-        (private / HANDOVER).write_bytes(pickle.dumps((plan, layout, os.getpid())))
-        _SignalRelay(plan.run, layout.allocation).install()
-        _watch_for_hang(plan, layout, private)
-        if on_gpus:
-            watch_gpus(plan.run, layout.node_rank)
-        try:
-            wait_seconds = job["comm.init_timeout_seconds"]
-            torchrun("oellm.launch.worker", private, plan.run.path, layout, processes, on_gpus, wait_seconds)
-        except BaseException as error:
-            report_gpu_faults(layout.allocation, private)
-            failure = first_failure(error, private)
-            record_failure(plan.run, failure, layout.allocation, plan.job["training.steps"])
-            error_class = UserError if failure.by_user else RunError
-            raise error_class(failure.message) from None
+        private = stack.enter_context(tempfile.TemporaryDirectory(prefix="oellm-launch-"))
+        _run_ranks(plan, layout, processes, Path(private))
+
+
+def _run_ranks(plan: Plan, layout: Layout, processes: int, private: Path) -> None:
+    """Start the ranks and wait for them. They find the plan in the folder `private`, and report failures there."""
+    (private / HANDOVER).write_bytes(pickle.dumps((plan, layout, os.getpid())))
+    _SignalRelay(plan.run, layout.allocation).install()
+    _watch_for_hang(plan, layout, private)
+    on_gpus = plan.job["training.device"] == "cuda"
+    if on_gpus:
+        watch_gpus(plan.run, layout.node_rank)
+    wait_seconds = plan.job["comm.init_timeout_seconds"]
+    try:
+        torchrun("oellm.launch.worker", private, plan.run.path, layout, processes, on_gpus, wait_seconds)
+    except BaseException as error:
+        report_gpu_faults(layout.allocation, private)
+        failure = first_failure(error, private)
+        record_failure(plan.run, failure, layout.allocation, plan.job["training.steps"])
+        error_class = UserError if failure.by_user else RunError
+        raise error_class(failure.message) from None
 
 
 @contextlib.contextmanager
@@ -105,17 +111,20 @@ def _claim(plan: Plan, layout: Layout) -> Iterator[None]:
         yield
 
 
-def _announce(plan: Plan) -> None:
-    job = plan.job
+def _show_warnings(plan: Plan) -> None:
     for warning in plan.warnings:
         console.warn(warning)
+
+
+def _announce(plan: Plan) -> None:
+    job = plan.job
     if job["job.print_config"]:
         console.note(job.to_toml())
     device = "GPU" if job["training.device"] == "cuda" else "CPU"
+    compiled = ", compiled" if job["compile.enable"] else ""
     console.note(
         f"Training {plan.model_title} ({plan.parameters:,} parameters) on "
-        f"{plan.ranks} {device} rank(s) in {job['training.mixed_precision_param']}"
-        f"{', compiled' if job['compile.enable'] else ''}."
+        f"{plan.ranks} {device} rank(s) in {job['training.mixed_precision_param']}{compiled}."
     )
 
 

@@ -144,8 +144,10 @@ def ranks_on_node(gpus: int, asked: int | None) -> int:
     """Return the number of ranks to start on a node with this many usable GPUs."""
     counted = counted_gpus(os.environ)
     if gpus and asked and asked > gpus:
-        is_nodes_fault = asked <= counted or (not counted and "SLURM_JOB_ID" in os.environ)
-        raise (NodeError if is_nodes_fault else UserError)(f"--nproc is {asked}, but this node shows {gpus} GPU(s).")
+        # Under Slurm the job is taken to have been given what it asks for, unless a count says otherwise.
+        was_given_them = asked <= counted if counted else "SLURM_JOB_ID" in os.environ
+        error_class = NodeError if was_given_them else UserError
+        raise error_class(f"--nproc is {asked}, but this node shows {gpus} GPU(s).")
     if gpus and not asked and counted > gpus:
         raise NodeError(
             f"This job was given {counted} GPUs, but this node shows {gpus}. To use those, pass --nproc={gpus}."

@@ -8,7 +8,7 @@ from oellm.models.decoder import Decoder
 from oellm.optim.groups import GroupSettings, group_of, suits_muon
 from oellm.optim.muon import Muon
 from tests.support.jobs import metrics
-from tests.support.ranks import plan_for, train
+from tests.support.ranks import RankError, plan_for, train
 from tests.training.cases import GPT_PLUS, MOE, UNEVEN
 
 
@@ -91,6 +91,52 @@ def test_muon_takes_the_hidden_matrices_and_norms_can_be_spared(tiny_job):
 def test_a_group_without_effect_is_refused(tiny_job, group, message):
     with pytest.raises(UserError, match=message):
         plan_for(tiny_job({"optimizer.groups": [group]}))
+
+
+WITH_TAPS = """
+import torch
+from oellm.plugin import Normal
+
+class Scaled(torch.nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm, self.taps = norm, torch.nn.Parameter(torch.empty(2, len(norm.weight)))
+        self.initial_values = {"taps": Normal(0.1)}
+        self.roles = ROLES
+
+    def forward(self, x):
+        return self.norm(x) * (1 + self.taps.sum(0))
+
+def build_model(model, job):
+    model.layers["0"].ffn_norm = Scaled(model.layers["0"].ffn_norm)
+    return model
+"""
+
+
+def test_muon_needs_the_role_of_a_plugins_matrix_unless_the_run_has_begun(tiny_job, tmp_path):
+    def declare(roles):
+        (tmp_path / "taps.py").write_text(WITH_TAPS.replace("ROLES", repr(roles)))
+
+    def muon_takes_taps():
+        name = "layers.0.ffn_norm.taps"
+        return suits_muon(name, plan_for(job).model.parameters[name])
+
+    job = tiny_job({"job.plugin": tmp_path / "taps.py", "optimizer.name": "Muon", "training.steps": 1})
+    declare({})
+    with pytest.raises(UserError, match=r'declare roles = \{"taps": "matrix"\}'):
+        plan_for(job)
+    plan_for(job, "--optimizer.name=AdamW")
+    declare({"taps": "vector"})
+    assert not muon_takes_taps()
+    declare({"taps": "matrix"})
+    assert muon_takes_taps()
+
+    train(job)
+    declare({"taps": "vector"})
+    with pytest.raises(RankError, match="taps was trained with Muon"):
+        train(job, "--training.steps=2")
+    declare({})
+    assert len(metrics(train(job, "--training.steps=2"))) == 2
 
 
 def skew_the_router():
