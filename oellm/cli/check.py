@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from oellm import console
+from oellm.cli.check_text import describe_plan
 from oellm.cli.options import (
     COUNT,
     TAKES_OVERRIDES,
@@ -15,14 +16,13 @@ from oellm.cli.options import (
     job_arguments,
     json_option,
     print_json,
+    print_warnings,
 )
 from oellm.cluster.allocation.fit import check_gpus
 from oellm.cluster.allocation.placement import with_partition
 from oellm.cluster.sites.profile import LOCAL, Partition, cluster_name, load_profile
 from oellm.cluster.submitting.launched_job import read_job
-from oellm.config.key import show
 from oellm.errors import UserError
-from oellm.evaluation.validation_set import ValidationSequences
 from oellm.planning import choices, estimate
 from oellm.planning.choices import for_device
 from oellm.planning.epochs import check_epochs, sequences_read
@@ -55,10 +55,14 @@ def command(
     Example:
       oellm check job.toml --cluster leonardo --nodes 2
     """
-    job, partition, has_infiniband = read_job(arguments, cluster, dataset), Partition(), False
-    if cluster or partition_name or nodes:
+    job = read_job(arguments, cluster, dataset)
+    is_for_cluster = bool(cluster or partition_name or nodes)
+    partition = Partition()
+    has_infiniband = False
+    if is_for_cluster:
         profile = with_partition(load_profile(cluster), partition_name, dry_run=True)
-        partition, has_infiniband = profile.partition(partition_name), profile.infiniband
+        partition = profile.partition(partition_name)
+        has_infiniband = profile.infiniband
     if (cluster or partition_name) and not partition.gpu:
         console.warn("That profile or partition names no GPU, so GPU hours and the fit are not estimated.")
     if job["training.device"] == "cpu":
@@ -66,34 +70,33 @@ def command(
     if partition.gpu or job["training.device"] != "auto":
         job = for_device(job, on_gpus=job["training.device"] != "cpu")
     nproc = nproc or partition.gpus_per_node
+    ranks = None
+    if nproc or nodes:
+        ranks = (nproc or 1) * (nodes or 1)
     run = RunFolder(job["job.dump_folder"])
-    is_a_colleagues = os.path.exists(run.provenance) and not os.access(run.path, os.W_OK)
-    plan = make_plan(job, (nproc or 1) * (nodes or 1) if nproc or nodes else None, will_train=not is_a_colleagues)
-    job = plan.job
-    warnings = plan.warnings + _check_epochs(plan, partition, is_for_cluster=bool(cluster or partition_name or nodes))
+    is_read_only = os.path.exists(run.provenance) and not os.access(run.path, os.W_OK)  # It is a colleague's.
+
+    plan = make_plan(job, ranks, will_train=not is_read_only)
+    warnings = plan.warnings + _check_epochs(plan, partition, is_for_cluster)
     if partition.gpu:
         warnings += check_gpus(plan, partition)
-    for warning in warnings:
-        console.warn(warning)
-    machine = choices.Machine(nodes or 1, partition.gpu_memory_gib, has_infiniband)
-    chosen = _as_it_will_run(plan, machine)
-    facts = {**_facts(chosen), "estimate": _estimate(plan, chosen, partition), "differences": differences(job)}
+    print_warnings(warnings)
+    chosen = _as_it_will_run(plan, choices.Machine(nodes or 1, partition.gpu_memory_gib, has_infiniband))
+    facts = {**_facts(chosen), "estimate": _estimate(plan, chosen, partition), "differences": differences(plan.job)}
     if as_json:
-        print_json({**facts, "warnings": warnings, "config": job.tables()})
+        print_json({**facts, "warnings": warnings, "config": plan.job.tables()})
+        return
+    click.echo("\n".join(describe_plan(chosen, facts)))
+    if is_read_only:
+        click.echo(f"{job.path} is sound, but you may only read its run folder.")
+    elif plan.is_finished:
+        click.echo(f"{job.path} is finished.")
     else:
-        lines = [*_describe_model(plan), *_describe_run(chosen, facts), *_describe_estimate(facts["estimate"])]
-        if facts["differences"]:
-            project = "Titan-OELLM" if job.is_titan_oellms else "TorchTitan"
-            lines.append(f"differs   from {project}, as docs/titan-oellm.md explains:")
-            lines += [f"          {difference}" for difference in facts["differences"]]
-        verdict = "is finished" if plan.is_finished else "is ready to train"
-        if is_a_colleagues:
-            verdict = "is sound, but you may only read its run folder"
-        click.echo("\n".join([*lines, f"{job.path} {verdict}."]))
+        click.echo(f"{job.path} is ready to train.")
 
 
 def _check_epochs(plan: Plan, partition: Partition, is_for_cluster: bool) -> list[str]:
-    """On a workstation the job may be meant for `train`, which obeys only a limit that is written."""
+    """Refuse too many epochs. On a workstation the stricter limit of `submit` only warns: `train` may be meant."""
     check_epochs(plan)
     try:
         check_epochs(plan, is_for_cluster=True, on_gpus=bool(partition.gpu))
@@ -105,6 +108,7 @@ def _check_epochs(plan: Plan, partition: Partition, is_for_cluster: bool) -> lis
 
 
 def _facts(plan: Plan) -> dict[str, Any]:
+    """The fields of `check --json` that need no estimate."""
     start = plan.start.cursor.step
     end = plan.timeline().cursor_after(max(plan.job["training.steps"], start))
     rows = sequences_read(plan)
@@ -125,7 +129,7 @@ def _facts(plan: Plan) -> dict[str, Any]:
 
 
 def _as_it_will_run(plan: Plan, machine: choices.Machine) -> Plan:
-    """With the choices that the ranks will make. Where the device is still open, for GPUs."""
+    """The plan with the choices that the ranks will make. Where the device is still open, GPUs are assumed."""
     job = for_device(plan.job, on_gpus=plan.job["training.device"] != "cpu")
     return choices.choose(replace(plan, job=job), machine)
 
@@ -147,70 +151,3 @@ def _estimate(written: Plan, plan: Plan, partition: Partition) -> dict[str, Any]
         "hours": gpu_hours and gpu_hours / plan.ranks,
         "assumed_utilisation": estimate.utilisation(plan),
     }
-
-
-def _describe_model(plan: Plan) -> list[str]:
-    shape, size, width = plan.shape, f"{plan.parameters:,} parameters", f"FFN {plan.shape.hidden_dim}"
-    if shape.moe_enabled:
-        size += f", {plan.model.active_parameter_count:,} for each token"
-        width = f"{shape.moe_top_k} of {shape.moe_num_experts} experts of {shape.moe_inter_dim}"
-    plugin = f" with {plan.plugin.path.name}" if plan.plugin else ""
-    return [
-        f"model     {plan.model_title}{plugin}: {size}",
-        f"          {shape.n_layers} layers, dim {shape.dim}, {shape.n_heads} heads ({shape.n_kv_heads} KV) of "
-        f"{shape.head_dim}, {width}, vocabulary {shape.vocab_size:,}, {'' if shape.enable_weight_tying else 'un'}tied",
-    ]
-
-
-def _describe_run(plan: Plan, facts: dict[str, Any]) -> list[str]:
-    job, readers = plan.job, plan.degrees.data
-    rows, local = job["training.global_batch_size"], job["training.local_batch_size"]
-    degrees = ", ".join(f"{name} {degree}" for name, degree in asdict(plan.degrees).items() if degree > 1)
-    lines = [
-        *([f"ranks     {plan.ranks}: {degrees}"] if degrees else []),
-        f"batch     {rows} rows of {job['training.seq_len']} tokens = {readers} rank(s) x "
-        f"{rows // (local * readers)} micro-batch(es) x {local} rows",
-        f"length    {job['training.steps']:,} steps, {facts['tokens']:,} tokens",
-    ]
-    for name, source in facts["sources"].items():
-        epochs = _rounded(source["epochs"], digits=3)
-        line = f"{source['tokens']:,} tokens in {source['documents']:,} documents, {epochs} epochs"
-        if source["skipped_documents"]:
-            line += f"; {source['skipped_documents']:,} documents are shorter than data.min_doc_len"
-        if "held_out" in source:
-            line += f"; {source['held_out']:,} more are held out"
-        if job["data.packing"] == "best_fit":
-            line += f"; {source['padding']:.3%} padding"
-        lines.append(f"data      {name}: {line}")
-    step = plan.start.cursor.step
-    for found in plan.validation_sets:
-        rows = ValidationSequences(found, job["training.seq_len"], job["data.mask_eot_loss"]).count
-        lines.append(f"validate  {found.name}: {rows:,} rows, every {job['validation.freq']:,} steps")
-    if plan.tasks:
-        interval = job["benchmarks.freq"] or job["validation.freq"]
-        lines.append(f"score     {', '.join(task.name for task in plan.tasks)}, every {interval:,} steps")
-    source = "" if plan.origin.is_fresh or plan.origin.is_resume else f" from {plan.origin.path}"
-    start = f"resumes from step {step:,}" if plan.origin.is_resume else f"starts at step {step + 1:,}"
-    lines.append(f"run       {plan.run.path}, {start}{source}")
-    if facts["kept"]:
-        lines.append(f"keeps     from {job.inherited.path}, since the job leaves them open:")
-        lines += [f"          {key} = {show(value)}" for key, value in facts["kept"].items()]
-    return lines
-
-
-def _describe_estimate(facts: dict[str, Any]) -> list[str]:
-    place = "for each GPU" if facts["device"] == "cuda" else "of tensors for each rank"
-    room = f", of {facts['gpu_memory_gib']:g} ({facts['gpu']})" if facts["gpu_memory_gib"] else ""
-    parts = ", ".join(f"{name} {size:.1f}" for name, size in facts["tensors_gib"].items() if size >= 0.05)
-    lines = [f"memory    about {facts['memory_gib']:.1f} GiB {place}{room}{parts and ': '}{parts}"]
-    lines += [f"          with {key} = {show(value)}" for key, value in facts["choices"].items()]
-    if facts["gpu_hours"] is not None:
-        lines.append(
-            f"time      about {_rounded(facts['gpu_hours'])} GPU hours, {_rounded(facts['hours'])} on the clock, "
-            f"if it reaches {facts['assumed_utilisation']:.0%} of the card's peak"
-        )
-    return lines
-
-
-def _rounded(value: float, digits: int = 2) -> str:
-    return f"{value:,.0f}" if value >= 10 ** (digits - 1) else f"{value:.{digits}g}"

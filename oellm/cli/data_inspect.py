@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from oellm import console
-from oellm.cli.options import COUNT, PATH_OR_NAME, TAKES_OVERRIDES, json_option, print_json
+from oellm.cli.options import COUNT, PATH_OR_NAME, TAKES_OVERRIDES, json_option, print_json, print_warnings
 from oellm.cluster.submitting.launched_job import read_job
 from oellm.data.loading.dataset import Dataset
 from oellm.data.loading.inspection import describe_files, describe_step
@@ -73,8 +73,7 @@ def plan_of(arguments: Sequence[str], ranks: int | None = None) -> Plan:
     if arguments and Path(arguments[0]).is_dir():
         raise UserError(f"{arguments[0]} is a folder. Give a job file: its settings decide what a sequence holds.")
     plan = make_plan(read_job(arguments), ranks, will_train=False)
-    for warning in plan.warnings:
-        console.warn(warning)
+    print_warnings(plan.warnings)
     return plan
 
 

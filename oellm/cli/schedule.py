@@ -4,9 +4,8 @@ from pathlib import Path
 
 import click
 
-from oellm import console
 from oellm.cli import plot
-from oellm.cli.options import TAKES_OVERRIDES, job_arguments, json_option, print_json
+from oellm.cli.options import TAKES_OVERRIDES, job_arguments, json_option, print_json, print_warnings
 from oellm.cluster.submitting.launched_job import read_job
 from oellm.data.loading.mixing import Cursor
 from oellm.planning.length import resolve_steps
@@ -38,25 +37,24 @@ def command(arguments: tuple[str, ...], as_json: bool) -> None:
         job = outline.job
         warnings = outline.warnings
         start = outline.start.schedule_start
-        rates = outline.learning_rates
+        learning_rates = outline.learning_rates
     else:
         start = max(job[INITIAL_STEP], 0) if job[MODEL_ONLY] else 0
         if start >= job["training.steps"] and not job["training.tokens"]:
             raise job.error("training.steps", f"must be above checkpoint.initial_step = {start}.")
         warnings = list(job.notes)
         job = resolve_steps(job, start)
-        job, rates = resolve_learning_rates(job, Progress(Cursor(start), schedule_start=start), warnings)
-    for warning in warnings:
-        console.warn(warning)
+        job, learning_rates = resolve_learning_rates(job, Progress(Cursor(start), schedule_start=start), warnings)
+    print_warnings(warnings)
     if job["training.steps"] > MAX_STEPS:
         raise job.error("training.steps", f"is above {MAX_STEPS:,}, too many to list. Did you mean training.tokens?")
-    listed = [rates.at_step(step) for step in range(start + 1, job["training.steps"] + 1)]
+    listed = [learning_rates.at_step(step) for step in range(start + 1, job["training.steps"] + 1)]
     if as_json:
         print_json({"lr": listed})
         return
     click.echo(plot.curve(listed, "learning rate"))
     first = start + 1
-    for phase in rates.schedule.phases:
+    for phase in learning_rates.schedule.phases:
         steps = f"steps {first:,} to {first + phase.steps - 1:,}"
         click.echo(f"{phase.name:9} {steps}: {phase.curve}, {phase.lr_at(0):.3g} to {phase.lr_at(phase.steps - 1):.3g}")
         first += phase.steps

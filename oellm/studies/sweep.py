@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import os
-import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,7 +10,6 @@ from typing import Any
 from oellm import console
 from oellm.cluster.allocation.resources import Resources
 from oellm.cluster.container.launch_setup import Setup
-from oellm.cluster.container.run_here import run_in_foreground
 from oellm.cluster.monitoring.status import describe
 from oellm.cluster.monitoring.targets import Target
 from oellm.cluster.slurm import commands as slurm
@@ -24,11 +19,10 @@ from oellm.cluster.submitting.submit import queue_training
 from oellm.config.cluster_paths import ClusterPaths
 from oellm.config.job import Job
 from oellm.errors import RunError, UserError
-from oellm.plugin_loading.plugin_file import read_plugin
 from oellm.run.allocations import read_allocations
 from oellm.run.folder import RunFolder
 from oellm.studies import grid as grids
-from oellm.studies.sweep_settings import require_like_runs
+from oellm.studies.sweep_settings import align_with_begun_runs
 
 FOLDER = "sweep"  # In the job's own run folder, which may hold a run as well.
 _LEFT_ALONE = ("finished", "running", "waiting")
@@ -50,26 +44,42 @@ class Member:
 
     @property
     def is_due(self) -> bool:
+        """Whether it is still to be trained, and not under way."""
         return self.state not in _LEFT_ALONE
+
+    @property
+    def action(self) -> str:
+        if not self.is_due:
+            return "none"
+        return "start" if self.state == "new" else "continue"
+
+
+def due_members(members: list[Member]) -> list[Member]:
+    return [member for member in members if member.is_due]
 
 
 def expand(arguments: Sequence[str], axes: Sequence[str], paths: ClusterPaths, dataset: str | None) -> list[Member]:
-    grid, members = grids.read_grid(axes), dict[str, Member]()
+    """One member for each point of the grid."""
+    grid = grids.read_grid(axes)
+    members: dict[str, Member] = {}
     for word in arguments:
-        if word.startswith("--") and (key := word[2:].partition("=")[0].replace("-", "_")) in grid:
+        key = word[2:].partition("=")[0].replace("-", "_")
+        if word.startswith("--") and key in grid:
             raise UserError(f"{key} is in --grid, and has a flag of its own. Keep one of them.")
     for point in grids.points(grid):
         flags = [f"--{key}={value}" for key, value in point.items()]
         job = load_launched_job([*arguments, *flags], paths, dataset, quiet=bool(members))
         settings = {key: job.values.get(key, text) for key, text in point.items()}  # An older name has no value.
-        if (name := grids.name_of(settings)) in members:
+        name = grids.name_of(settings)
+        if name in members:
             raise UserError(f"--grid gives {name} twice. Remove the repeated value.")
-        job["job.dump_folder"] = str(RunFolder(job["job.dump_folder"]).path / FOLDER / name)
-        members[name] = Member(job, settings)
+        folder = RunFolder(job["job.dump_folder"]).path / FOLDER / name
+        members[name] = Member(job.with_values({"job.dump_folder": str(folder)}), settings)
     return list(members.values())
 
 
 def find_states(members: list[Member], needs_slurm: bool) -> None:
+    """Give each member its state, and its job the settings that the begun runs had."""
     targets = [Target.of_run(member.run) for member in members]
     queue: list[slurm.QueuedJob] | None
     try:
@@ -82,33 +92,38 @@ def find_states(members: list[Member], needs_slurm: bool) -> None:
     for member, target in zip(members, targets):
         if target.submissions or member.run.status.exists():
             facts = describe(target, queue)
-            member.state, member.jobs = facts["state"], [job["id"] for job in facts["jobs"]]
+            member.state = facts["state"]
+            member.jobs = [job["id"] for job in facts["jobs"]]
         if member.state == "finished":
             member.state = _state_of_finished(member)
-    require_like_runs([member.job for member in members], varied=list(members[0].settings))
+    jobs = align_with_begun_runs([member.job for member in members], varied=list(members[0].settings))
+    for member, job in zip(members, jobs):
+        member.job = job
 
 
 def _state_of_finished(member: Member) -> str:
-    """A finished run needs neither checkpoints nor its data to count as such."""
-    job, allocations = member.job, read_allocations(member.run)
+    """Whether a finished run is as long as its job asks. That needs neither its checkpoints nor its data."""
+    job = member.job
+    allocations = read_allocations(member.run)
     trained = allocations[-1]["settings"] if allocations else {}
     key = "training.tokens" if job["training.tokens"] and not job.is_flag("training.steps") else "training.steps"
     if not job.wrote(key) and job["checkpoint.initial_load_path"]:  # It has its parent's length.
         return "finished"
-    if job[key] < (trained.get(key) or 0):
+    length = trained.get(key) or 0
+    if job[key] < length:
         remedy = "Restore it, or give another job.dump_folder."
-        raise job.error(key, f"is {job[key]}, but {member.run.path} was trained for {trained[key]}. {remedy}")
-    return "too short" if job[key] > (trained.get(key) or 0) else "finished"
+        raise job.error(key, f"is {job[key]}, but {member.run.path} was trained for {length}. {remedy}")
+    return "too short" if job[key] > length else "finished"
 
 
 def check_members(
     members: list[Member], setup: Setup, resources: Resources, survival: Survival, processes: int | None, dry_run: bool
 ) -> None:
-    """Every run is checked before the first is queued."""
-    due = sum(member.is_due for member in members)
+    """Check every run that is due, before the first is queued."""
+    due = due_members(members)
     if resources.max_jobs and resources.room and due:  # The chains share what is left of the site's limit.
-        resources = replace(resources, queued_jobs=resources.max_jobs - resources.room // due)
-    for member in filter(lambda member: member.is_due, members):
+        resources = replace(resources, queued_jobs=resources.max_jobs - resources.room // len(due))
+    for member in due:
         try:
             checked = check_job(member.job, setup, resources, survival, processes, dry_run)
         except UserError as error:
@@ -120,28 +135,16 @@ def check_members(
 
 
 def check_local_members(members: list[Member], processes: int | None) -> None:
-    """The jobs stay as they are, since only the image knows how many ranks they get."""
-    for member in filter(lambda member: member.is_due, members):
+    """Check every run that is due. The jobs stay open, since only the image knows how many ranks they get."""
+    for member in due_members(members):
         try:
-            plan_as_far_as_seen(copy.deepcopy(member.job), processes)
+            plan_as_far_as_seen(member.job, processes)
         except UserError as error:
             raise UserError(f"Nothing was trained, because of {member.run.path.name}: {error}") from None
 
 
-def train_here(job: Job, processes: int | None) -> int:
-    """The exit code of `train` in this Python."""
-    if job["job.plugin"]:
-        job["job.plugin"] = os.path.expanduser(job["job.plugin"])
-        read_plugin(job)  # Asks for consent where that is due: the copy below passes for the user's own file.
-    with tempfile.TemporaryDirectory(prefix="oellm-") as scratch:
-        frozen = Path(scratch, job.path.name)
-        frozen.write_text(job.to_toml(), encoding="utf-8")
-        ranks = [f"--nproc={processes}"] if processes else []
-        return run_in_foreground([sys.executable, "-m", "oellm", "train", str(frozen), *ranks])
-
-
 def warnings_of(members: list[Member]) -> list[str]:
-    """What the runs have in common stands once."""
+    """The warnings of all runs. One that several have stands once."""
     folder = str(folder_of(members))
     return list(dict.fromkeys(text.replace(str(m.run.path), folder) for m in members for text in m.job.warnings))
 
@@ -158,3 +161,21 @@ def queue_members(members: list[Member]) -> None:
         except (UserError, RunError) as error:
             done = f"{number} of {len(due)} run(s) are queued, and the same command submits the rest."
             raise type(error)(f"{error}\n{done}") from None
+
+
+def estimated_gpu_hours(members: list[Member]) -> float | None:
+    """What the runs that are due will need, or None unless each has an estimate."""
+    total = 0.0
+    for member in due_members(members):
+        if member.checked is None or member.checked.gpu_hours is None:
+            return None
+        total += member.checked.gpu_hours
+    return total
+
+
+def most_gpu_hours(members: list[Member]) -> float | None:
+    """What the jobs' time limits allow, or None where nothing bounds it or no GPU is used."""
+    checked = [member.checked for member in members if member.checked]
+    if not checked or any(job.sizing.continue_by == "requeue" for job in checked):
+        return None
+    return sum(job.resources.gpu_hours_of(sum(job.sizing.time_limits)) for job in checked) or None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,44 +25,56 @@ from oellm.run.folder import RunFolder
 _GLOBAL_BATCH = "training.global_batch_size"
 
 
-def require_like_runs(jobs: Sequence[Job], varied: Sequence[str]) -> None:
-    """Runs that are added to a sweep also take over the defaults that it began with."""
-    begun = [(job, allocation) for job in jobs if (allocation := _latest_allocation(job))]
+def align_with_begun_runs(jobs: Sequence[Job], varied: Sequence[str]) -> list[Job]:
+    """Refuse a job that differs from its begun run, and give new runs the defaults that the sweep began with."""
+    allocations = [_latest_allocation(job) for job in jobs]
+    begun = [allocation for allocation in allocations if allocation]
     if not begun:
-        return
-    for job, allocation in begun:
-        _require_same(job, allocation)
-    _, first = begun[0]
-    for job in jobs:
-        if not _latest_allocation(job):
-            _keep_first_defaults(job, first)
-            # An open batch would follow the number of ranks, which may be another today.
-            if job[_GLOBAL_BATCH] == -1 and "training.local_batch_size" not in varied:
-                job[_GLOBAL_BATCH] = first["settings"][_GLOBAL_BATCH]
-                job.kept.add(_GLOBAL_BATCH)
-                job.kept_from = Path(first["settings"]["job.dump_folder"])
+        return list(jobs)
+    aligned = []
+    for job, allocation in zip(jobs, allocations):
+        if allocation:
+            _require_same(job, allocation)
+            aligned.append(job)
+        else:
+            aligned.append(_like_first_run(job, begun[0], varied))
+    return aligned
 
 
 def _latest_allocation(job: Job) -> dict[str, Any] | None:
-    """None for a run that will be trained from its start."""
+    """The record of how the job's run last trained, or None if it will be trained from its start."""
     run = RunFolder(job["job.dump_folder"])
-    has_result = step_folders(run.checkpoints) or run.read_status().get("state") == "finished"
-    return next(reversed(read_allocations(run)), None) if has_result else None
+    if not step_folders(run.checkpoints) and run.read_status().get("state") != "finished":
+        return None
+    allocations = read_allocations(run)
+    return allocations[-1] if allocations else None
 
 
-def _keep_first_defaults(job: Job, allocation: dict[str, Any]) -> None:
-    if "job_file" in allocation:  # The first release did not record it. Later runs have today's defaults.
-        return
+def _like_first_run(job: Job, first: dict[str, Any], varied: Sequence[str]) -> Job:
+    job = _with_first_defaults(job, first)
+    # An open batch would follow the number of ranks, which may be another today.
+    if job[_GLOBAL_BATCH] == -1 and "training.local_batch_size" not in varied:
+        job = job.with_checkpoint(Path(first["settings"]["job.dump_folder"]), {}, is_resuming=False)
+        job = job.with_inherited({_GLOBAL_BATCH: first["settings"][_GLOBAL_BATCH]})
+    return job
+
+
+def _with_first_defaults(job: Job, allocation: dict[str, Any]) -> Job:
+    """The job with the defaults of format version 1, if that wrote the allocation."""
+    if "job_file" in allocation:  # Version 1 did not record it. Later runs have today's defaults.
+        return job
+    defaults = {}
     for name, key in job.keys.items():
         default = key.default if key.first_default is None else key.first_default
         was = allocation["settings"].get(name, default)
         if job.is_open(name) and was == default and default is not None and key.decides_result:
-            job[name] = copy.deepcopy(default)
-            job.kept.add(name)
+            defaults[name] = default
+    return job.with_inherited(defaults)
 
 
 def _require_same(job: Job, allocation: dict[str, Any]) -> None:
-    settings, run = allocation["settings"], job["job.dump_folder"]
+    settings = allocation["settings"]
+    run = job["job.dump_folder"]
     remedy = "Restore it, or give another job.dump_folder to train them all again."
     fresh = _as_a_new_run(job, allocation)
     for name in changed_keys(fresh, settings):
@@ -86,13 +97,16 @@ def _has_only_moved(job: Job, name: str, allocation: dict[str, Any]) -> bool:
         if name in ("data.chunks_dir", "data.data_prefix"):
             return _holds_source(job, job[name], SOLE_SOURCE, allocation)
         if name == "data.sources":
-            weights_now, weights_then = ({s["name"]: s.get("weight") for s in each} for each in (job[name], was))
-            return weights_now == weights_then and all(
-                _holds_source(job, source["path"], source["name"], allocation) for source in job[name]
-            )
+            if _weights(job[name]) != _weights(was):
+                return False
+            return all(_holds_source(job, source["path"], source["name"], allocation) for source in job[name])
     if name == "checkpoint.initial_load_path":
         return not Path(job[name]).exists() or not Path(was).exists()  # A name on the hub, or a folder that moved.
     return name == "job.plugin"  # The run names a frozen copy, and their texts are compared.
+
+
+def _weights(sources: list[dict[str, Any]]) -> dict[str, Any]:
+    return {source["name"]: source.get("weight") for source in sources}
 
 
 def _holds_source(job: Job, paths: list[str], source: str, allocation: dict[str, Any]) -> bool:
@@ -101,15 +115,13 @@ def _holds_source(job: Job, paths: list[str], source: str, allocation: dict[str,
 
 def _as_a_new_run(job: Job, allocation: dict[str, Any]) -> Job:
     """The job with the defaults that it would get at the run's length. That needs neither tokenizer nor data."""
-    fresh, settings = copy.deepcopy(job), allocation["settings"]
-    fresh.make_paths_absolute()
-    _keep_first_defaults(fresh, allocation)
+    settings = allocation["settings"]
+    fresh = _with_first_defaults(job.with_absolute_paths(), allocation)
     if fresh["checkpoint.initial_load_path"]:  # Its open keys came from its first weights, which may be gone.
-        fresh.values |= {name: value for name, value in settings.items() if not fresh.wrote(name)}
-        return fresh
+        return fresh.with_inherited({name: value for name, value in settings.items() if not fresh.wrote(name)})
     if fresh["job.plugin"] and not fresh.wrote("optimizer.name"):  # Only the plug-in knows that default.
-        fresh["optimizer.name"] = settings["optimizer.name"]
-    fresh["training.steps"] = settings["training.steps"]
+        fresh = fresh.with_values({"optimizer.name": settings["optimizer.name"]})
+    fresh = fresh.with_values({"training.steps": settings["training.steps"]})
     with contextlib.suppress(UserError):  # An edited key may not suit that length. It is then named as changed.
         start = allocation["schedule_start"]
         fresh, _ = resolve_learning_rates(fresh, Progress(Cursor(start), schedule_start=start), warnings=[])

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from oellm.config.load import load_job
 from oellm.data.store.corpus import open_corpus
 from oellm.errors import UserError
-from oellm.studies.sweep_settings import require_like_runs
+from oellm.studies.sweep_settings import align_with_begun_runs
 from tests.cluster.in_process import in_process
 from tests.support.jobs import metrics
 from tests.support.ranks import plan_for, train
@@ -83,7 +83,7 @@ def test_a_sweep_is_finished_and_a_new_run_of_it_has_its_defaults(stored):
     runs = json.loads(in_process("sweep", *arguments, "--cluster=local", "--time=9", "--dry-run", "--json").stdout)
     assert [run["state"] for run in runs["runs"]] == ["finished", "finished", "new"]
     jobs = [load_job("plain.toml", [f"--job.dump_folder={run['run']}"]) for run in runs["runs"][::2]]
-    require_like_runs(jobs, varied=["optimizer.lr"])
+    jobs = align_with_begun_runs(jobs, varied=["optimizer.lr"])
     (stored / "frozen.toml").write_text(jobs[1].to_toml())
     new = plan_for("frozen.toml").job
     assert (new["optimizer.decay_norms"], new["lr_scheduler.warm_steps"]) == (True, 0)
