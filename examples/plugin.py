@@ -1,4 +1,4 @@
-"""A worked plug-in: a short causal convolution before every MLP, and the Lion optimiser (Chen et al., 2023).
+"""A worked plug-in: a short causal convolution before every MLP, and the Lion optimizer (Chen et al., 2023).
 
 [job]
 plugin = "examples/plugin.py"
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oellm.plugin import Block, Context, Decoder, Job, Normal, Shape, key
+from oellm.plugin import Block, Context, Decoder, Job, Normal, key
 
 KEYS = [
     key("kernel_size", 4, "Tokens that the convolution sees, the current one included.", minimum=1),
@@ -28,30 +28,33 @@ class ShortConvolution(nn.Module):
     def __init__(self, dim: int, kernel_size: int) -> None:
         super().__init__()
         self.taps = nn.Parameter(torch.empty(kernel_size, dim))
+        self.roles = {"taps": "convolution"}
         self.initial_values = {"taps": Normal(0.1)}
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
-        # A token looks back no further than its position, so never into another document.
-        return sum(tap * x.roll(back, dims=1) * (positions >= back)[..., None] for back, tap in enumerate(self.taps))
+        mixed = torch.zeros_like(x)
+        for distance, tap in enumerate(self.taps):
+            # A token looks back no further than its position, so never into another document.
+            is_inside_document = (positions >= distance)[..., None]
+            mixed = mixed + tap * x.roll(distance, dims=1) * is_inside_document
+        return mixed
 
 
 class ConvolutionBlock(Block):
-    def __init__(self, shape: Shape, job: Job) -> None:
-        super().__init__(shape)
-        self.convolution = ShortConvolution(shape.dim, job["plugin.kernel_size"])
-        self.dropout = nn.Dropout(job["plugin.dropout"])
+    """It keeps the layers that the job gives this block, and adds the convolution to the MLP's input."""
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), context)
-        normed = self.ffn_norm(x)
-        return x + self.feed_forward(normed + self.dropout(self.convolution(normed, context.positions)))
+    def __init__(self, model: Decoder, number: int, kernel_size: int, dropout: float) -> None:
+        super().__init__(model.shape, number, model.kinds)
+        self.convolution = ShortConvolution(model.shape.dim, kernel_size)
+        self.dropout = nn.Dropout(dropout)
+
+    def apply_mlp(self, x: Tensor, context: Context) -> Tensor:
+        return super().apply_mlp(x + self.dropout(self.convolution(x, context.positions)), context)
 
 
 def build_model(model: Decoder, job: Job) -> Decoder:
-    if model.shape.moe_enabled:
-        raise job.error("model.moe_enabled", "is not supported by this plug-in.")
     for number in model.layers:
-        model.layers[number] = ConvolutionBlock(model.shape, job)
+        model.layers[number] = ConvolutionBlock(model, int(number), job["plugin.kernel_size"], job["plugin.dropout"])
     return model
 
 

@@ -167,7 +167,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
     q, k, v = (each.transpose(1, 2) for each in (q, k, v))
     is_grouped = k.shape[1] < q.shape[1]
     if isinstance(mask, BlockMask):
-        kernel: Callable[..., Any] = flex_attention if torch.compiler.is_compiling() else _compiled_flex_attention()
+        kernel: Callable[..., Any] = flex_attention
+        if not torch.compiler.is_compiling():
+            kernel = _compiled_flex_attention()
         return kernel(q, k, v, block_mask=mask, enable_gqa=is_grouped).transpose(1, 2)
 
     preference: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()

@@ -35,9 +35,9 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         x = x + self.attention(self.attention_norm(x), context)
-        return x + self._mlp(self.ffn_norm(x), context)
+        return x + self.apply_mlp(self.ffn_norm(x), context)
 
-    def _mlp(self, x: Tensor, context: Context) -> Tensor:
+    def apply_mlp(self, x: Tensor, context: Context) -> Tensor:
         mlp = getattr(self, self.mlp_name)
         if isinstance(mlp, MLP):
             return mlp(x, context)

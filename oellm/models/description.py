@@ -20,6 +20,7 @@ class Role(str, Enum):
     BRANCH_OUTPUT = "branch_output"  # The same, where its result is added to the residual stream.
     EXPERT = "expert"  # A stack of matrices, one for each expert.
     GATE = "gate"  # A matrix of a router or a gate. Its rows stand for experts or heads, and not for features.
+    CONVOLUTION = "convolution"  # The taps of a convolution. They decay, and are no matrix to Muon.
     GAIN = "gain"
     BIAS = "bias"
     VECTOR = "vector"  # Any other parameter that acts on each channel alone, whatever its number of axes.

@@ -48,4 +48,6 @@ def _default_role(name: str, parameter: nn.Parameter, owner: nn.Module) -> Role:
         return Role.BRANCH_OUTPUT
     if isinstance(owner, nn.Linear):
         return Role.MATRIX
+    if isinstance(owner, nn.Conv1d):
+        return Role.CONVOLUTION
     return Role.UNDECLARED

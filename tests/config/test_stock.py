@@ -12,6 +12,7 @@ from oellm.config.flavors import resolve_shape
 from oellm.config.load import load_job
 from oellm.config.schema import FLOAT8
 from oellm.errors import UserError
+from oellm.models import torch_free
 from oellm.models.decoder import Decoder
 from oellm.planning.plan import make_plan
 from tests.support.jobs import schedule_of, write_job
@@ -49,7 +50,7 @@ def test_a_flavor_has_its_stock_shape(stock_job, name, flavor):
     shape, theirs = resolve_shape(stock_job(name, flavor), 257), SPECS[name].model_args[flavor]
     with torch.device("meta"):
         sizes = {key: tuple(weight.shape) for key, weight in their_model(name, flavor, n_layers=1).named_parameters()}
-    assert replace(shape, n_layers=1).weights() == sizes
+    assert torch_free.describe(replace(shape, n_layers=1)).sizes == sizes
     for key in ("n_layers", "n_heads", "rope_theta", "norm_eps", "depth_init", "attn_mask_type"):
         assert getattr(shape, key) == getattr(theirs, key), key
     if shape.moe_enabled:

@@ -50,7 +50,7 @@ def exports(tmp_path_factory, trained):
     for case, (settings, ranks) in CASES.items():
         here("export", trained(settings, ranks), "--output", folder / case, "--max-file-mb", 0.05 if ranks > 1 else 1)
         tokens = torch.randint(257, (2, 600), generator=torch.Generator().manual_seed(0))
-        cases[case] = str(folder / case), tokens, model_of(trained(settings, ranks))(tokens)
+        cases[case] = str(folder / case), tokens, model_of(trained(settings, ranks))(tokens).logits
     torch.save(cases, folder / "cases.pt")
     return folder, cases, reference(TRANSFORMERS, folder / "cases.pt", TEXT)
 
@@ -67,7 +67,7 @@ def test_transformers_gives_our_logits_tokens_and_greedy_text(exports, trained, 
 @pytest.mark.parametrize("case", CASES)
 def test_what_transformers_saves_is_read_back(exports, case):
     folder, tokens, logits = exports[1][case]
-    torch.testing.assert_close(model_of(f"{folder}-saved-by-them")(tokens), logits, atol=1e-5, rtol=0)
+    torch.testing.assert_close(model_of(f"{folder}-saved-by-them")(tokens).logits, logits, atol=1e-5, rtol=0)
 
 
 def test_an_export_is_not_taken_for_one_of_mistrals(exports):
@@ -109,7 +109,7 @@ def test_a_model_that_transformers_lacks_is_refused_but_can_be_sampled(trained, 
     assert not list(tmp_path.iterdir())
     (sample,) = here_json("generate", trained(settings), "--prompt=the", "--temperature=0", "--max-tokens=8")["samples"]
     tokens = torch.tensor([[*b"the", *sample["ids"]]])
-    assert model_of(trained(settings))(tokens)[0, 2:-1].argmax(dim=1).tolist() == sample["ids"] != []
+    assert model_of(trained(settings))(tokens).logits[0, 2:-1].argmax(dim=1).tolist() == sample["ids"] != []
 
 
 def test_a_plug_ins_model_is_scored_from_the_runs_copy_and_not_exported(tiny_job, tmp_path):

@@ -110,7 +110,7 @@ def test_a_checkpoint_of_titan_oellm_exports_and_starts_a_run(titan_run, tiny_jo
     folder, theirs = titan_run
     here("export", folder, "--output", tmp_path / "model")
     tokens = torch.randint(300, (2, 64))
-    torch.testing.assert_close(model_of(tmp_path / "model")(tokens), theirs(tokens), atol=1e-4, rtol=0)
+    torch.testing.assert_close(model_of(tmp_path / "model")(tokens).logits, theirs(tokens), atol=1e-4, rtol=0)
     job = tiny_job({**NO_MODEL, LOAD: folder, "training.steps": 1})
     with pytest.raises(RankError, match="its embedding and its head differ"):
         train(job)

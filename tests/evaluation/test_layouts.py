@@ -109,7 +109,9 @@ def theirs(tmp_path_factory):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_logits_and_context_are_those_of_transformers(theirs, name):
     logits, context = theirs[1][name]
-    torch.testing.assert_close(model_of(theirs[0] / name)(TOKENS)[0, -1], torch.tensor(logits), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        model_of(theirs[0] / name)(TOKENS).logits[0, -1], torch.tensor(logits), atol=1e-4, rtol=0
+    )
     assert find_model(str(theirs[0] / name)).max_length == context
 
 

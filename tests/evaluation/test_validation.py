@@ -41,7 +41,7 @@ def evaluated(tmp_path_factory, unseen):
 
 def by_hand(model, rows):
     """From whole logits, one row at a time."""
-    logits = torch.cat([model(torch.tensor([row[:-1]]))[0] for row in rows]).double()
+    logits = torch.cat([model(torch.tensor([row[:-1]])).logits[0] for row in rows]).double()
     labels = torch.tensor([token for row in rows for token in row[1:]])
     loss = -logits.log_softmax(dim=1)[torch.arange(len(labels)), labels].numpy()
     top, right = logits.softmax(dim=1).amax(dim=1).numpy(), (logits.argmax(dim=1) == labels).numpy()

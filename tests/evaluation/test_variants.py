@@ -72,7 +72,9 @@ def results_of_transformers(root):
 
 
 def assert_same_logits(folder, theirs):
-    torch.testing.assert_close(model_of(folder)(TOKENS)[0, ::4], torch.tensor(theirs["logits"]), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        model_of(folder)(TOKENS).logits[0, ::4], torch.tensor(theirs["logits"]), atol=1e-4, rtol=0
+    )
 
 
 @pytest.fixture(scope="module")
@@ -115,10 +117,10 @@ def test_a_job_may_give_an_imported_model_yarn(theirs, tiny_job, name):
 
 
 def test_padding_does_not_stretch_dynamic_rope(theirs):
-    model, labels, scores = model_of(theirs[0] / "dynamic"), TOKENS.roll(-1), torch.zeros(1, 48, 3)
+    model, labels = model_of(theirs[0] / "dynamic"), TOKENS.roll(-1)
     labels[:, 30:] = -100
-    padded = model(TOKENS, labels, losses_out=scores)
-    alone = torch.nn.functional.cross_entropy(model(TOKENS[:, :30])[0], labels[0, :30], reduction="sum")
+    padded = model(TOKENS, labels).loss
+    alone = torch.nn.functional.cross_entropy(model(TOKENS[:, :30]).logits[0], labels[0, :30], reduction="sum")
     assert padded.item() == pytest.approx(alone.item(), rel=1e-5)
 
 

@@ -5,8 +5,8 @@ import torch
 
 from oellm.diagnostics.gpu_check import agreement, kernels
 from oellm.diagnostics.trial import Trial
-from oellm.loss import fused_head as head
-from oellm.models import positions
+from oellm.loss import fused
+from oellm.models import masks
 from tests.support.commands import oellm, refusal
 
 
@@ -29,8 +29,8 @@ def test_without_a_gpu_it_says_so(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_the_checks_notice_wrong_results(monkeypatch):
-    monkeypatch.setattr(head, "_add_product", lambda total, left, right: total.copy_(left @ right))
-    monkeypatch.setattr(positions, "dense_document_mask", lambda given: None)
+    monkeypatch.setattr(fused, "_add_matmul", lambda total, left, right: total.copy_(left @ right))
+    monkeypatch.setattr(masks, "dense_mask", lambda given: None)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     assert kernels.fused_loss_error("cpu", "float32", "eager", 64, 301) > 0.1
     assert kernels.flex_attention_error("cpu", "float32", "eager", 64) > 0.1

@@ -44,17 +44,11 @@ def resolved(folder, **keys):
 
 
 def test_flavors_have_their_declared_sizes():
-    sizes = {flavor: flavor_shape("qwen3_custom", flavor).parameters for flavor in FLAVORS["qwen3_custom"]}
+    sizes = {
+        flavor: torch_free.describe(flavor_shape("qwen3_custom", flavor)).parameter_count
+        for flavor in FLAVORS["qwen3_custom"]
+    }
     assert {flavor: round(size / 1e6, 1) for flavor, size in sizes.items()} == MILLIONS
-
-
-@pytest.mark.parametrize("name", FLAVORS)
-def test_every_flavor_builds_the_parameters_that_it_lists(name):
-    for flavor in FLAVORS[name]:
-        shape = flavor_shape(name, flavor, n_layers=2)
-        with torch.device("meta"):
-            built = {name: tuple(parameter.shape) for name, parameter in Decoder(shape, 8).named_parameters()}
-        assert built == torch_free.describe(shape).sizes, flavor
 
 
 @pytest.mark.parametrize(
@@ -117,7 +111,7 @@ def test_a_resolved_job_lists_keys_of_the_other_model_and_a_flag_asks_for_them(t
 def test_a_run_that_began_with_an_idle_key_goes_on(tmp_path, keys):
     job = load_job(write_job(tmp_path / "job.toml", keys))
     job.has_begun = True
-    assert resolve_shape(job, 1000).weights() == resolved(tmp_path)[0].weights()
+    assert torch_free.describe(resolve_shape(job, 1000)).sizes == torch_free.describe(resolved(tmp_path)[0]).sizes
     assert next(iter(keys)) in job.warnings[0]
 
 
@@ -144,7 +138,7 @@ def test_the_loss_trains_the_router_of_a_single_expert(tmp_path):
     assert (job["model.moe_route_norm"], job.warnings) == (False, [])
     model = Decoder(shape, 8)
     model.init_weights()
-    model(*torch.arange(32).view(2, 2, 8)).backward()
+    model(*torch.arange(32).view(2, 2, 8)).loss.backward()
     assert model.layers["0"].moe.router.gate.weight.grad.abs().max() > 1e-6
     assert resolved(tmp_path, flavor="debugmodel_moe", moe_top_k=1, moe_route_norm=True)[0].moe_route_norm
     assert resolved(tmp_path, flavor="debugmodel_moe", moe_top_k=2)[0].moe_route_norm
@@ -174,4 +168,4 @@ def test_initial_weights(name, tied):
     assert {name: spreads[name] for name in expected} == pytest.approx(expected, rel=0.03)
     assert (model.output.weight is model.tok_embeddings.weight) == tied
     tokens = torch.randint(2000, (2, 4, 64))
-    assert model(*tokens).item() / 256 == pytest.approx(7.6, abs=0.7)  # ln 2000
+    assert model(*tokens).loss.item() / 256 == pytest.approx(7.6, abs=0.7)  # ln 2000

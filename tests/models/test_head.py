@@ -1,8 +1,10 @@
 import pytest
 import torch
-from oellm.loss.fused_head import Head
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from oellm.loss.fused import FusedLoss
+from oellm.models.head import Head
 
 
 def case(dtype=torch.float32):
@@ -21,24 +23,25 @@ def test_the_fused_loss_and_its_gradients_are_the_plain_ones(
     monkeypatch, compiled, chunk_tokens, dtype, tolerance, z_loss
 ):
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiled)
-    monkeypatch.setattr("oellm.loss.fused_head.CACHED_VALUES", 3 * 101)  # So that a chunk is worked on in parts.
+    monkeypatch.setattr("oellm.loss.fused.CACHED_VALUES", 3 * 101)  # So that a chunk is worked on in parts.
     head, hidden, labels = case(dtype)
-    head.chunk_tokens, head.z_loss = chunk_tokens, z_loss
-    logits, by_token = head(hidden).float(), torch.empty(3, 17, 2)
+    head.loss_function = FusedLoss(chunk_tokens, z_loss)
+    logits = head(hidden).float()
     entropy = functional.cross_entropy(logits.mT, labels, reduction="none")
     squared_log = logits.logsumexp(dim=-1).square() * (labels >= 0)
-    plain, fused = (entropy + z_loss * squared_log).sum(), head(hidden, labels, by_token)
-    torch.testing.assert_close(by_token, torch.stack([entropy, squared_log], dim=-1))
+    plain = (entropy + z_loss * squared_log).sum()
+    fused, by_token = head(hidden, labels)
+    torch.testing.assert_close(by_token, {"loss": entropy, "z_loss": squared_log})
     torch.testing.assert_close(fused, plain)
     gradients = [torch.autograd.grad(loss / 3, [hidden, head.weight]) for loss in (fused, plain)]
     torch.testing.assert_close(*gradients, atol=tolerance, rtol=tolerance)
     with torch.no_grad():
-        assert head(hidden, labels) == fused
+        assert head(hidden, labels).total == fused
 
 
 def test_the_full_logits_never_exist():
     head, hidden, labels = case()
-    head.chunk_tokens, sizes = 10, []
+    head.loss_function, sizes = FusedLoss(10), []
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments=(), options=None):
@@ -47,12 +50,13 @@ def test_the_full_logits_never_exist():
             return result
 
     with Watch():
-        head(hidden, labels).backward()
+        head(hidden, labels).total.backward()
     assert max(sizes) == 10 * 101
 
 
 def test_a_batch_without_labels_has_no_loss_and_no_gradient():
     head, hidden, labels = case()
-    loss = head(hidden, torch.full_like(labels, -100))
+    head.loss_function = FusedLoss(16)
+    loss = head(hidden, torch.full_like(labels, -100)).total
     loss.backward()
     assert loss == 0 and not hidden.grad.any() and not head.weight.grad.any()

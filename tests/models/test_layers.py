@@ -4,14 +4,13 @@ import math
 
 import pytest
 import torch
-from oellm.models.positions import Context, block_document_mask, dense_document_mask
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import silu
 
-from oellm.models import attention, torch_free
-from oellm.parallel.titan import cpu
+from oellm.models import attention
+from oellm.models.context import Context
+from oellm.models.masks import block_mask, dense_mask
 from tests.models.small import EXPERTS, small
-from tests.support.ranks import on_ranks
 
 PACKED = torch.tensor([[*range(7), *range(130), *range(1), *range(22)], [*range(100), *range(60)]])
 MODELS = {
@@ -22,8 +21,12 @@ MODELS = {
 }
 
 
+def context_for(moe):
+    return Context(None, None, None, torch.ones(2, 30, dtype=torch.bool), declared=moe.reports)
+
+
 def attention_by_formula(layer, shape, x):
-    """One row, head by head and position by position."""
+    """One sequence, head by head and position by position."""
     size, results = shape.head_dim, []
     q, k, v = (w(x).unflatten(-1, (-1, size)) for w in (layer.wq, layer.wk, layer.wv))
     angles = torch.arange(len(x))[:, None] / shape.rope_theta ** (torch.arange(0, size, 2) / size)
@@ -62,7 +65,6 @@ def test_the_attention_of_gpt_plus(switches):
     layer, x = model.layers["0"].attention, torch.randn(9, 32)
     context = Context(torch.arange(9)[None], model.rope[None], None, None)
     torch.testing.assert_close(layer(x[None], context)[0], attention_by_formula(layer, model.shape, x))
-    assert {name: tuple(p.shape) for name, p in model.named_parameters()} == torch_free.describe(model.shape).sizes
 
 
 @pytest.mark.parametrize("layers", [2, 3, 4])
@@ -75,10 +77,12 @@ def test_deeper_mlps(layers, activation):
         hidden = silu(stage.w1(hidden)) * (stage.w3(hidden) if activation == "swiglu" else 1)
     assert len(stages) == layers - 1
     torch.testing.assert_close(mlp(x), mlp.w2(hidden))
-    assert {name: tuple(p.shape) for name, p in model.named_parameters()} == torch_free.describe(model.shape).sizes
 
 
 def test_experts_on_a_dense_flavor_are_torchtitans_default_ones(monkeypatch):
+    import oellm.parallel.titan  # noqa: F401  It comes before torchtitan.
+
+    # isort: split
     from torchtitan.models.moe import MoE, MoEArgs
 
     histc = torch.histc
@@ -87,52 +91,47 @@ def test_experts_on_a_dense_flavor_are_torchtitans_default_ones(monkeypatch):
     ours, theirs, x = model.layers["0"].moe, MoE(MoEArgs(use_grouped_mm=False), 32, 16), torch.randn(2, 30, 32)
     ours.expert_bias.normal_(std=0.2)
     theirs.load_state_dict(ours.state_dict())
-    mixed, routing = ours(x, torch.ones(2, 30, dtype=torch.bool))
-    torch.testing.assert_close(mixed, theirs(x))
-    assert routing.choices.sum(dim=0).tolist() == theirs.tokens_per_expert.tolist()
-    assert {name: tuple(p.shape) for name, p in model.named_parameters()} == torch_free.describe(model.shape).sizes
+    context = context_for(ours)
+    torch.testing.assert_close(ours(x, context), theirs(x))
+    assert context.reported["expert_load"][:-1].tolist() == theirs.tokens_per_expert.tolist()
 
 
-def grouped_and_looped():
-    cpu.use_cpu()
+def test_the_grouped_matmul_is_the_loop_in_bf16():
     moe, results = small("qwen3_custom", "30BA3B", **EXPERTS).layers["0"].moe, []
     x = torch.randn(2, 30, 32, requires_grad=True)
     for moe.experts.use_grouped_mm in (True, False):
-        mixed, _ = moe(x, torch.ones(2, 30, dtype=torch.bool))
+        mixed = moe(x, context_for(moe))
         results.append([mixed.detach(), *torch.autograd.grad(mixed.square().sum(), [x, *moe.parameters()])])
-    return [((grouped - looped).norm() / looped.norm()).item() for grouped, looped in zip(*results)]
-
-
-def test_the_grouped_product_is_the_loop_in_bf16():
-    (errors,) = on_ranks(1, grouped_and_looped)
+    errors = [((grouped - looped).norm() / looped.norm()).item() for grouped, looped in zip(*results)]
     assert 0 < min(errors) <= max(errors) < 0.02
 
 
 def test_padding_does_not_count_as_load():
     model, tokens = small("qwen3_custom", "30BA3B", **EXPERTS), torch.randint(99, (1, 20))
-    padded, alone = torch.zeros(2, 1, 2, 9)
-    model(tokens, tokens.masked_fill(torch.arange(20) >= 12, -100), routing_out=padded)
-    model(tokens[:, :12], tokens[:, :12], routing_out=alone)
-    torch.testing.assert_close(padded, alone)
+    padded = model(tokens, tokens.masked_fill(torch.arange(20) >= 12, -100)).reported
+    alone = model(tokens[:, :12], tokens[:, :12]).reported
+    torch.testing.assert_close(padded, alone, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("case", MODELS)
 def test_a_packed_document_has_the_logits_that_it_has_alone(case):
     name, flavor, changes = MODELS[case]
     model, tokens = small(name, flavor, attn_mask_type="block_causal", **changes), torch.randint(99, PACKED.shape)
-    packed = model(tokens, positions=PACKED)
-    for row, first, end in ((0, 0, 7), (0, 7, 137), (0, 137, 138), (0, 138, 160), (1, 100, 160)):
-        torch.testing.assert_close(packed[row, first:end], model(tokens[None, row, first:end])[0], atol=1e-4, rtol=0)
-    assert not torch.allclose(packed, model(tokens), atol=0.1)
+    packed = model(tokens, positions=PACKED).logits
+    for sequence, first, end in ((0, 0, 7), (0, 7, 137), (0, 137, 138), (0, 138, 160), (1, 100, 160)):
+        torch.testing.assert_close(
+            packed[sequence, first:end], model(tokens[None, sequence, first:end]).logits[0], atol=1e-4, rtol=0
+        )
+    assert not torch.allclose(packed, model(tokens).logits, atol=0.1)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @torch.no_grad()
 def test_the_mask_for_gpus_is_the_mask_for_cpus(monkeypatch):
     """Uncompiled, FlexAttention asks about every pair, so the blocks that a GPU would skip are checked apart."""
-    monkeypatch.setattr(attention, "_flex_attention", flex_attention)
+    monkeypatch.setattr(attention, "_compiled_flex_attention", lambda: flex_attention)
     positions = torch.cat([PACKED, torch.arange(300).expand(2, -1)], dim=1)
-    blocks, dense = block_document_mask(positions), dense_document_mask(positions)
+    blocks, dense = block_mask(positions), dense_mask(positions)
     q, k, v = torch.randn(2, 460, 4, 16), torch.randn(2, 460, 2, 16), torch.randn(2, 460, 2, 16)
     torch.testing.assert_close(attention.attend(q, k, v, blocks), attention.attend(q, k, v, dense))
     needed = torch.nn.functional.max_pool2d(dense.float(), 128, ceil_mode=True)

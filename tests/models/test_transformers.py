@@ -84,7 +84,7 @@ def theirs(tmp_path_factory):
     path, cases = tmp_path_factory.mktemp("reference") / "cases.pt", {}
     for case in CASES:
         model, tokens = build(case)
-        cases[case] = (asdict(model.shape), their_weights(model), tokens, model(tokens).detach())
+        cases[case] = (asdict(model.shape), their_weights(model), tokens, model(tokens).logits.detach())
     torch.save(cases, path)
     return reference(SCRIPT, path)
 
@@ -94,10 +94,12 @@ def test_logits_equal_those_of_transformers(theirs, case):
     assert theirs[case] < 1e-4
 
 
-def test_the_balance_loss_is_theirs_for_each_row_and_block(theirs):
+def test_the_balance_loss_is_theirs_for_each_sequence_and_block(theirs):
     model, tokens = build("moe")
-    routing, by_token = torch.zeros(2, 2, 9), torch.zeros(2, 200, 2)
-    minimised = model(tokens, tokens, losses_out=by_token, routing_out=routing)
     expected = torch.tensor(theirs["balance"])
-    torch.testing.assert_close(routing[:, :, -1] / 200, expected)
-    assert (minimised - by_token[..., 0].sum()).item() == pytest.approx(1e-3 * 200 * expected.sum().item(), rel=1e-2)
+    for sequence, by_block in zip(tokens.split(1), expected):
+        output = model(sequence, sequence)
+        sums_and_counts = torch.stack([reported["balance_loss"] for reported in output.reported.values()])
+        torch.testing.assert_close((sums_and_counts[:, 0] / sums_and_counts[:, 1]).float(), by_block)
+        added = output.loss - output.by_token["loss"].sum()
+        assert added.item() == pytest.approx(1e-3 * 200 * by_block.sum().item(), rel=1e-2)

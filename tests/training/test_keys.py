@@ -183,7 +183,7 @@ def first_loss(job):
     with torch.no_grad():
         for parameter in model.parameters():  # Far from the start, where a bias is 0 and a block nearly the identity.
             parameter.mul_(5).add_(0.01)
-        return model(*(torch.tensor(array).long() for array in batch)).item()
+        return model(*(torch.tensor(array).long() for array in batch)).loss.item()
 
 
 def rates(job):

@@ -21,8 +21,7 @@ def test_training_is_the_plain_loop_that_anybody_would_write(tiny_job):
     )
     plan = plan_for(job)
     model = Decoder(plan.shape, 32)
-    model.seed = 42
-    model.init_weights()
+    model.init_weights(seed=42)
     optimizer = torch.optim.AdamW(
         [
             {
@@ -35,7 +34,7 @@ def test_training_is_the_plain_loop_that_anybody_would_write(tiny_job):
         betas=(0.9, 0.95),
     )
     for line, batch in zip(metrics(train(job)), Loader(plan.dataset, plan.timeline())):
-        logits, labels = model(torch.tensor(batch.inputs).long()), torch.tensor(batch.labels).long()
+        logits, labels = model(torch.tensor(batch.inputs).long()).logits, torch.tensor(batch.labels).long()
         loss = torch.nn.functional.cross_entropy(logits.mT, labels)
         z_loss = logits.logsumexp(dim=-1)[labels >= 0].square().mean()
         optimizer.zero_grad()

@@ -60,8 +60,8 @@ def test_the_example_keeps_documents_apart_and_its_key_sizes_it(tiny_job):
     assert plan.parameters == torch_free.describe(plan.shape).parameter_count + 2 * 3 * 32
     model, tokens = build_model(plan.job, plan.shape, plan.plugin), torch.randint(257, (1, 20))
     model.init_weights()
-    packed = model(tokens, positions=torch.tensor([[*range(8), *range(12)]]))
-    torch.testing.assert_close(packed[:, 8:], model(tokens[:, 8:]))
+    packed = model(tokens, positions=torch.tensor([[*range(8), *range(12)]])).logits
+    torch.testing.assert_close(packed[:, 8:], model(tokens[:, 8:]).logits)
 
 
 def test_a_run_keeps_its_plug_in_and_resumes_exactly_with_dropout(tiny_job, tmp_path, one_process):
@@ -128,7 +128,7 @@ def test_mistakes_in_the_job(tiny_job, settings, message):
     [
         ("def build_model(:", r"mine\.py.*SyntaxError.*line 4"),
         ("import no_such_package", r"mine\.py, line 4: ModuleNotFoundError"),
-        ("def buildmodel(model, job): ...", "defines neither build_model nor build_optimizer"),
+        ("def buildmodel(model, job): ...", "defines none of LAYERS, build_model and build_optimizer"),
         ("def build_model(model, job): ...", "must return a Decoder, not NoneType"),
         ("KEYS = {'a': 1}\n" + changing_model("pass"), "KEYS must be a list"),
         (changing_model("model.nothing"), r"mine\.py, line 5: AttributeError"),

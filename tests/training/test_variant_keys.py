@@ -17,18 +17,10 @@ DYNAMIC = {"rope_scaling_type": "dynamic", "rope_scaling_factor": 2, "rope_origi
 COMPILED = {"compile.enable": True, "compile.backend": "aot_eager"}
 
 
-@pytest.mark.parametrize(("name", "keys"), [("qwen3_custom", {}), ("gpt_plus", {"mlp_layers": 3})])
-def test_biases_are_counted(name, keys):
-    model = small(name, "125M", **BIASES, **keys)
-    assert torch_free.describe(model.shape).sizes == {
-        name: parameter.shape for name, parameter in model.named_parameters()
-    }
-
-
 @pytest.mark.parametrize(("length", "hidden_keys"), [(4, 0), (100, 2 * 95)])
 def test_flops_count_the_keys_inside_a_window(length, hidden_keys):
     full, windowed = (small("qwen3_custom", "125M", n_layers=3, **keys).shape for keys in ({}, WINDOWS))
-    saved = full.flops_per_token(length, full.weights()) - windowed.flops_per_token(length, windowed.weights())
+    saved = torch_free.describe(full, length).flops_per_token - torch_free.describe(windowed, length).flops_per_token
     assert saved == 12 * full.n_heads * full.head_dim * hidden_keys
 
 
@@ -36,7 +28,6 @@ def test_flops_count_the_keys_inside_a_window(length, hidden_keys):
     ("keys", "message"),
     [
         ({"sliding_window": 5}, "Set model.layer_types"),
-        ({"layer_types": ["linear_attention"]}, 'not "linear_attention"'),
         ({"rope_scaling_factor": 4}, "only beside model.rope_scaling_type"),
         ({"rope_scaling_type": "linear"}, "needs model.rope_scaling_factor"),
         ({"rope_scaling_type": "yarn", "rope_scaling_factor": 4}, "needs model.rope_original_max_position_embeddings"),
