@@ -46,7 +46,7 @@ def test_the_full_logits_never_exist():
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments=(), options=None):
             result = function(*arguments, **options or {})
-            sizes.append(result.numel())
+            sizes.extend(each.numel() for each in (result if isinstance(result, list) else [result]))
             return result
 
     with Watch():

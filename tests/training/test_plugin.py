@@ -87,8 +87,10 @@ def test_a_layer_that_says_how_runs_tensor_parallel(tiny_job, tmp_path):
     assert losses(train(tiny_job({**settings, **degrees(tensor=2)}), ranks=2)) == pytest.approx(expected, abs=1e-4)
 
 
-def test_the_plug_in_of_the_manual(tiny_job, tmp_path):
-    (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+def test_the_plug_ins_of_the_manual(tiny_job, tmp_path):
+    with_reports, source = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    run = train(tiny_job({**with_source(tmp_path, with_reports), "model.mlp_layer_types": ["sparse_mlp"]}, "reports"))
+    assert json.loads((run / "metrics.jsonl").read_text().splitlines()[0])["metrics"].keys() == {"l1", "active_share"}
     job = tiny_job({**with_source(tmp_path, source), "plugin.ratio": 3})
     assert plan_for(job).model.sizes["layers.1.feed_forward.w1.weight"] == (96, 32)
     first, *_, last = losses(train(job))
