@@ -57,7 +57,7 @@ def command(
     stored = find_model(name, step)
     tokenizer = stored.tokenizer(tokenizer_name)
     run = run_to_record_in(stored) if records else None
-    from oellm.evaluation.generate_text import generate_text  # It needs torch, which a login node lacks.
+    from oellm.evaluation.sampling import generate_text  # It needs torch, which a login node lacks.
 
     samples = generate_text(stored, tokenizer, prompt, how, device_name, dtype)
     result = {"model": str(stored.path), "step": stored.step, "prompt": prompt, "samples": samples}

@@ -4,14 +4,24 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from oellm import console
+from oellm.data.text import codec
+from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.errors import RunError
+from oellm.evaluation import standalone
+from oellm.evaluation.protocols import Prompts
 from oellm.models.context import Cache
 from oellm.models.decoder import Decoder
+from oellm.weights.stored import StoredModel
+
+# For a model whose generation settings leave these out.
+_DEFAULTS = {"temperature": 0.8, "top_k": None, "top_p": 1.0}
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,29 @@ class Sampling:
         probabilities[mass_before >= self.top_p] = 0
         drawn = torch.multinomial(probabilities, 1, generator=generator)
         return ids.gather(1, drawn)[:, 0]
+
+
+def generate_text(
+    stored: StoredModel, tokenizer: Tokenizer, prompt: str, how: dict[str, Any], device_name: str, dtype: str | None
+) -> list[dict[str, Any]]:
+    """Return the `text` and `ids` of each sample. `how` has the fields of `Sampling`; None takes the model's value."""
+    usage = stored.usage(tokenizer)
+    unset: dict[str, Any] = {
+        key: usage.generation.get(key, default) for key, default in _DEFAULTS.items() if how[key] is None
+    }
+    sampling = replace(Sampling(**how), **unset)
+    ids = Prompts(tokenizer, stored.shape.vocab_size).encode_typed(prompt).tolist()
+    length = len(ids) + sampling.max_tokens
+    if length > stored.max_length:
+        console.warn(f"The text may reach {length:,} tokens, and the model knows contexts of {stored.max_length:,}.")
+    device = standalone.choose_device(device_name)
+    model = standalone.open_model(stored, length, device, dtype or standalone.default_dtype(device))
+    # A plug-in's layers may mix tokens in ways that the cache does not know of.
+    samples = sample(model, ids, sampling, tokenizer.vocab_size, usage.stop_ids, cached=not stored.plugin())
+
+    decoder = codec.Decoder(tokenizer)
+    prompt_length = len(decoder.decode(ids))  # Decoded alone, a sample could lose the space that it begins with.
+    return [{"text": decoder.decode(ids + new)[prompt_length:], "ids": new} for new in samples]
 
 
 @torch.inference_mode()

@@ -1,4 +1,4 @@
-"""Scoring a stored model on the benchmarks that a user chose. torch is imported only once a model is opened."""
+"""Score a stored model on the benchmarks that a user chose. torch is imported only once a model is opened."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class ScoringOptions:
 
 
 def published_names(words: Sequence[str]) -> list[str]:
-    """The benchmarks that `words` name, with commas between. Each must be one that oellm knows."""
+    """Return the benchmarks that `words` name, with commas between. Each must be one that oellm knows."""
     names = list(dict.fromkeys(name.strip() for word in words for name in word.split(",")))
     for name in names:
         known.require_published(name)
@@ -36,7 +36,7 @@ def published_names(words: Sequence[str]) -> list[str]:
 
 
 def choose_tasks(names: Sequence[str], folder: Path | None, own: Sequence[Task], limit: int | None) -> list[Task]:
-    """The named benchmarks of `folder`, then the user's `own`. If neither is given, all that are prepared."""
+    """Return the named benchmarks of `folder`, then the user's `own`. If neither is given, all that are prepared."""
     names = published_names(names)
     found_in = known.folder_with(names, folder)
     if not names and (folder or not own):

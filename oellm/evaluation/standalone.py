@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-import os
-
 import numpy as np
 import torch
 
-from oellm.errors import UserError
 from oellm.evaluation.scorer import Scorer
 from oellm.loss.fused import FusedLoss
 from oellm.loss.scores import stack_scores
 from oellm.models.decoder import Decoder
-from oellm.run.device import granted_gpus
+from oellm.run.device import usable_gpus
 from oellm.weights.read import Weights, load_model
 from oellm.weights.stored import StoredModel
 
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
+# The tokens whose logits are in memory at a time.
 _CHUNK_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
 def choose_device(name: str) -> torch.device:
-    if name != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda")
-    if asked := "--device cuda" if name == "cuda" else name == "auto" and granted_gpus(os.environ):
-        raise UserError(f"{asked} asks for a GPU, and torch can use none. `oellm doctor` says why; or --device cpu.")
-    return torch.device("cpu")
+    """`name` is auto, cpu or cuda. The rule is that of training."""
+    return torch.device("cuda" if usable_gpus(name, setting="--device") else "cpu")
 
 
 def default_dtype(device: torch.device) -> str:
@@ -33,6 +28,7 @@ def default_dtype(device: torch.device) -> str:
 
 
 def open_model(stored: StoredModel, length: int, device: torch.device, dtype: str) -> Decoder:
+    """Load a model for sequences of up to `length` tokens."""
     model = load_model(Weights.verified(stored), length, device, getattr(torch, dtype))
     model.output.loss_function = FusedLoss(_CHUNK_TOKENS[device.type])
     return model

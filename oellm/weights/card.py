@@ -9,6 +9,7 @@ from typing import Any
 from oellm import __version__
 from oellm.config.key import show
 from oellm.files import sha256_json
+from oellm.hub.cache import is_snapshot, name_of
 from oellm.models import torch_free
 from oellm.run.folder import RunFolder
 from oellm.weights.stored import StoredModel
@@ -18,12 +19,16 @@ _SEEDS = ("debug.seed", "data.seed")
 
 
 def model_card(stored: StoredModel, name: str, dtype: str, difference: float) -> str:
+    """Return the README of an export. `difference` is the largest by which its logits differed when read back."""
     shape = stored.shape
+    source = f"{stored.kind} weights"
+    if stored.step is not None:
+        source += f" of step {stored.step:,}"
     facts = {
         "Parameters": f"{torch_free.describe(shape).parameter_count:,}, stored as {dtype}",
         "Shape": f"{shape.n_layers} layers, width {shape.dim}, {shape.n_heads} heads ({shape.n_kv_heads} KV)",
         "Context": f"{stored.max_length:,} tokens",
-        "Source": f"{stored.kind} weights" + ("" if stored.step is None else f" of step {stored.step:,}"),
+        "Source": source,
         **_training(stored),
         "Export": f"oellm {__version__}; read back, its logits differed by at most {difference:.1e}",
     }
@@ -33,7 +38,8 @@ def model_card(stored: StoredModel, name: str, dtype: str, difference: float) ->
 
 
 def _training(stored: StoredModel) -> dict[str, str]:
-    if not (saved := stored.saved):
+    saved = stored.saved
+    if not saved:
         return {}
     facts = {
         "Tokens": f"{saved.progress.tokens:,}",
@@ -45,7 +51,8 @@ def _training(stored: StoredModel) -> dict[str, str]:
     if parent := saved.progress.parent:
         facts["Started from"] = _public_name(Path(parent["path"]))
     if allocation := stored.allocation():
-        hardware, code = allocation["hardware"], allocation["code"]
+        hardware = allocation["hardware"]
+        code = allocation["code"]
         facts["Code"] = f"commit `{code['commit']}`, SHA-256 `{code['sha256']}`"
         facts["Software"] = ", ".join(f"{name} {allocation.get(name)}" for name in ("oellm", "torch", "torchtitan"))
         facts["Hardware"] = f"{hardware['ranks']} x {hardware['device']}"
@@ -56,13 +63,15 @@ def _training(stored: StoredModel) -> dict[str, str]:
 
 
 def _lines_of_step(run: RunFolder, step: int) -> list[dict[str, Any]]:
-    """The newest first. The history before the step is never read."""
+    """Return a step's lines of metrics, the newest first. The history before the step is never read."""
     latest = itertools.takewhile(lambda line: line["step"] >= step, run.read_latest_metrics())
     return [line for line in latest if line["step"] == step]
 
 
 def _scores(line: dict[str, Any]) -> dict[str, str]:
-    facts = {"Training loss": f"{line['loss']:.4f}"} if line.get("loss") is not None else {}
+    facts = {}
+    if line.get("loss") is not None:
+        facts["Training loss"] = f"{line['loss']:.4f}"
     for kind in ("validation", "benchmarks"):
         for name, scores in line.get(kind, {}).items():
             shown = {key: value for key, value in scores.items() if isinstance(value, float) and "stderr" not in key}
@@ -71,9 +80,11 @@ def _scores(line: dict[str, Any]) -> dict[str, str]:
 
 
 def _public_name(path: Path) -> str:
-    if path.parent.name == "snapshots":  # In the hub's cache: models--OWNER--NAME/snapshots/COMMIT.
-        return f"{path.parents[1].name.removeprefix('models--').replace('--', '/')} at `{path.name}`"
-    return f"{path.parents[1].name}, {path.name}" if path.parent.name == "checkpoint" else path.name
+    if is_snapshot(path):
+        return f"{name_of(path)} at `{path.name}`"
+    if path.parent.name == "checkpoint":
+        return f"{path.parents[1].name}, {path.name}"
+    return path.name
 
 
 def _cell(text: str) -> str:

@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.planner import ReadItem
 
 from oellm.errors import UserError
 
+# The classes that a checkpoint's `.metadata` is made of.
 _RECORDS = (
     metadata.BytesStorageMetadata,
     metadata.ChunkStorageMetadata,
@@ -47,7 +48,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Reader(dcp.FileSystemReader):
-    """torch itself reads the tensors with `weights_only`."""
+    """A reader that is given the index, which it would unpickle freely. It reads tensors with `weights_only`."""
 
     def __init__(self, folder: Path, index: metadata.Metadata) -> None:
         super().__init__(folder)
@@ -58,6 +59,8 @@ class _Reader(dcp.FileSystemReader):
 
 
 class _Planner(dcp.DefaultLoadPlanner):
+    """A planner that reads plain values with `weights_only` too."""
+
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
         name = read_item.dest_index.fqn
         if isinstance(self.original_state_dict[name], torch.Tensor):
@@ -66,8 +69,11 @@ class _Planner(dcp.DefaultLoadPlanner):
 
 
 class DcpFiles:
+    """The files of one checkpoint. `entries` describes what it holds, by name."""
+
     def __init__(self, folder: Path) -> None:
-        self._folder, file = folder, folder / ".metadata"
+        self._folder = folder
+        file = folder / ".metadata"
         try:
             self._index: metadata.Metadata = _Unpickler(io.BytesIO(file.read_bytes())).load()
             self.entries = dict(self._index.state_dict_metadata)
@@ -78,7 +84,7 @@ class DcpFiles:
             raise UserError(f"{file} cannot be read: {error}. Take another step.") from None
 
     def load(self, state: dict[str, Any], together: bool) -> None:
-        """Tensors are filled in place, and a None is replaced. No other entry is read. `together`: by all ranks."""
+        """Read only what `state` names: fill its tensors, and replace its Nones. `together`: on all ranks."""
         reader = _Reader(self._folder, self._index)
         try:
             with warnings.catch_warnings():

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -17,9 +17,8 @@ from oellm import console
 from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.errors import RunError, UserError
 from oellm.files import aside, read_json, remove_stale_drafts, sync
-from oellm.hub.cache import INDEX, SINGLE_FILE
+from oellm.hub.cache import INDEX
 from oellm.models import torch_free
-from oellm.models.description import Sizes
 from oellm.models.shape import Shape
 from oellm.weights import first_release, hugging_face
 from oellm.weights.card import model_card
@@ -33,11 +32,12 @@ TOLERANCE = 1e-4  # Of the largest logit, or of 1.
 
 
 def export(stored: StoredModel, tokenizer: Tokenizer, output: Path, dtype_name: str, file_bytes: int) -> dict[str, Any]:
-    """`output` appears only once it has been read back."""
+    """Export a model, and return the summary that `export --json` prints. `output` appears once it is verified."""
     remove_stale_drafts(output)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{output} exists and is not an empty folder. Remove it, or give another --output.")
-    weights, dtype = _exportable(stored), getattr(torch, dtype_name)
+    weights = _exportable(stored)
+    dtype = getattr(torch, dtype_name)
     output.parent.mkdir(parents=True, exist_ok=True)
     draft = aside(output)
     draft.mkdir()
@@ -75,47 +75,39 @@ def _exportable(stored: StoredModel) -> Weights:
     if reason := hugging_face.inexpressible(stored.shape):
         raise refusal(reason)
     weights = Weights.verified(stored)
-    empty_model(weights, 1)
+    empty_model(weights, 1)  # This refuses a checkpoint whose tensors are not those of its shape.
     for name in weights.sizes:
         if name.endswith(".expert_bias") and weights.read(name).any():
             raise refusal(f"{name} steers the routing (model.moe_bias_rate), and its Qwen3-MoE has no such bias")
     return weights
 
 
-def _files_of(sizes: Sizes, most_values: int) -> Iterator[list[str]]:
-    names: list[str] = []
-    values = 0
-    for name, size in sizes.items():
-        if names and values + math.prod(size) > most_values:
-            yield names
-            names, values = [], 0
-        names.append(name)
-        values += math.prod(size)
-    yield names
-
-
 def _write_tensors(weights: Weights, folder: Path, dtype: torch.dtype, file_bytes: int) -> None:
-    shape = weights.stored.shape
-    groups, total = (
-        list(_files_of(torch_free.describe(shape).sizes, file_bytes // dtype.itemsize)),
-        torch_free.describe(shape).parameter_count * dtype.itemsize,
+    # Only the sizes are split, so that no tensor is read before its file is written.
+    split = split_state_dict_into_shards_factory(
+        torch_free.describe(weights.stored.shape).sizes,
+        get_storage_size=lambda size: math.prod(size) * dtype.itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=file_bytes,
     )
-    places: dict[str, str] = {}
-    with console.progress("writing weights", total) as progress:
-        for number, names in enumerate(groups, 1):
-            file = SINGLE_FILE if len(groups) == 1 else f"model-{number:05d}-of-{len(groups):05d}.safetensors"
-            places |= dict.fromkeys(_write_file(weights, names, dtype, folder / file), file)
+    weight_map: dict[str, str] = {}
+    with console.progress("writing weights", split.metadata["total_size"]) as progress:
+        for file, names in split.filename_to_tensors.items():
+            their_names = _write_file(weights, names, dtype, folder / file)
+            weight_map |= dict.fromkeys(their_names, file)
             progress.update((folder / file).stat().st_size)
-    if len(groups) > 1:
-        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+    if split.is_sharded:
+        write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": weight_map})
 
 
 def _write_file(weights: Weights, names: list[str], dtype: torch.dtype, path: Path) -> list[str]:
+    """Write these parameters, and return the names that they have in the file."""
     ours = {name: torch.empty(weights.sizes[name], dtype=dtype) for name in names}
     weights.fill(ours)
     theirs: dict[str, Tensor] = {}
     for name in names:
-        if not (tensor := ours.pop(name)).isfinite().all():
+        tensor = ours.pop(name)  # Memory never holds both forms of all tensors.
+        if not tensor.isfinite().all():
             raise UserError(f"{weights.stored.path}: {name} is not finite in {dtype}. Try --dtype float32.")
         theirs |= _as_theirs(name, tensor, weights.stored.shape)
     try:
@@ -127,8 +119,11 @@ def _write_file(weights: Weights, names: list[str], dtype: torch.dtype, path: Pa
 
 def _as_theirs(name: str, tensor: Tensor, shape: Shape) -> dict[str, Tensor]:
     if hugging_face.is_reordered(name, shape):
+        # The rows go from (heads, pairs, 2) to (heads, 2, pairs).
         tensor = tensor.unflatten(0, (-1, shape.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
-    parts = [expert.clone() for expert in tensor] if is_expert(name) else [tensor.contiguous()]
+    parts = [tensor.contiguous()]
+    if is_expert(name):
+        parts = [expert.clone() for expert in tensor]  # safetensors refuses tensors that share their memory.
     return dict(zip(hugging_face.their_names(name, shape), parts))
 
 
@@ -136,7 +131,8 @@ def _write_settings(stored: StoredModel, tokenizer: Tokenizer, folder: Path, dty
     usage = stored.usage(tokenizer)
     stop_ids = usage.stop_ids if len(usage.stop_ids) > 1 else usage.eos_id
     ids = {"bos_token_id": usage.bos_id, "eos_token_id": stop_ids}  # A null beats Llama's defaults.
-    if (pad_id := usage.generation.get("pad_token_id")) in range(stored.shape.vocab_size):
+    pad_id = usage.generation.get("pad_token_id")
+    if pad_id in range(stored.shape.vocab_size):
         ids["pad_token_id"] = pad_id
     write_json(folder / "config.json", {**hugging_face.config_of(stored.shape, stored.max_length, dtype_name), **ids})
     write_json(folder / "generation_config.json", {"pad_token_id": usage.eos_id, **usage.generation, **ids})
@@ -147,19 +143,21 @@ def _write_settings(stored: StoredModel, tokenizer: Tokenizer, folder: Path, dty
 
 
 def _compare(original: Weights, written: Weights, dtype: torch.dtype) -> float:
+    """Return the largest difference between the logits of two models, and refuse one beyond the tolerance."""
     stored = original.stored
     size = (1, min(stored.max_length, CHECKED_TOKENS))
     tokens = torch.randint(stored.shape.vocab_size, size, generator=torch.Generator().manual_seed(0))
-    expected, found = (_streamed_logits(weights, tokens, dtype) for weights in (original, written))
+    expected = _streamed_logits(original, tokens, dtype)
+    found = _streamed_logits(written, tokens, dtype)
     difference = (expected - found).abs().max().item()
-    if not difference <= TOLERANCE * max(1.0, expected.abs().max().item()):
+    if not difference <= TOLERANCE * max(1.0, expected.abs().max().item()):  # NaN fails too.
         raise RunError(f"The export's logits differ from those of {stored.path} by {difference:.3g}. It was not kept.")
     return difference
 
 
 @torch.no_grad()
 def _streamed_logits(weights: Weights, tokens: Tensor, dtype: torch.dtype) -> Tensor:
-    """In float32, from weights rounded to `dtype`. A module has its weights only while it runs."""
+    """Compute logits in float32, from weights rounded to `dtype`. A module has its weights only while it runs."""
     model = empty_model(weights, tokens.shape[1])
     model.rope = torch.empty_like(model.rope, device="cpu")
     model.init_buffers()

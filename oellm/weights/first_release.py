@@ -21,14 +21,19 @@ from oellm.weights.usage import Usage, declared_usage, filled_from, generation_i
 
 
 def imported_context(saved: Saved, tokenizer_copy: Path) -> int:
-    config = optional_json(tokenizer_copy / "config.json") if _is_imported(saved) else {}
-    return hugging_face.context_of(config) if config.get("model_type") in MODEL_TYPES else 0
+    """Return the context length of the Hugging Face model that the run began from, or 0."""
+    if not _is_imported(saved):
+        return 0
+    config = optional_json(tokenizer_copy / "config.json")
+    if config.get("model_type") not in MODEL_TYPES:
+        return 0
+    return hugging_face.context_of(config)
 
 
 def usage_of(
     saved: Saved, tokenizer: Tokenizer, context: int, parent: Usage | None, corpora: Sequence[Corpus]
 ) -> Usage:
-    """`parent` is None where that model is gone. `corpora` may hold the run's data, wherever it has moved."""
+    """Reconstruct the usage. `parent` is None if that model is gone. `corpora` may hold the run's data, moved."""
     tokenizer = replace(tokenizer, settings=filled_from(_original_settings(saved), tokenizer.settings))
     if not parent and _is_imported(saved):
         parent = declared_usage(tokenizer, context, generation_in(tokenizer.file.parent))
@@ -38,20 +43,23 @@ def usage_of(
 
 
 def with_parents_added_tokens(spec: Spec, tokenizer: Tokenizer, vocab_size: int) -> Spec:
-    """The first release overlooked those that `tokenizer.json` does not list. The parent model knew them."""
+    """Add the tokens that `tokenizer.json` does not list, which the parent knew and the first release overlooked."""
     complete = with_added_tokens(tokenizer.file, spec, read_settings(tokenizer.file.parent))
-    return complete if max(vocabulary(complete).values()) < vocab_size else spec
+    if max(vocabulary(complete).values()) >= vocab_size:
+        return spec
+    return complete
 
 
 def _is_imported(saved: Saved) -> bool:
-    """Then the model's `config.json` and `generation_config.json` were copied with its tokenizer."""
+    """Whether the run began from another program's model, whose config files were then copied with its tokenizer."""
     return "model" in (saved.progress.parent or {})
 
 
 def _trained_bos_id(saved: Saved, tokenizer: Tokenizer, corpora: Sequence[Corpus]) -> int | None:
     digests = [source["digest"] for source in saved.identity["sources"].values()]
     trained_on = [corpus for corpus in corpora if corpus.digest in digests]
-    trained_on = trained_on or [corpus for corpus in _named_corpora(saved) if corpus.digest in digests]
+    if not trained_on:
+        trained_on = [corpus for corpus in _named_corpora(saved) if corpus.digest in digests]
     if trained_on:
         largest = max(trained_on, key=lambda corpus: sum(file.tokens for file in corpus.files))
         return markers_of(largest, tokenizer).bos_id
@@ -64,9 +72,10 @@ def _trained_bos_id(saved: Saved, tokenizer: Tokenizer, corpora: Sequence[Corpus
 
 
 def _named_corpora(saved: Saved) -> list[Corpus]:
-    settings, corpora = saved.settings, []
+    settings = saved.settings
     named = [settings["data.chunks_dir"], settings["data.data_prefix"]]
     named += [source["path"] for source in settings["data.sources"]]
+    corpora = []
     for paths in filter(None, named):
         with contextlib.suppress(UserError, OSError):
             corpora.append(open_corpus(paths, settings["data.cache_dir"]))

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import json
+import math
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from oellm.data.tokenizer.files import HUB_PATTERNS, is_known_whole
 from oellm.errors import UserError
 from oellm.files import read_json
 from oellm.hub.cache import (
     GATHER_INSTEAD,
-    INDEX,
+    MAIN_FILES,
     PICKLE_FILE,
-    PICKLE_INDEX,
     SINGLE_FILE,
     cached_folder,
     has_weights,
@@ -24,15 +23,20 @@ from oellm.hub.cache import (
     weight_map,
 )
 from oellm.hub.download import HubError, find_revision
+from oellm.models.description import Sizes
 from oellm.models.shape import Shape
 from oellm.weights import hugging_face
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 FLOATS = ("F16", "BF16", "F32", "F64")
 _COMPARED_BYTES = 1 << 20
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True)
+class Entry:
+    """Where a tensor is stored."""
+
     file: Path
     name: str  # In that file.
     size: tuple[int, ...]
@@ -42,7 +46,7 @@ class Entry(NamedTuple):
 
 
 def hub_folder(name: str, download: bool) -> Path:
-    """What this machine holds comes first, so a node without a network never waits for one."""
+    """Return the folder of a hub model. A cached copy comes first, so that a node without a network never waits."""
     if folder := cached_folder(name):
         if download and not is_known_whole(folder):
             with contextlib.suppress(HubError, OSError):  # Reading the tokenizer says what it still lacks.
@@ -71,7 +75,7 @@ def _download(name: str) -> Path:
         raise UserError(f"{name} on the hub has no config.json, so it is not a model that oellm can read.")
     revision.download(["config.json"])
     shape_in(revision.snapshot)  # A model that cannot be read is refused before its weights are fetched.
-    main_file = [file for file in (SINGLE_FILE, INDEX, PICKLE_FILE, PICKLE_INDEX) if file in revision.files][:1]
+    main_file = [file for file in MAIN_FILES if file in revision.files][:1]
     revision.download([*HUB_PATTERNS, *main_file])
     revision.download([str(file.relative_to(revision.snapshot)) for file in weight_files(revision.snapshot)])
     if not has_weights(revision.snapshot):
@@ -95,21 +99,28 @@ def present_files(folder: Path) -> list[Path]:
 
 
 def is_pickle(file: Path) -> bool:
-    """Only torch can list what such a file holds."""
+    """Whether this is a `pytorch_model.bin`, whose tensors only torch can list."""
     return file.suffix == ".bin"
 
 
 def choose_tensors(folder: Path, shape: Shape, entries: list[Entry]) -> dict[str, Entry]:
-    """By the names of Transformers' causal model. The files must hold the tensors of this shape, and no other."""
+    """Return the tensors by their names in a causal model. The files must hold those of this shape, and no other."""
     found: dict[str, Entry] = {}
     for entry in _without_stale_copies(folder, entries):
-        name = f"model.{entry.name}" if entry.name.startswith(("embed_tokens.", "layers.", "norm.")) else entry.name
+        name = entry.name
+        if name.startswith(("embed_tokens.", "layers.", "norm.")):  # A model that was saved without its head.
+            name = f"model.{name}"
         found |= _experts_in(name, entry) or {name: entry}
     if shape.enable_weight_tying and HEAD in found and EMBEDDING not in found:
         found[EMBEDDING] = found.pop(HEAD)
     needed = hugging_face.their_sizes(shape)
     if HEAD in found:
         needed[HEAD] = needed[EMBEDDING]
+    _require_exactly(folder, needed, found)
+    return {name: found[name] for name in needed}
+
+
+def _require_exactly(folder: Path, needed: Sizes, found: Mapping[str, Entry]) -> None:
     for name, size in needed.items():
         if name not in found or found[name].size != size:
             there = f"the size {list(found[name].size)}" if name in found else "no such tensor"
@@ -120,38 +131,40 @@ def choose_tensors(folder: Path, shape: Shape, entries: list[Entry]) -> dict[str
         # Rotary tables are derived. Another head, such as one for rewards, plays no part in the next token.
         if name.startswith(("model.", "lm_head.")) and ".rotary_emb." not in name:
             raise UserError(f"{folder} holds the tensor {name}, which has no place in the model of its config.json.")
-    return {name: found[name] for name in needed}
 
 
 def begins_with_other_head(tensors: Mapping[str, Entry]) -> bool:
     """Whether the first bytes show that a head is no copy of the embedding. A trained one differs everywhere."""
     if HEAD not in tensors or tensors[HEAD].dtype != tensors[EMBEDDING].dtype:
         return False
-    rows, columns = tensors[HEAD].size
+    least_bytes = 2 * math.prod(tensors[HEAD].size)
     beginnings = []
     for entry in (tensors[EMBEDDING], tensors[HEAD]):
         with entry.file.open("rb") as stream:
             stream.seek(entry.start)
-            beginnings.append(stream.read(min(2 * rows * columns, _COMPARED_BYTES)))
+            beginnings.append(stream.read(min(least_bytes, _COMPARED_BYTES)))
     return beginnings[0] != beginnings[1]
 
 
 def safetensors_entries(file: Path) -> list[Entry]:
-    """The length of a JSON table in eight bytes, the table, then the tensors."""
-    file_bytes = file.stat().st_size
+    """List a file's tensors. The hub's client reads the header, since a login node does not have `safetensors`."""
+    from huggingface_hub import errors, parse_local_safetensors_file_metadata
+
+    damaged = UserError(f"{file} is truncated, or is not safetensors (a Git LFS pointer?). Download it again.")
+    try:
+        tensors = parse_local_safetensors_file_metadata(file).tensors
+        data_bytes = max((tensor.data_offsets[1] for tensor in tensors.values()), default=0)
+    except (errors.SafetensorsParsingError, ValueError, TypeError, AttributeError, IndexError):
+        raise damaged from None
+    # The client does not notice a file that ends early. The data follow the header, whose length comes first.
     with file.open("rb") as stream:
-        length = int.from_bytes(stream.read(8), "little")
-        try:
-            table = json.loads(stream.read(length if length < file_bytes else 0))
-            table.pop("__metadata__", None)
-            if 8 + length + max((entry["data_offsets"][1] for entry in table.values()), default=0) == file_bytes:
-                return [
-                    Entry(file, name, tuple(entry["shape"]), entry["dtype"], 8 + length + entry["data_offsets"][0])
-                    for name, entry in table.items()
-                ]
-        except (ValueError, KeyError, TypeError, AttributeError):
-            pass
-    raise UserError(f"{file} is truncated, or is not safetensors (a Git LFS pointer?). Download it again.")
+        data_start = 8 + int.from_bytes(stream.read(8), "little")
+    if data_start + data_bytes != file.stat().st_size:
+        raise damaged
+    return [
+        Entry(file, name, tuple(tensor.shape), tensor.dtype, start=data_start + tensor.data_offsets[0])
+        for name, tensor in tensors.items()
+    ]
 
 
 def _without_stale_copies(folder: Path, entries: list[Entry]) -> list[Entry]:
@@ -178,10 +191,9 @@ def _experts_in(name: str, entry: Entry) -> dict[str, Entry]:
     experts, rows, columns = entry.size
     matrices = ("gate_proj", "up_proj") if stack == "gate_up_proj" else ("down_proj",)
     height = rows // len(matrices)
-    return {
-        f"{block}.experts.{expert}.{matrix}.weight": entry._replace(
-            size=(height, columns), part=(expert, slice(number * height, (number + 1) * height))
-        )
-        for expert in range(experts)
-        for number, matrix in enumerate(matrices)
-    }
+    entries = {}
+    for expert in range(experts):
+        for number, matrix in enumerate(matrices):
+            part = (expert, slice(number * height, (number + 1) * height))
+            entries[f"{block}.experts.{expert}.{matrix}.weight"] = replace(entry, size=(height, columns), part=part)
+    return entries

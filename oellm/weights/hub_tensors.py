@@ -18,6 +18,8 @@ _FLOAT_NAMES = dict(zip((torch.float16, torch.bfloat16, torch.float32, torch.flo
 
 
 class HubTensors:
+    """The tensors in a folder, by Transformers' names. None is read from disk before it is used."""
+
     def __init__(self, folder: Path, shape: Shape) -> None:
         files = present_files(folder)
         self._unpickled = {file: _unpickle(file) for file in files if is_pickle(file)}
@@ -40,7 +42,7 @@ class HubTensors:
 
 
 def _unpickle(file: Path) -> dict[str, Tensor]:
-    """`weights_only` builds tensors and plain values, and runs nothing that the file names."""
+    """Open a `.bin` file. `weights_only` builds tensors and plain values, and runs nothing that the file names."""
     try:
         state = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except pickle.UnpicklingError:

@@ -13,7 +13,7 @@ from typing import Any
 from oellm.config.key import show
 from oellm.models import torch_free
 from oellm.models.description import Sizes
-from oellm.models.shape import SLIDING, Shape
+from oellm.models.shape import SLIDING, SPARSE, Shape
 from oellm.weights.config_values import (
     ROPE_FIELDS,
     ROPE_SCALINGS,
@@ -23,26 +23,25 @@ from oellm.weights.config_values import (
     rope_fields,
     without_nulls,
 )
-from oellm.weights.model_types import LLAMA, MODEL_TYPES, ModelType, kinds_of_layers, nearest_type
+from oellm.weights.model_types import LLAMA, MODEL_TYPES, ModelType, nearest_type
 
 # These decide how a model is initialized or trained, and not what its weights compute for one document.
 # `moe_bias_rate` leaves a tensor behind, which `export` looks at.
 _TRAINING_FIELDS = {"depth_init", "init_scheme", "attn_mask_type", "moe_aux_loss_coeff", "moe_bias_rate"}
-# These have no effect while the field that they belong to has its default, which switches that part off.
-_FIELDS_BY_SWITCH = {
-    "attn_gate_type": {"attn_gate_input", "attn_gate_activation", "attn_gate_lowrank_dim", "attn_gate_bias"},
-    "moe_enabled": {
-        "moe_inter_dim",
-        "moe_num_experts",
-        "moe_top_k",
-        "moe_num_shared_experts",
-        "moe_score_func",
-        "moe_score_before_experts",
-        "moe_route_norm",
-        "moe_route_scale",
-    },
+# These have no effect on a model without an attention gate, or without experts.
+_GATE_FIELDS = {"attn_gate_input", "attn_gate_activation", "attn_gate_lowrank_dim", "attn_gate_bias"}
+_EXPERT_FIELDS = {
+    "moe_inter_dim",
+    "moe_num_experts",
+    "moe_top_k",
+    "moe_num_shared_experts",
+    "moe_score_func",
+    "moe_score_before_experts",
+    "moe_route_norm",
+    "moe_route_scale",
 }
-_WINDOW_FIELDS = {"layer_types", "sliding_window"}
+# These choose the layers. The config gets them as its `model_type` and its keys for windows.
+_LAYER_FIELDS = {"name", "layer_types", "sliding_window", "mlp_layer_types", "moe_enabled"}
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh", "relu", "relu2")  # Ours, where Transformers has the same name.
 _ACTIVATION_ALIASES = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh", "gelu_fast": "gelu_pytorch_tanh"}
@@ -82,9 +81,13 @@ def _unknown_choice(shape: Shape, model_type: ModelType) -> str | None:
     """Check the fields that name something. That such a field is mapped does not mean that each name is."""
     if shape.name not in model_type.families:
         return f"model.name is {show(shape.name)}, which its {model_type.title} cannot hold"
-    for kind in kinds_of_layers(shape):
-        if kind not in model_type.layer_kinds:
+    for kind in shape.token_mixers:
+        if kind not in model_type.token_mixers:
             return f"model.layer_types has {show(kind)}, and its {model_type.title} has none"
+    for kind in shape.mlps:
+        if kind != model_type.mlp:
+            needed = show(model_type.mlp)
+            return f"model.mlp_layer_types has {show(kind)}, and its {model_type.title} has only {needed}"
     if shape.hidden_act not in _ACTIVATIONS:
         return f"model.hidden_act is {show(shape.hidden_act)}, which it does not have"
     if shape.rope_scaling and shape.rope_scaling not in ROPE_SCALINGS:
@@ -93,15 +96,16 @@ def _unknown_choice(shape: Shape, model_type: ModelType) -> str | None:
 
 
 def _unclaimed_field(shape: Shape, model_type: ModelType) -> str | None:
-    defaults = {field.name: _default_of(field) for field in dataclasses.fields(shape)}
-    claimed = {"name", *model_type.keys, *ROPE_FIELDS, *_WINDOW_FIELDS, *_TRAINING_FIELDS}
-    for switch, dependents in _FIELDS_BY_SWITCH.items():
-        if getattr(shape, switch) == defaults[switch]:
-            claimed |= dependents
+    claimed = {*model_type.keys, *ROPE_FIELDS, *_LAYER_FIELDS, *_TRAINING_FIELDS}
+    if shape.attn_gate_type == "none":
+        claimed |= _GATE_FIELDS
+    if SPARSE not in shape.mlps:
+        claimed |= _EXPERT_FIELDS
 
-    for name, default in defaults.items():
+    for field in dataclasses.fields(shape):
+        name = field.name
         value = getattr(shape, name)
-        needed = model_type.fixed.get(name, default)
+        needed = model_type.fixed.get(name, _default_of(field))
         if name in claimed or value == needed:
             continue
         if needed is dataclasses.MISSING or needed in (None, (), {}):
@@ -134,7 +138,7 @@ def config_of(shape: Shape, max_length: int, dtype: str) -> Config:
 
 
 def _window_config(shape: Shape) -> Config:
-    kinds = kinds_of_layers(shape)
+    kinds = shape.token_mixers
     if SLIDING not in kinds:
         return {}
     return {
@@ -157,7 +161,7 @@ def shape_of(config: Config) -> Shape:
     if problem := model_type.import_problem(config):
         raise ValueError(problem)
 
-    fields = {"name": "qwen3_custom", **model_type.fixed}
+    fields = {"name": "qwen3_custom", "moe_enabled": model_type.mlp == SPARSE, **model_type.fixed}
     for field, key in model_type.keys.items():
         fields[field] = read_value(config, key, field)
     layer_types = model_type.read_layer_types(config, fields["n_layers"])

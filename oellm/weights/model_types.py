@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from oellm.config.key import show
-from oellm.models.shape import FULL, SLIDING, Shape
+from oellm.models.shape import DENSE, FULL, SLIDING, SPARSE, Shape
 from oellm.weights.config_values import Config
 
 
@@ -32,7 +32,8 @@ class ModelType:
     # Fields for which the type has no key, and always has this value. Unlisted fields have the default of `Shape`.
     fixed: Mapping[str, Any] = field(default_factory=dict)
     families: tuple[str, ...] = ("qwen3_custom",)  # The values of `model.name` that it can hold.
-    layer_kinds: tuple[str, ...] = (FULL,)
+    token_mixers: tuple[str, ...] = (FULL,)  # The kinds of layer that it has.
+    mlp: str = DENSE
     read_layer_types: Callable[[Config, int], tuple[str, ...]] = lambda config, n_layers: ()
     # Limits that concern several values at once. Each returns the reason for a refusal, or None.
     export_problem: Callable[[Shape], str | None] = _no_objection
@@ -114,7 +115,7 @@ QWEN3 = ModelType(
         "max_window_layers": 28,
     },
     fixed={"qk_norm": True},
-    layer_kinds=(FULL, SLIDING),
+    token_mixers=(FULL, SLIDING),
     read_layer_types=_qwen3_layer_types,
 )
 
@@ -127,7 +128,7 @@ def _qwen3_moe_layer_types(config: Config, n_layers: int) -> tuple[str, ...]:
 def _qwen3_moe_export_problem(shape: Shape) -> str | None:
     if shape.hidden_act != "silu":
         return f"model.hidden_act is {show(shape.hidden_act)}, which its experts would use, and ours do not"
-    if len(set(kinds_of_layers(shape))) > 1:
+    if len(set(shape.token_mixers)) > 1:
         return "model.layer_types has both kinds of layer, and its Qwen3-MoE has a window in all or in none"
     return None
 
@@ -148,7 +149,7 @@ QWEN3_MOE = ModelType(
     name="qwen3_moe",
     title="Qwen3-MoE",
     architecture="Qwen3MoeForCausalLM",
-    is_nearest=lambda shape: shape.moe_enabled,
+    is_nearest=lambda shape: SPARSE in shape.mlps,
     keys={
         **_COMMON_KEYS,
         "moe_num_experts": "num_experts",
@@ -169,12 +170,12 @@ QWEN3_MOE = ModelType(
     },
     fixed={
         "qk_norm": True,
-        "moe_enabled": True,
         "moe_num_shared_experts": 0,
         "moe_score_func": "softmax",
         "moe_score_before_experts": False,
     },
-    layer_kinds=(FULL, SLIDING),
+    token_mixers=(FULL, SLIDING),
+    mlp=SPARSE,
     read_layer_types=_qwen3_moe_layer_types,
     export_problem=_qwen3_moe_export_problem,
     import_problem=_qwen3_moe_import_problem,
@@ -186,9 +187,3 @@ MODEL_TYPES = {model_type.name: model_type for model_type in (QWEN3_MOE, QWEN3, 
 
 def nearest_type(shape: Shape) -> ModelType:
     return next(model_type for model_type in MODEL_TYPES.values() if model_type.is_nearest(shape))
-
-
-def kinds_of_layers(shape: Shape) -> list[str]:
-    """Return the kind of each layer's token mixer. `model.layer_types` repeats."""
-    pattern = shape.layer_types or (FULL,)
-    return [pattern[layer % len(pattern)] for layer in range(shape.n_layers)]

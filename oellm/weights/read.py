@@ -20,32 +20,35 @@ from oellm.models.shape import Shape
 from oellm.parallel.shards import local, own_region
 from oellm.plugin_loading.model import build_model
 from oellm.run.heartbeat import beat
+from oellm.weights import hub_model
 from oellm.weights.dcp_files import DcpFiles
 from oellm.weights.hub_tensors import HubTensors
 from oellm.weights.hugging_face import is_expert, is_reordered, their_names
 from oellm.weights.stored import HUGGING_FACE, TITAN_OELLM, StoredModel, job_of
 
-EMBEDDING, HEAD = "tok_embeddings.weight", "output.weight"
+EMBEDDING = "tok_embeddings.weight"
+HEAD = "output.weight"
 _NOT_WEIGHTS = ("optimizer.", "dataloader.", "lr_scheduler.", "train_state.")
 _NOT_LEARNED = ("rope_cache", "freqs_cis", ".tokens_per_expert")
 
 
 class Weights:
+    """A stored model's tensors. `sizes` lists them under our names, a tied head included."""
+
     def __init__(self, stored: StoredModel) -> None:
         self.stored = stored
-        self._files = None if stored.kind == HUGGING_FACE else DcpFiles(stored.path)
-        self._tensors = None if self._files else HubTensors(stored.path, stored.shape)
-        sizes = (
-            _checkpoint_sizes(stored.path, self._files.entries)
-            if self._files
-            else torch_free.describe(stored.shape).sizes
-        )
-        self._stores_head = HEAD in sizes or bool(self._tensors and "lm_head.weight" in self._tensors.entries)
-        self.sizes: Sizes = {HEAD: sizes[EMBEDDING], **sizes} if stored.shape.enable_weight_tying else sizes
+        self._source: _Checkpoint | _HuggingFace
+        if stored.kind == HUGGING_FACE:
+            self._source = _HuggingFace(stored.path, stored.shape)
+        else:
+            self._source = _Checkpoint(stored.path)
+        self.sizes: Sizes = self._source.sizes
+        if stored.shape.enable_weight_tying:
+            self.sizes = {HEAD: self.sizes[EMBEDDING], **self.sizes}
 
     @classmethod
     def verified(cls, stored: StoredModel) -> Weights:
-        """With the checksums read, and the shape untied if the two matrices turn out to differ."""
+        """Open a model, verify its checksums, and untie its shape if the two matrices turn out to differ."""
         if stored.saved and (problem := stored.saved.damage(stored.saved.files)):
             raise UserError(f"{stored.path} is damaged: {problem}. Take another step.")
         weights = cls(stored)
@@ -55,13 +58,13 @@ class Weights:
         return weights
 
     def has_own_head(self) -> bool:
-        """TorchTitan unties a model that it does not shard, whatever the job says."""
-        if self.stored.saved or not self._stores_head:
+        """Whether the head differs from the embedding. TorchTitan unties a model that it does not shard."""
+        if self.stored.saved or not self._source.stores_head:
             return False
         return not torch.equal(self.read(EMBEDDING), self.read(HEAD))
 
     def require(self, needed: Mapping[str, Tensor]) -> None:
-        """`needed` is the whole state of a model. No tensor is left over on either side."""
+        """Refuse weights that are not exactly `needed`, the whole state of a model."""
         origin = "its config.toml" if self.stored.kind == TITAN_OELLM else "its settings"
         for name in {**needed, **self.sizes}:
             wanted = list(needed[name].shape) if name in needed else "absent"
@@ -70,71 +73,82 @@ class Weights:
                 raise UserError(f"{self.stored.path}: {name} is {found} in the weights, and {wanted} by {origin}.")
 
     def read(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
-        self.fill({name: (tensor := torch.empty(self.sizes[name], dtype=dtype))})
+        tensor = torch.empty(self.sizes[name], dtype=dtype)
+        self.fill({name: tensor})
         return tensor
 
     @torch.no_grad()
     def fill(self, targets: Mapping[str, Tensor]) -> None:
-        """In place, and without any collective."""
+        """Fill whole tensors or this rank's shards in place, without any collective."""
         for name, target in targets.items():
             assert self.sizes[name] == target.shape, name
-        if HEAD in targets and not self._stores_head:
-            self._fill({EMBEDDING: targets[HEAD]})
+        if HEAD in targets and not self._source.stores_head:
+            self._source.fill({EMBEDDING: targets[HEAD]})
             targets = {name: target for name, target in targets.items() if name != HEAD}
-        self._fill(targets)
+        self._source.fill(targets)
 
-    def _fill(self, targets: Mapping[str, Tensor]) -> None:
-        if not self._files:
-            for name, target in targets.items():
-                self._fill_from_theirs(name, target)
-                beat()
-            return
+
+class _Checkpoint:
+    """The weights in a distributed checkpoint: ours, or Titan-OELLM's."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._files = DcpFiles(path)
+        self.sizes: Sizes = {}
+        for name, entry in self._files.entries.items():
+            is_weight = not name.startswith(_NOT_WEIGHTS) and not name.endswith(_NOT_LEARNED)
+            if is_weight and isinstance(entry, TensorStorageMetadata):
+                self.sizes[name] = tuple(entry.size)
+        if EMBEDDING not in self.sizes:
+            raise UserError(f"{path} has no tensor {EMBEDDING}, so it holds none of the models that oellm knows.")
+        self.stores_head = HEAD in self.sizes
+
+    def fill(self, targets: Mapping[str, Tensor]) -> None:
         try:
             self._files.load(dict(targets), together=False)
         except CheckpointException as error:
-            cause = next(iter(error.failures.values()))[0]
-            raise UserError(f"{self.stored.path} is damaged: {cause}. Take another step.") from None
+            cause, _ = next(iter(error.failures.values()))
+            raise UserError(f"{self._path} is damaged: {cause}. Take another step.") from None
 
-    def _fill_from_theirs(self, name: str, target: Tensor) -> None:
-        shape, own, region = self.stored.shape, local(target), own_region(target)
-        if not own.numel():
+
+class _HuggingFace:
+    """The weights in a Hugging Face folder, under our names."""
+
+    def __init__(self, path: Path, shape: Shape) -> None:
+        self._shape = shape
+        self._tensors = HubTensors(path, shape)
+        self.sizes = torch_free.describe(shape).sizes
+        self.stores_head = hub_model.HEAD in self._tensors.entries
+
+    def fill(self, targets: Mapping[str, Tensor]) -> None:
+        for name, target in targets.items():
+            self._fill_one(name, target)
+            beat()
+
+    def _fill_one(self, name: str, target: Tensor) -> None:
+        shard = local(target)
+        region = own_region(target)
+        if not shard.numel():
             return
-        names = their_names(name, shape)
+        names = their_names(name, self._shape)
         if is_expert(name):
-            for expert, theirs in zip(own, names[region[0]]):
-                expert.copy_(self._mapped(theirs)[region[1:]])
+            for expert, theirs in zip(shard, names[region[0]]):
+                expert.copy_(self._tensors.mapped(theirs)[region[1:]])
             return
-        whole = self._mapped(names[0])
-        if is_reordered(name, shape):
-            whole = whole.unflatten(0, (-1, 2, shape.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        own.copy_(whole[region])
-
-    def _mapped(self, theirs: str) -> Tensor:
-        assert self._tensors
-        return self._tensors.mapped(theirs)
-
-
-def _checkpoint_sizes(path: Path, entries: Mapping[str, object]) -> Sizes:
-    if not isinstance(entries.get(EMBEDDING), TensorStorageMetadata):
-        raise UserError(f"{path} has no tensor {EMBEDDING}, so it holds none of the models that oellm knows.")
-    return {
-        name: tuple(entry.size)
-        for name, entry in entries.items()
-        if isinstance(entry, TensorStorageMetadata) and not name.startswith(_NOT_WEIGHTS)
-        if not name.endswith(_NOT_LEARNED)
-    }
+        whole = self._tensors.mapped(names[0])
+        if is_reordered(name, self._shape):
+            # The rows go from (heads, 2, pairs) to (heads, pairs, 2).
+            whole = whole.unflatten(0, (-1, 2, self._shape.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        shard.copy_(whole[region])
 
 
 def empty_model(weights: Weights, length: int) -> Decoder:
-    """On the meta device, for rows of up to `length` tokens."""
+    """Build the model on the meta device, for sequences of up to `length` tokens, and check the weights against it."""
     stored = weights.stored
     with torch.device("meta"):
-        if stored.saved and (plugin := stored.plugin()):
-            job = job_of(stored.saved)
-            job["training.seq_len"] = length
-            model = build_model(job, stored.shape, plugin)
-        elif stored.saved:
-            model = build_model(job_of(stored.saved).with_values({"training.seq_len": length}), stored.shape, None)
+        if stored.saved:
+            job = job_of(stored.saved).with_values({"training.seq_len": length})
+            model = build_model(job, stored.shape, stored.plugin())
         else:
             model = Decoder(stored.shape, length)
     weights.require(model.state_dict())
@@ -142,7 +156,7 @@ def empty_model(weights: Weights, length: int) -> Decoder:
 
 
 def fill_initial(stored: StoredModel, shape: Shape, own: Mapping[str, Tensor]) -> None:
-    """`own` is this rank's part of a model of `shape`. A routing bias that is not stored stays at zero."""
+    """Fill `own`, this rank's part of a model of `shape`. A routing bias that is not stored stays at zero."""
     weights = Weights(stored)
     if shape.enable_weight_tying and weights.has_own_head():
         raise UserError(
@@ -154,7 +168,7 @@ def fill_initial(stored: StoredModel, shape: Shape, own: Mapping[str, Tensor]) -
 
 
 def load_model(weights: Weights, length: int, device: torch.device, dtype: torch.dtype) -> Decoder:
-    """As in training, the parameters take `dtype` and the buffers keep theirs."""
+    """Return the whole model on one device. As in training, the parameters take `dtype`, and the buffers do not."""
     model = empty_model(weights, length)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)

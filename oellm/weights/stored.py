@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,18 +29,22 @@ from oellm.run.folder import RunFolder
 from oellm.weights import first_release, hub_model, hugging_face
 from oellm.weights.usage import Usage, declared_usage, generation_in
 
-OURS, TITAN_OELLM, HUGGING_FACE = "oellm", "Titan-OELLM", "Hugging Face"
+OURS = "oellm"
+TITAN_OELLM = "Titan-OELLM"
+HUGGING_FACE = "Hugging Face"
 # The keys that Titan-OELLM lays over a flavor. Its dumps list each one that their version has.
 _TITAN_OELLM_KEYS = (
     *("vocab_size", "dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "hidden_dim", "enable_weight_tying"),
     *("norm_eps", "qk_norm", "rope_theta", "moe_enabled", "moe_inter_dim"),
 )
-_TITAN_BIAS_RATE = 1e-3
+_TITAN_BIAS_RATE = 1e-3  # Its experts are always balanced by a routing bias, with TorchTitan's default step.
 
 
 @dataclass(frozen=True)
 class StoredModel:
-    kind: str
+    """A model on disk, of which no tensor has been read."""
+
+    kind: str  # The program that wrote it: OURS, TITAN_OELLM or HUGGING_FACE.
     path: Path  # The folder of the weights.
     shape: Shape
     max_length: int
@@ -52,36 +57,49 @@ class StoredModel:
         return run_around(self.path) if self.saved else None
 
     def allocation(self) -> dict[str, Any] | None:
-        """The provenance of the last step, unless the checkpoint has left its run folder."""
-        return allocation_of_step(read_allocations(self.run), self.step or 0) if self.run else None
+        """Return the provenance of the last step, unless the checkpoint has left its run folder."""
+        run = self.run
+        if not run:
+            return None
+        return allocation_of_step(read_allocations(run), self.step or 0)
 
     def tokenizer(self, name: str | None = None) -> Tokenizer:
-        """As the model was trained with it. `name` is for a model whose tokenizer has moved."""
+        """Return the tokenizer as the model was trained with it. `name` is for a tokenizer that has moved."""
         tokenizer = self.tokenizer_files(name)
         return self.usage(tokenizer).applied_to(tokenizer)
 
     def tokenizer_files(self, name: str | None = None) -> Tokenizer:
-        """With the markers and settings that the files declare."""
+        """Return the tokenizer with the BOS, EOS and settings that its files declare."""
         try:
             found = find_tokenizer(name or self.tokenizer_name or str(self.path), download=bool(name))
         except UserError as error:
-            raise UserError(f"{error}{'' if name else ' --tokenizer names another place.'}") from None
-        tokenizer = trained_reading(found, self.saved) if self.saved else found
-        made_by = (self.allocation() or {}).get("tokenizer") if name else None
-        if not tokenizer or (made_by and not tokenizer.with_rules_of(made_by)):
+            if name:
+                raise
+            raise UserError(f"{error} --tokenizer names another place.") from None
+        if not self.saved:
+            self._require_ids_of(found)
+            return found
+
+        tokenizer = trained_reading(found, self.saved)
+        allocation = self.allocation() if name else None
+        if not tokenizer or (allocation and not tokenizer.with_rules_of(allocation["tokenizer"])):
             raise UserError(f"{found.name} is not the tokenizer of {self.path}. Give that one as --tokenizer.")
-        # A model may lack an added token, such as one for padding. `Prompts` refuses a text that has it.
-        if not self.saved and tokenizer.vocab_size > self.shape.vocab_size:
-            added = {token["id"] for token in tokenizer.spec().get("added_tokens") or []}
-            if not added.issuperset(range(self.shape.vocab_size, tokenizer.vocab_size)):
-                raise UserError(
-                    f"{tokenizer.name} has {tokenizer.vocab_size:,} ids, and {self.path} only "
-                    f"{self.shape.vocab_size:,}. Give the model's own --tokenizer."
-                )
         return tokenizer
 
+    def _require_ids_of(self, tokenizer: Tokenizer) -> None:
+        """A model may lack an added token, such as one for padding. `Prompts` refuses a text that has it."""
+        lacking = range(self.shape.vocab_size, tokenizer.vocab_size)
+        if not lacking:
+            return
+        added = {token["id"] for token in tokenizer.spec().get("added_tokens") or []}
+        if not added.issuperset(lacking):
+            raise UserError(
+                f"{tokenizer.name} has {tokenizer.vocab_size:,} ids, and {self.path} only "
+                f"{self.shape.vocab_size:,}. Give the model's own --tokenizer."
+            )
+
     def usage(self, tokenizer: Tokenizer, corpora: Sequence[Corpus] = ()) -> Usage:
-        """`tokenizer` is the model's. `corpora` may hold its data, which only the first release's checkpoints need."""
+        """Return how the model is used. `corpora` may hold its data, which the first release's checkpoints need."""
         if not self.saved:
             return declared_usage(tokenizer, self.max_length, generation_in(self.path))
         if recorded := self.saved.identity.get("usage"):
@@ -91,10 +109,11 @@ class StoredModel:
         return first_release.usage_of(self.saved, tokenizer, self.max_length, inherited, corpora)
 
     def plugin(self) -> Plugin | None:
-        """The run's own copy, where it changes the model."""
-        if not self.saved or not (name := self.saved.settings.get("job.plugin")):
+        """Return the run's own copy of its plug-in, if that changes the model."""
+        if not self.saved or not self.saved.settings.get("job.plugin"):
             return None
-        path, allocation = Path(name), self.allocation()
+        path = Path(self.saved.settings["job.plugin"])
+        allocation = self.allocation()
         if self.run and allocation and allocation["plugin"]:
             path = self.run.plugin_copy(allocation["plugin"]["name"], allocation["plugin"]["sha256"])
         if not path.is_file():
@@ -105,7 +124,7 @@ class StoredModel:
 
 
 def find_model(name: str, step: int | None = None, download: bool = True) -> StoredModel:
-    """Of a run, the checkpoint of `step`, or else the newest."""
+    """Describe the model that a path or a hub name means: of a run, the checkpoint of `step`, or else the newest."""
     paths = model_folders(name, download)
     if step is None:
         return describe(paths[-1])
@@ -117,7 +136,7 @@ def find_model(name: str, step: int | None = None, download: bool = True) -> Sto
 
 
 def model_folders(name: str, download: bool = True) -> list[Path]:
-    """One folder; or of a run, every checkpoint, the oldest first."""
+    """Return a model's folder; or of a run, every checkpoint, the oldest first."""
     path = Path(name).expanduser().absolute()
     if not path.exists():
         return [hub_model.hub_folder(name, download)]
@@ -125,7 +144,8 @@ def model_folders(name: str, download: bool = True) -> list[Path]:
         return [path]
     steps = folder.step_folders(path) or folder.step_folders(RunFolder(path).checkpoints)
     # TorchTitan writes `.metadata` last, straight into `step-N`.
-    if finished := [step for step in steps if (step / ".metadata").exists() or (step / folder.DESCRIPTION).exists()]:
+    finished = [step for step in steps if (step / ".metadata").exists() or (step / folder.DESCRIPTION).exists()]
+    if finished:
         return finished[::-1]
     if RunFolder(path).config.exists():
         raise UserError(f"The run {path} has no checkpoint yet.")
@@ -133,6 +153,7 @@ def model_folders(name: str, download: bool = True) -> list[Path]:
 
 
 def describe(path: Path) -> StoredModel:
+    """Describe the model in one folder, whichever program wrote it."""
     if saved := folder.read_saved(path):
         return describe_saved(saved)
     if (path / "config.json").is_file():
@@ -143,18 +164,17 @@ def describe(path: Path) -> StoredModel:
 
 
 def job_of(saved: Saved) -> Job:
-    job = Job(saved.path / folder.DESCRIPTION)
-    job.values |= saved.settings
-    return job
+    """Return the job that a checkpoint was trained with."""
+    return Job(saved.path / folder.DESCRIPTION).with_inherited(saved.settings)
 
 
 def _step_of(path: Path) -> int | None:
-    number = path.name.removeprefix("step-")
-    return int(number) if number != path.name and number.isdecimal() else None
+    match = re.fullmatch(r"step-(\d+)", path.name)
+    return int(match[1]) if match else None
 
 
 def run_around(checkpoint: Path) -> RunFolder | None:
-    """The run that saved it. The checkpoint may be named by a link, and the run's `checkpoint` may be one."""
+    """Return the run that saved it. The checkpoint may be named by a link, and the run's `checkpoint` may be one."""
     place = checkpoint.resolve()
     for candidate in _runs_that_may_hold(checkpoint):
         run = RunFolder(candidate)
@@ -174,22 +194,26 @@ def _runs_that_may_hold(checkpoint: Path) -> Iterator[Path]:
 
 
 def trained_reading(tokenizer: Tokenizer, saved: Saved) -> Tokenizer | None:
-    """The reading of the tokenizer's files that the checkpoint was trained with, if there is one."""
+    """Return the reading of the tokenizer's files that the checkpoint was trained with, if there is one."""
     digest = saved.identity["tokenizer"]
     tokenizer = tokenizer.as_recorded(digest)
     if tokenizer.digest != digest:
         return None
     if usage := saved.identity.get("usage"):
         return tokenizer.with_rules_of(usage["tokenizer"])
-    written = tokenizer.written()
+    written = tokenizer.written()  # The first release took `tokenizer.json` as it is written.
     has_other_rules = written.meaning_digest != tokenizer.meaning_digest or not tokenizer.is_settled
-    return written if written.digest == digest and has_other_rules else tokenizer
+    if written.digest == digest and has_other_rules:
+        return written
+    return tokenizer
 
 
 def describe_saved(saved: Saved) -> StoredModel:
-    job, run = job_of(saved), run_around(saved.path)
-    has_copy = run and any((run.tokenizer / name).is_file() for name in VOCABULARY_FILES)
-    tokenizer = str(run.tokenizer) if run and has_copy else job["model.tokenizer_path"]
+    job = job_of(saved)
+    run = run_around(saved.path)
+    tokenizer = job["model.tokenizer_path"]
+    if run and any((run.tokenizer / name).is_file() for name in VOCABULARY_FILES):
+        tokenizer = str(run.tokenizer)
     shape = resolve_shape(job, job["model.vocab_size"])
     if usage := saved.identity.get("usage"):
         inherited = usage["context"]
@@ -202,35 +226,49 @@ def describe_saved(saved: Saved) -> StoredModel:
 
 
 def _parent_of(saved: Saved) -> StoredModel | None:
-    """Where it is still there, and is still what the run started from."""
+    """Return the model that the run started from, if it is still there and unchanged."""
     record = saved.progress.parent
     if not record or not Path(record["path"]).is_dir():
         return None
     with contextlib.suppress(UserError, OSError):
         own = folder.read_saved(Path(record["path"]))
-        if record.get("sha256") == (sha256_json(own.files) if own else None):
+        checksum = sha256_json(own.files) if own else None  # Only our own checkpoints have one.
+        if record.get("sha256") == checksum:
             return describe(Path(record["path"]))
     return None
 
 
 def _hugging_face(path: Path) -> StoredModel:
-    shape, files = hub_model.shape_in(path), hub_model.present_files(path)
+    shape = hub_model.shape_in(path)
+    files = hub_model.present_files(path)
     if not any(map(hub_model.is_pickle, files)):  # Those are checked where torch reads them.
-        tensors = hub_model.choose_tensors(
-            path, shape, [entry for file in files for entry in hub_model.safetensors_entries(file)]
-        )
+        entries = [entry for file in files for entry in hub_model.safetensors_entries(file)]
+        tensors = hub_model.choose_tensors(path, shape, entries)
         if shape.enable_weight_tying and hub_model.begins_with_other_head(tensors):
             console.warn(f"{path} is declared tied, but its embedding and its head differ. Both are read.")
             shape = replace(shape, enable_weight_tying=False)
-    return StoredModel(HUGGING_FACE, path, shape, hugging_face.context_of(read_json(path / "config.json")), str(path))
+    context = hugging_face.context_of(read_json(path / "config.json"))
+    return StoredModel(HUGGING_FACE, path, shape, context, tokenizer_name=str(path))
 
 
 def _titan_oellm(path: Path) -> StoredModel:
-    places = [parent / "config.toml" for parent in (path, *path.resolve().parents[:2])]
-    if not (file := next((place for place in places if place.is_file()), None)):
-        raise UserError(f"{path} does not say what model it holds. Copy its run's config.toml into it.")
+    file = _dumped_config(path)
     dump = read_toml(file)
     keys = dump.get("model", {})
+    shape = _titan_oellm_shape(file, keys)
+    tokenizer = keys.get("tokenizer_path") or keys.get("hf_assets_path") or ""
+    length = dump.get("training", {}).get("seq_len", KEYS["training.seq_len"].default)
+    return StoredModel(TITAN_OELLM, path, shape, length, tokenizer, _step_of(path))
+
+
+def _dumped_config(checkpoint: Path) -> Path:
+    for place in (checkpoint, *checkpoint.resolve().parents[:2]):
+        if (place / "config.toml").is_file():
+            return place / "config.toml"
+    raise UserError(f"{checkpoint} does not say what model it holds. Copy its run's config.toml into it.")
+
+
+def _titan_oellm_shape(file: Path, keys: dict[str, Any]) -> Shape:
     if keys.get("name") != "qwen3_custom" or keys.get("use_complex_rope"):
         raise UserError(f"{file}: of Titan-OELLM's models, only qwen3_custom without use_complex_rope can be read.")
     if keys.get("flavor") not in FLAVORS["qwen3_custom"]:
@@ -244,7 +282,4 @@ def _titan_oellm(path: Path) -> StoredModel:
     written = {name: value for name, value in written.items() if value is not None}
     if flavor_shape("qwen3_custom", keys["flavor"], **written).moe_enabled:
         written["moe_bias_rate"] = _TITAN_BIAS_RATE
-    shape = flavor_shape("qwen3_custom", keys["flavor"], **written)
-    tokenizer = keys.get("tokenizer_path") or keys.get("hf_assets_path") or ""
-    length = dump.get("training", {}).get("seq_len", KEYS["training.seq_len"].default)
-    return StoredModel(TITAN_OELLM, path, shape, length, tokenizer, _step_of(path))
+    return flavor_shape("qwen3_custom", keys["flavor"], **written)

@@ -17,14 +17,15 @@ from oellm.run.folder import RunFolder
 
 
 def keep_model_files(run: RunFolder, tokenizer: Tokenizer) -> None:
-    """The copy keeps the run's model usable when the original is purged."""
+    """Copy the tokenizer into the run folder, so that the model stays usable when the original is purged."""
     remove_stale_drafts(run.tokenizer)
     # Before its first checkpoint, a run may start again with another tokenizer.
     if step_folders(run.checkpoints) and _is_readable(run.tokenizer):
         return
     if tokenizer.file.resolve().is_relative_to(run.tokenizer.resolve()):
         return
-    draft, replaced = aside(run.tokenizer), aside(run.tokenizer)
+    draft = aside(run.tokenizer)
+    replaced = aside(run.tokenizer)
     draft.mkdir()
     try:
         write_tokenizer(tokenizer, tokenizer.spec(), draft)
@@ -39,6 +40,7 @@ def keep_model_files(run: RunFolder, tokenizer: Tokenizer) -> None:
 
 
 def write_tokenizer(tokenizer: Tokenizer, spec: Spec, folder: Path, context: int | None = None) -> None:
+    """Write `tokenizer.json` and `tokenizer_config.json`, from which Transformers encodes as training did."""
     spec = {**spec, "padding": None, "truncation": None}
     tokens = {token_id: token for token, token_id in vocabulary(spec).items()}
     if tuple(leading_ids(spec)) != tokenizer.leading_ids:
@@ -66,16 +68,18 @@ def write_json(path: Path, value: dict[str, Any]) -> None:
 
 
 def _rename_marker(settings: dict[str, Any], name: str, token: str) -> None:
-    """A chat template that uses the name keeps the token that it was written for."""
-    before, settings[name] = settings.get(name), token
-    if before in (None, token) or not (templates := settings.get("chat_template")):
+    """Set `bos_token` or `eos_token`. A chat template that uses the name keeps the token that it was written for."""
+    previous = settings.get(name)
+    settings[name] = token
+    if previous in (None, token):
         return
 
     def pinned(template: str) -> str:
-        return (
-            f"{{% set {name} = {json.dumps(before, ensure_ascii=False)} %}}{template}" if name in template else template
-        )
+        if name not in template:
+            return template
+        return f"{{% set {name} = {json.dumps(previous, ensure_ascii=False)} %}}{template}"
 
+    templates = settings.get("chat_template")
     if isinstance(templates, list):
         settings["chat_template"] = [{**entry, "template": pinned(entry["template"])} for entry in templates]
     elif isinstance(templates, str):

@@ -18,9 +18,11 @@ _WRITERS_NOTES = ("transformers_version", "_from_model_config", "_commit_hash")
 
 @dataclass(frozen=True)
 class Usage:
+    """How one model is used. Checkpoints store these fields by name."""
+
     context: int
-    tokenizer: dict[str, Any]  # Its record.
-    leading_ids: list[int]
+    tokenizer: dict[str, Any]  # As `Tokenizer.record` gives it.
+    leading_ids: list[int]  # What every text begins with.
     bos_id: int | None  # What a document's first token is predicted from.
     eos_id: int | None
     settings: dict[str, Any]  # Chat templates and named tokens.
@@ -39,24 +41,36 @@ class Usage:
 
 
 def declared_usage(tokenizer: Tokenizer, context: int, generation: dict[str, Any]) -> Usage:
-    """Of a model that another program trained."""
+    """Return the usage of a model that another program trained."""
     generation = _stopping_also_at(generation, [tokenizer.eos_id])
-    eos_id = next(iter(generation["eos_token_id"]), None) if tokenizer.eos_id is None else tokenizer.eos_id
-    leading_ids = list(tokenizer.leading_ids)
-    return Usage(context, tokenizer.record(), leading_ids, tokenizer.bos_id, eos_id, tokenizer.settings, generation)
+    eos_id = tokenizer.eos_id
+    if eos_id is None and generation["eos_token_id"]:
+        eos_id = generation["eos_token_id"][0]
+    return Usage(
+        context=context,
+        tokenizer=tokenizer.record(),
+        leading_ids=list(tokenizer.leading_ids),
+        bos_id=tokenizer.bos_id,
+        eos_id=eos_id,
+        settings=tokenizer.settings,
+        generation=generation,
+    )
 
 
 def trained_usage(
     tokenizer: Tokenizer, seq_len: int, bos_id: int | None, eos_ids: list[int | None], parent: Usage | None
 ) -> Usage:
-    """Of a model whose documents began with `bos_id`, and ended in `eos_ids`, one for each source."""
-    eos_id = next((eos_id for eos_id in eos_ids if eos_id is not None), tokenizer.eos_id)
+    """Return the usage of a model whose documents began with `bos_id` and ended in `eos_ids`, one for each source."""
+    trained_eos_ids = [eos_id for eos_id in eos_ids if eos_id is not None]
+    eos_id = trained_eos_ids[0] if trained_eos_ids else tokenizer.eos_id
     if bos_id is not None:
         opening: int | None = bos_id
     elif parent:
         opening = parent.bos_id
-    else:  # The model never saw the tokenizer's BOS. Each document followed the EOS of the one before.
-        opening = None if tokenizer.bos_id is None else eos_id
+    elif tokenizer.bos_id is not None:  # The model never saw it. Each document followed the EOS of the one before.
+        opening = eos_id
+    else:
+        opening = None
     return Usage(
         context=max(seq_len, parent.context if parent else 0),
         tokenizer=tokenizer.record(),
@@ -69,14 +83,16 @@ def trained_usage(
 
 
 def filled_from(settings: dict[str, Any], inherited: dict[str, Any]) -> dict[str, Any]:
-    """A chat template comes with the named tokens that it was written for."""
+    """Fill gaps in a tokenizer's settings. A chat template comes with the named tokens that it was written for."""
     if "chat_template" in inherited and "chat_template" not in settings:
         return {**settings, **inherited}
     return {**inherited, **settings}
 
 
 def generation_in(folder: Path) -> dict[str, Any]:
-    config, generation = (optional_json(folder / name) for name in ("config.json", "generation_config.json"))
+    """Return the generation settings of a Hugging Face folder. Its `config.json` may add the ids."""
+    config = optional_json(folder / "config.json")
+    generation = optional_json(folder / "generation_config.json")
     ids = {key: config.get(key) for key in ("eos_token_id", "pad_token_id")}
     given = [*ids.items(), *generation.items()]
     return {key: value for key, value in given if value is not None and key not in _WRITERS_NOTES}
@@ -84,5 +100,7 @@ def generation_in(folder: Path) -> dict[str, Any]:
 
 def _stopping_also_at(generation: dict[str, Any], ids: Iterable[int | None]) -> dict[str, Any]:
     listed = generation.get("eos_token_id")
-    stop_ids = [*(listed if isinstance(listed, list) else [listed]), *ids]
-    return {**generation, "eos_token_id": list(dict.fromkeys(stop for stop in stop_ids if isinstance(stop, int)))}
+    if not isinstance(listed, list):
+        listed = [listed]
+    stop_ids = [token_id for token_id in (*listed, *ids) if isinstance(token_id, int)]
+    return {**generation, "eos_token_id": list(dict.fromkeys(stop_ids))}

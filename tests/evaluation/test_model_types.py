@@ -34,11 +34,19 @@ def test_a_field_that_nobody_mapped_must_have_its_default(shape, name, value):
 
 
 @each_type
-@pytest.mark.parametrize("name", ["name", "layer_types", "hidden_act", "rope_scaling_type"])
+@pytest.mark.parametrize("name", ["name", "layer_types", "mlp_layer_types", "hidden_act", "rope_scaling_type"])
 def test_a_kind_that_nobody_mapped_is_refused(shape, name):
-    value = ("full_attention", "made_up") if name == "layer_types" else "made_up"
+    in_second_block = {"layer_types": ("full_attention", "made_up"), "mlp_layer_types": (shape.mlps[0], "made_up")}
+    value = in_second_block.get(name, "made_up")
     reason = inexpressible(replace(shape, **{name: value}))
     assert f"model.{name}" in reason and '"made_up"' in reason
+
+
+def test_experts_are_exported_in_every_layer_or_not_at_all():
+    shape = SHAPES["qwen3_moe"]
+    by_name = replace(shape, moe_enabled=False, mlp_layer_types=("sparse",))
+    assert config_of(by_name, 64, "float32") == config_of(shape, 64, "float32")
+    assert 'mlp_layer_types has "dense"' in inexpressible(replace(shape, mlp_layer_types=("dense", "sparse")))
 
 
 def test_what_has_no_effect_on_the_logits_does_not_stop_an_export():
