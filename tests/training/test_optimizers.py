@@ -66,7 +66,7 @@ def test_muon_is_torchs_to_the_precision_of_its_bf16(size):
 
 def test_muon_takes_the_hidden_matrices_and_norms_can_be_spared(tiny_job):
     plan = plan_for(tiny_job({**GPT_PLUS, "model.n_layers": 1, "optimizer.decay_norms": False}))
-    weights = {**plan.model.parameters, **plan_for(tiny_job({**MOE, "model.n_layers": 1})).weights}
+    weights = {**plan.model.parameters, **plan_for(tiny_job({**MOE, "model.n_layers": 1})).model.parameters}
 
     def leaves(is_chosen):
         return {name.removesuffix(".weight").split(".")[-1] for name, p in weights.items() if is_chosen(name, p)}
