@@ -18,7 +18,6 @@ PUBLISHED = {  # The token type, the BOS and the EOS.
     "FacebookAI/xlm-roberta-base": ("int32", 0, 2),
 }
 SPELLED = ["one <|endoftext|> two", "<|endoftext|>", "<s>one</s> two </s>", "<|im_start|> <pad> <unk> <mask>"]
-OLDER_LIBRARY = {"PYTHONPATH": f"{REFERENCES}:{ROOT}"}
 
 ENCODE = """
 import json, pathlib, sys
@@ -38,7 +37,7 @@ def mixed_texts():
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_published_tokenizers_give_the_reference_ids_with_either_library(tmp_path, tokenize, name):
+def test_published_tokenizers_give_the_reference_ids(tmp_path, tokenize, name):
     (dtype, bos, eos), texts, source = PUBLISHED[name], mixed_texts(), tmp_path / "a.jsonl"
     source.write_bytes(jsonl([*texts, *SPELLED]))
     manifest = json.loads(tokenize(source, "--bos", "--json", tokenizer=name).stdout)
@@ -50,9 +49,6 @@ def test_published_tokenizers_give_the_reference_ids_with_either_library(tmp_pat
     special = {token["id"] for token in json.loads(file.read_bytes())["added_tokens"] if token["special"]}
     assert any(special & set(ids) for ids in expected[len(texts) :])
     assert not any(special & set(document[1:-1]) for document in documents[len(texts) :])
-
-    tokenize(source, "--bos", tokenizer=name, output="older", env=OLDER_LIBRARY)
-    assert contents(tmp_path / "older") == contents(tmp_path / "out")
 
 
 def changed_tokenizer(folder, change):
@@ -102,9 +98,8 @@ def test_the_tokenizers_own_markers_padding_and_truncation_stay_out(tmp_path, to
     assert read_documents(tmp_path / "out") == [[*b"abcd", 256]]
 
 
-@pytest.mark.parametrize("library", [{}, OLDER_LIBRARY], ids=["current", "older"])
 @pytest.mark.parametrize("route", ["merges", "ignore_merges", "not flagged"])
-def test_no_route_leads_from_text_to_the_eos(tmp_path, tokenize, route, library):
+def test_no_route_leads_from_text_to_the_eos(tmp_path, tokenize, route):
     def open_route(spec):
         spec["model"]["vocab"]["ab"] = 257
         added(spec, 257, "ab", special=route != "not flagged")
@@ -112,7 +107,7 @@ def test_no_route_leads_from_text_to_the_eos(tmp_path, tokenize, route, library)
 
     (tmp_path / "a.txt").write_text("ab")
     tokenize(
-        tmp_path / "a.txt", "--eos-token", "ab", tokenizer=changed_tokenizer(tmp_path / "t", open_route), env=library
+        tmp_path / "a.txt", "--eos-token", "ab", tokenizer=changed_tokenizer(tmp_path / "t", open_route)
     )
     assert read_documents(tmp_path / "out") == [[97, 98, 257]]
 

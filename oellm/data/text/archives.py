@@ -1,4 +1,4 @@
-"""The files inside a zip or tar archive."""
+"""Opens the files inside a zip or tar archive."""
 
 from __future__ import annotations
 
@@ -11,28 +11,35 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
-from oellm.data.text.streams import Source, open_seekable
+from oellm.data.text.streams import RawFile, open_seekable
 from oellm.errors import UserError
 
 ARCHIVES = ("zip", "tar")
 
-Members = dict[PurePosixPath, Source]
+Members = dict[PurePosixPath, RawFile]
 
 
 @contextlib.contextmanager
-def open_members(archive: Source, format: str, scratch: Path | None) -> Iterator[Members]:
-    """By their names inside it. They are read in place, so no name can lead a write anywhere. Links are left out."""
+def open_members(archive: RawFile, format: str, scratch: Path | None) -> Iterator[Members]:
+    """Give the archive's files by their names inside it, without links and hidden files.
+
+    They are read in place, so no name can lead a write anywhere.
+    """
     with open_seekable(archive, scratch) as content:
+        if format == "zip":
+            entries = _zip_files(archive, content)
+        else:
+            entries = _tar_files(content)
         members: Members = {}
-        for raw_name, size, open_member in _zip_files(archive, content) if format == "zip" else _tar_files(content):
+        for raw_name, size, open_member in entries:
             parts = [part for part in PurePosixPath(raw_name.replace("\\", "/")).parts if part not in ("/", "..")]
             if not any(part.startswith(".") for part in parts):
                 # Of two members with one name, the later is an update.
-                members[PurePosixPath(*parts)] = Source(archive.path.joinpath(*parts), size, open_member)
+                members[PurePosixPath(*parts)] = RawFile(archive.path.joinpath(*parts), size, open_member)
         yield members
 
 
-def _zip_files(archive: Source, content: BinaryIO) -> Iterator[tuple[str, int, Any]]:
+def _zip_files(archive: RawFile, content: BinaryIO) -> Iterator[tuple[str, int, Any]]:
     file = zipfile.ZipFile(content)
 
     def open_member(entry: zipfile.ZipInfo) -> Any:

@@ -1,4 +1,4 @@
-"""The subsets and splits that a Hugging Face dataset's card declares, in a copy that may hold only some of them."""
+"""Reads the subsets and splits that a Hugging Face dataset's card declares. A copy may hold only some of them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def has_card(folder: Path) -> bool:
 
 
 def declared_subsets(folder: Path) -> dict[str, _Config]:
-    """Those for which the card says where the files are."""
+    """Return the subsets for which the card says where the files are, by name."""
     if not has_card(folder):
         return {}
     import yaml
@@ -43,30 +43,39 @@ def declared_subsets(folder: Path) -> dict[str, _Config]:
         raise UserError(
             f"The `configs` of {folder / CARD} cannot be read: {first_line(error)}. Correct them."
         ) from None
-    # YAML reads `no`, the code of Norwegian, as false.
-    names = ("no" if config.get("config_name") is False else config.get("config_name", "default") for config in located)
-    return dict(zip(map(str, names), located))
+    return {_name_of(config): config for config in located}
+
+
+def _name_of(config: _Config) -> str:
+    name = config.get("config_name", "default")
+    if name is False:  # YAML reads `no`, the code of Norwegian, as false.
+        return "no"
+    return str(name)
 
 
 def _patterns(config: _Config) -> dict[str | None, list[str]]:
-    """By split. Under None, the names of the files tell their splits."""
-
-    def as_list(value: Any) -> list[Any]:
-        return value if isinstance(value, list) else [value]
-
-    entries = config.get("data_files") or (["**"] if config.get("data_dir") else [])
+    """Return a subset's patterns by split. Under None, the names of the files tell their splits."""
+    data_dir = config.get("data_dir") or ""
+    entries = config.get("data_files")
+    if not entries:
+        return {None: [os.path.join(data_dir, "**")]} if data_dir else {}
     if isinstance(entries, dict):
         entries = [{"split": split, "path": paths} for split, paths in entries.items()]
     by_split: dict[str | None, list[str]] = {}
-    for entry in as_list(entries):
-        split, paths = (str(entry["split"]), entry["path"]) if isinstance(entry, dict) else (TRAIN, entry)
-        patterns = [os.path.join(config.get("data_dir") or "", path) for path in as_list(paths)]
-        by_split.setdefault(split if config.get("data_files") else None, []).extend(patterns)
+    for entry in _as_list(entries):
+        if not isinstance(entry, dict):
+            entry = {"split": TRAIN, "path": entry}
+        patterns = [os.path.join(data_dir, path) for path in _as_list(entry["path"])]
+        by_split.setdefault(str(entry["split"]), []).extend(patterns)
     return by_split
 
 
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def _matching(folder: Path, patterns: list[str]) -> list[Path]:
-    """In the order in which `datasets` reads them."""
+    """Return the files that the patterns match, in the order in which `datasets` reads them."""
     found = []
     for pattern in patterns:
         if os.path.isabs(pattern) or ".." in Path(pattern).parts:
@@ -78,7 +87,7 @@ def _matching(folder: Path, patterns: list[str]) -> list[Path]:
 
 
 def card_files(folder: Path, subsets: dict[str, _Config], subset: str | None, split: str | None) -> list[Path] | Path:
-    """The files of the chosen subset and split, or the folder of a subset whose card leaves the rest to the names."""
+    """Return the files of the chosen subset and split, or the subset's folder if the card names no files."""
     subset = _choose_subset(folder, subsets, subset)
     by_split = _patterns(subsets[subset])
     if None in by_split:

@@ -1,8 +1,7 @@
-"""One interface over `tokenizers` 1.0 and the releases before it."""
+"""Encodes and decodes text with the `tokenizers` library."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -13,27 +12,21 @@ import tokenizers
 from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.errors import UserError
 
-_library: Any = tokenizers
-_COMPILES = hasattr(tokenizers.Tokenizer, "compile")
-
 
 def set_threads(count: int) -> None:
-    if _COMPILES:
-        if _library.get_max_threads() != count:
-            _library.set_max_threads(count)
-    else:  # Read once, at the first batch.
-        os.environ["RAYON_NUM_THREADS"] = str(count)
+    if tokenizers.get_max_threads() != count:
+        tokenizers.set_max_threads(count)
 
 
 def _load(tokenizer: Tokenizer, spec: dict[str, Any]) -> Any:
     try:
-        loaded = _library.Tokenizer.from_str(orjson.dumps(spec).decode())
-        return loaded.compile() if _COMPILES else loaded
+        return tokenizers.Tokenizer.from_str(orjson.dumps(spec).decode()).compile()
     except Exception as error:  # The library raises a bare Exception.
         raise UserError(f"tokenizers {tokenizers.__version__} cannot load {tokenizer.file}: {error}") from None
 
 
 def _plain_spec(tokenizer: Tokenizer) -> dict[str, Any]:
+    """Return the tokenizer's definition without padding, truncation, added markers and BPE dropout."""
     tokenizer.require_settled()
     spec: dict[str, Any] = {**tokenizer.spec(), "padding": None, "truncation": None, "post_processor": None}
     if spec["model"].get("dropout"):
@@ -42,28 +35,23 @@ def _plain_spec(tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def encode_with_special_tokens(tokenizer: Tokenizer, text: str) -> list[int]:
-    """For a prompt, where the spelling of a special token means that token. None is added."""
+    """Encode a prompt, in which the spelling of a special token means that token. None is added."""
     (encoding,) = _load(tokenizer, _plain_spec(tokenizer)).encode_batch([text], add_special_tokens=False)
     return list(encoding.ids)
 
 
 class Encoder:
-    """Text to the ids of that text alone: no special token is added, and none is read out of the text."""
+    """Encodes documents. No special token is added, and none is read out of the text."""
 
     def __init__(self, tokenizer: Tokenizer, marker_ids: Collection[int | None] = ()) -> None:
         spec = _plain_spec(tokenizer)
         _keep_special_tokens_out(spec, marker_ids)
         self._tokenizer = _load(tokenizer, spec)
-        if not _COMPILES:
-            self._tokenizer.encode_special_tokens = True
 
     def encode(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
-        """Encodes at once. The arrays, which need the GIL, are made by whichever thread takes them."""
-        if _COMPILES:
-            encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
-            return (np.from_dlpack(encoding.ids_dlpack) for encoding in encodings)
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return (np.array(encoding.ids, np.int64) for encoding in encodings)
+        """Encode all texts now. The arrays, which need the GIL, are made by whichever thread takes them."""
+        encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
+        return (np.from_dlpack(encoding.ids_dlpack) for encoding in encodings)
 
 
 class Decoder:
@@ -79,22 +67,26 @@ def _pair(merge: str | list[str]) -> list[str]:
 
 
 def _keep_special_tokens_out(spec: dict[str, Any], marker_ids: Collection[int | None]) -> None:
-    """`encode_special_tokens` is not enough: it spares only tokens flagged special, and the model may then
-    find `</s>` in its own vocabulary. There they get a name that no text has, and no merge leads to them.
+    """Change `spec` so that no text is encoded as a special token.
+
+    `encode_special_tokens` is not enough: it spares only tokens flagged special, and the model may then find `</s>`
+    in its own vocabulary. There they get a name that no text has, and no merge leads to them.
     """
-    model, special = spec["model"], {}
+    model = spec["model"]
+    special = {}
     for token in spec.get("added_tokens") or []:
         token["special"] = token.get("special", False) or token["id"] in marker_ids
         if token["special"] and len(token["content"]) > 1:  # One character has no other spelling.
             special[token["content"]] = token
     if "merges" in model:
-        model["merges"] = [m for m in model["merges"] if "".join(_pair(m)) not in special]
+        model["merges"] = [merge for merge in model["merges"] if "".join(_pair(merge)) not in special]
         if not model.get("ignore_merges"):
             return
         parts = {part for merge in model["merges"] for part in _pair(merge)}
         special = {content: token for content, token in special.items() if content not in parts}
     for content, token in special.items():
-        token["content"] = unspellable = f"\U0010ffff{token['id']}\U0010ffff"
+        unspellable = f"\U0010ffff{token['id']}\U0010ffff"
+        token["content"] = unspellable
         if isinstance(model["vocab"], list) and token["id"] < len(model["vocab"]):
             model["vocab"][token["id"]][0] = unspellable
         elif isinstance(model["vocab"], dict) and content in model["vocab"]:

@@ -1,4 +1,4 @@
-"""Files that hold the same texts: an archive beside what was unpacked from it, or one table in two formats.
+"""Finds files that hold the same texts: an archive beside what was unpacked from it, or one table in two formats.
 
 Only namesakes are compared. Equal texts under unrelated names are the corpus's own business.
 """
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from oellm.data.text.archives import ARCHIVES
 from oellm.data.text.file_names import bare_name
 from oellm.data.text.inputs import Input
-from oellm.data.text.streams import Source
+from oellm.data.text.streams import RawFile
 from oellm.errors import UserError
 
 SAMPLE_TEXTS = 100
@@ -21,13 +21,15 @@ SAMPLE_CHARACTERS = 2000  # Of each, so that a book that was only half unpacked 
 
 
 class Version(NamedTuple):
-    source: Source
+    """A file that may have a copy, and a way to read its texts."""
+
+    source: RawFile
     format: str
     texts: Callable[[], Iterator[str]]
 
 
 def _sample(version: Version) -> set[int]:
-    """Of the first texts. A file that cannot be read has none here, and is refused when its turn comes."""
+    """Return hashes of the first texts. An unreadable file has none here, and is refused when its turn comes."""
     try:
         return {hash(text[:SAMPLE_CHARACTERS]) for text in itertools.islice(version.texts(), SAMPLE_TEXTS) if text}
     except UserError:
@@ -39,26 +41,34 @@ def _overlap(shared: int, sample: set[int], other_sample: set[int]) -> bool:
 
 
 def find_originals(versions: Sequence[Version]) -> list[int | None]:
-    """For each, the number of a namesake that begins with much the same texts and is read in its stead."""
+    """Return for each version the number of a namesake that begins with much the same texts, or None."""
     namesakes = defaultdict(list)
     for number, version in enumerate(versions):
         namesakes[bare_name(version.source.path), version.format in ARCHIVES].append(number)
-    originals: list[int | None] = [None] * len(versions)
+    originals: dict[int, int] = {}
     for numbers in namesakes.values():
-        names = {number: versions[number].source.path.name for number in numbers}
-        if len(set(names.values())) == 1:  # As `de/data.jsonl` and `fr/data.jsonl`.
-            continue
-        samples: dict[int, set[int]] = {}
-        holders: dict[int, int] = {}  # For each text, the first file that has it.
-        # The shortest name is that of the unpacked file, which many cores can read.
-        for number in sorted(numbers, key=lambda number: len(names[number])):
-            sample = samples[number] = _sample(versions[number])
-            for other, shared in Counter(holders[text] for text in sample if text in holders).most_common(1):
-                if names[other] != names[number] and _overlap(shared, sample, samples[other]):
-                    originals[number] = other
-            if originals[number] is None:
-                for text in sample:
-                    holders.setdefault(text, number)
+        originals |= _originals_among({number: versions[number] for number in numbers})
+    return [originals.get(number) for number in range(len(versions))]
+
+
+def _originals_among(namesakes: dict[int, Version]) -> dict[int, int]:
+    names = {number: version.source.path.name for number, version in namesakes.items()}
+    if len(set(names.values())) == 1:  # As `de/data.jsonl` and `fr/data.jsonl`.
+        return {}
+    originals = {}
+    samples = {number: _sample(version) for number, version in namesakes.items()}
+    holders: dict[int, int] = {}  # For each text, the first file that has it.
+    # The shortest name is that of the unpacked file, which many cores can read.
+    for number in sorted(names, key=lambda number: len(names[number])):
+        sample = samples[number]
+        shared_with = Counter(holders[text] for text in sample if text in holders)
+        if shared_with:
+            other, shared = shared_with.most_common(1)[0]
+            if names[other] != names[number] and _overlap(shared, sample, samples[other]):
+                originals[number] = other
+                continue
+        for text in sample:
+            holders.setdefault(text, number)
     return originals
 
 
@@ -75,7 +85,7 @@ def _are_equal(one: Version, other: Version) -> bool:
 
 
 def by_bare_name(inputs: Sequence[Input]) -> dict[str, list[Input]]:
-    """The inputs that may have been unpacked from an archive among them."""
+    """Return the inputs that may have been unpacked from an archive among them, by their bare names."""
     by_name = defaultdict(list)
     if any(file.format in ARCHIVES for file in inputs):
         for file in inputs:
@@ -85,17 +95,21 @@ def by_bare_name(inputs: Sequence[Input]) -> dict[str, list[Input]]:
 
 
 def unpacked_twins(member: Version, by_name: Mapping[str, Sequence[Input]]) -> list[Input]:
-    """The member's namesakes. Among many, only those of its size or in a folder named like its own."""
-    path, namesakes = member.source.path, by_name.get(bare_name(member.source.path), [])
+    """Return the member's namesakes. Among many, only those of its size or in a folder named like its own."""
+    namesakes = by_name.get(bare_name(member.source.path), [])
     if len(namesakes) <= 2:
         return list(namesakes)
-    return [f for f in namesakes if f.size == member.source.size or bare_name(f.path.parent) == bare_name(path.parent)]
+    folder = bare_name(member.source.path.parent)
+    return [file for file in namesakes if file.size == member.source.size or bare_name(file.path.parent) == folder]
 
 
 def is_among(member: Version, twins: Iterable[Version]) -> bool:
-    overlapping, sample = None, None
+    """Tell whether one of the twins has exactly the member's texts. One that has only some of them is refused."""
+    overlapping = None
+    sample = None
     for twin in twins:
-        sample = _sample(member) if sample is None else sample
+        if sample is None:  # Most members have no twin, and need not be read here.
+            sample = _sample(member)
         twin_sample = _sample(twin)
         if _overlap(len(sample & twin_sample), sample, twin_sample):
             if _are_equal(member, twin):

@@ -41,7 +41,7 @@ _RECORDS = re.compile(
     r"|tokenizer(_config)?|special_tokens_map|added_tokens|vocab)\.json|checksums?\.(json|csv|tsv)"
     r"|cache-[0-9a-f]{16}.*\.arrow"
 )
-_IDLE_FOLDERS = {"__MACOSX", "__pycache__"}
+_IGNORED_FOLDERS = {"__MACOSX", "__pycache__"}
 _SHOWN_NAMES = 5
 
 
@@ -55,12 +55,12 @@ def format_by_name(path: PurePath) -> str | None:
 
 
 def has_no_suffix(path: PurePath) -> bool:
-    """As `part-00001` or `wiki.0007.gz`."""
+    """Tell whether the name lacks a suffix with letters, as `part-00001` and `wiki.0007.gz` do."""
     return not re.search("[a-z]", _unpacked_name(path).suffix)
 
 
 def bare_name(path: PurePath) -> str:
-    """What `web.jsonl.gz`, `web.parquet` and `web (1).jsonl` share."""
+    """Return what `web.jsonl.gz`, `web.parquet` and `web (1).jsonl` share: `web`."""
     name = PurePath(path.name.lower())
     while name.suffix in _FORMAT_OF or name.suffix in PACKED_SUFFIXES or _BACKUP.fullmatch(name.suffix):
         name = PurePath(name.stem)
@@ -77,17 +77,18 @@ def _is_no_data(path: PurePath, all_paths: Collection[PurePath]) -> bool:
         return path.with_name("vocab.json") in all_paths
     if path.suffix == ".bin":
         return path.with_suffix(".idx") in all_paths
-    return not _IDLE_FOLDERS.isdisjoint(path.parts)
+    return not _IGNORED_FOLDERS.isdisjoint(path.parts)
 
 
 def data_files(owner: object, paths: Sequence[AnyPath], format: str | None = None) -> list[AnyPath]:
-    """Those that may hold documents. Under `--format text`, source code does where it is most of the files."""
+    """Return the files that may hold documents. Source code does under `--format text`, if most files are code."""
     all_paths = set(paths)
     files = [path for path in paths if not _is_no_data(path, all_paths)]
     without_code = [path for path in files if not _CODE.search(path.name.lower())]
     if format != "text" or 2 * len(without_code) >= len(files):
         files = without_code
-    if files and (left_out := sorted(all_paths.difference(files))):
+    left_out = sorted(all_paths.difference(files))
+    if files and left_out:
         names = ", ".join(path.name for path in left_out[:_SHOWN_NAMES])
         console.note(f"{owner}: passing over {len(left_out):,} file(s) that hold no documents, such as {names}.")
     return files

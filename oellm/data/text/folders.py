@@ -1,4 +1,4 @@
-"""The files of a folder that hold the chosen documents."""
+"""Finds the files of a folder that hold the chosen documents."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ class Choice(NamedTuple):
 
 
 class Found(NamedTuple):
+    """A file to read."""
+
     path: Path
     split: str | None = ALL_SPLITS  # Which to read, should the file hold several. None is the default split.
     is_named: bool = False  # By the user, as against found in a folder.
@@ -37,19 +39,21 @@ def folder_files(folder: Path, choice: Choice) -> list[Found]:
         return list(map(Found, _saved_files(folder, choice)))
     if subsets := declared_subsets(folder):
         files = card_files(folder.resolve(), subsets, choice.subset, choice.split)
-        if isinstance(files, list):
+        if isinstance(files, list):  # Otherwise it is the subset's folder.
             return list(map(Found, files))
         return _searched(files, choice._replace(subset=None), by_card=True)
-    return _searched(folder.resolve(), choice, by_card=True) if has_card(folder) else _searched(folder, choice)
+    if has_card(folder):
+        return _searched(folder.resolve(), choice, by_card=True)
+    return _searched(folder, choice)
 
 
 def is_output(folder: Path) -> bool:
-    """Token files may be written inside the corpus. They must not become an input of the next run."""
+    """Tell whether `tokenize` wrote the folder. It may lie inside the corpus, and must not become an input."""
     return (folder / WORK_FOLDER).exists() or ((folder / MANIFEST).exists() and any(folder.glob("chunk_*.idx")))
 
 
 def _searched(top: Path, choice: Choice, by_card: bool = False) -> list[Found]:
-    """Here only the names tell what the files are. A dataset in a subfolder stands for itself, like one file."""
+    """Choose a folder's files by their names alone. A dataset in a subfolder counts as one file."""
     files, datasets = _search(top)
     paths = data_files(top, files, choice.format) + datasets
     paths.sort(key=str if by_card else natural_order)  # With a card, as `datasets` orders them.
@@ -68,14 +72,18 @@ def _searched(top: Path, choice: Choice, by_card: bool = False) -> list[Found]:
         is_read = in_split(top, splits, choice.split)
     found = []
     for path, split, is_wanted in zip(paths, splits, is_read):
-        if is_wanted and path in datasets:
-            found += folder_files(path, Choice(choice.format, None, None if split else choice.split))
-        elif is_wanted:
+        if not is_wanted:
+            continue
+        # A path whose own name gives its split is not searched for that split again.
+        if path in datasets:
+            found += folder_files(path, Choice(choice.format, split=None if split else choice.split))
+        else:
             found.append(Found(path, ALL_SPLITS if split else choice.split))
     return found
 
 
 def _search(top: Path) -> tuple[list[Path], list[Path]]:
+    """Return the files below `top`, and the subfolders that are datasets of their own."""
     files: list[Path] = []
     datasets: list[Path] = []
     closed = set()
@@ -98,12 +106,13 @@ def _of_subset(top: Path, paths: list[Path], subset: str) -> list[Path]:
 
 
 def _is_hub_cache(folder: Path) -> bool:
-    """A repository in the Hugging Face cache, where each file lies in `blobs` and is linked from its revisions."""
+    """Tell whether the folder is a repository in the Hugging Face cache, with its files linked from `snapshots`."""
     return (folder / "snapshots").is_dir() and ((folder / "blobs").is_dir() or (folder / "refs").is_dir())
 
 
 def _snapshot(folder: Path) -> Path:
-    snapshots, main = sorted((folder / "snapshots").iterdir()), folder / "refs/main"
+    snapshots = sorted((folder / "snapshots").iterdir())
+    main = folder / "refs/main"
     if main.is_file():
         snapshots = [path for path in snapshots if path.name == main.read_text().strip()] or snapshots
     if len(snapshots) != 1:
@@ -112,7 +121,7 @@ def _snapshot(folder: Path) -> Path:
 
 
 def _is_saved_dataset(folder: Path) -> bool:
-    """Written by `save_to_disk`: one split, or a folder for each."""
+    """Tell whether `save_to_disk` wrote the folder: as one split, or with a folder for each."""
     is_one_split = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
     return is_one_split or (folder / "dataset_dict.json").is_file()
 
@@ -126,5 +135,8 @@ def _saved_files(folder: Path, choice: Choice) -> list[Path]:
         folders = [folder / split for split in choose_splits(folder, splits, choice.split)]
     elif choice.split not in (None, ALL_SPLITS, read_json(folder / "state.json").get("_split") or "train"):
         raise UserError(f"{folder} is one saved split already. Leave --split out.")
-    listed = ((split, read_json(split / "state.json").get("_data_files", [])) for split in folders)
-    return [split / file["filename"] for split, files in listed for file in files]
+    files = []
+    for split_folder in folders:
+        listed = read_json(split_folder / "state.json").get("_data_files", [])
+        files += [split_folder / file["filename"] for file in listed]
+    return files

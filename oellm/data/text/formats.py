@@ -1,8 +1,7 @@
-"""Which format a file has. Its first bytes count for more than its name, which browsers and editors change."""
+"""Finds out which format a file has. Its first bytes count for more than its name, which browsers change."""
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 from typing import NamedTuple
@@ -11,8 +10,8 @@ from oellm.data.text import delimited, json_values
 from oellm.data.text.archives import ARCHIVES
 from oellm.data.text.file_names import PACKED_SUFFIXES, format_by_name, has_no_suffix
 from oellm.data.text.options import ReadOptions
-from oellm.data.text.records import Reading, is_spelling_of
-from oellm.data.text.streams import Source, compression_of, read_head, wide_encoding_of
+from oellm.data.text.records import Scan, is_spelling_of
+from oellm.data.text.streams import RawFile, compression_of, read_head, wide_encoding_of
 from oellm.errors import UserError
 
 _HEAD_BYTES = 1 << 16
@@ -26,21 +25,21 @@ _BY_MAGIC = {
 _FAMILY = {"json": "jsonl", "tsv": "csv"}
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
 _MARKUP_START = re.compile(r"<[?!a-zA-Z]\w|WARC/|%PDF|\{\\rtf|#!")
-_ZIP_INSIDE = (".xlsx", ".docx", ".pptx", ".ods", ".odt", ".epub", ".npz", ".pt")  # But no archives of documents.
+_ZIP_INSIDE = (".xlsx", ".docx", ".pptx", ".ods", ".odt", ".epub", ".npz", ".pt")  # Zip files, but not of documents.
 _UNFINISHED_SUFFIXES = (".part", ".partial", ".crdownload", ".incomplete", ".aria2")
 
 
-class Look(NamedTuple):
+class Sniffed(NamedTuple):
     """What the beginning of a file shows."""
 
-    source: Source
+    source: RawFile
     format: str | None  # None where nothing tells.
     is_plain_bytes: bool  # Neither packed nor in UTF-16 or UTF-32.
     is_arrow_file: bool  # As against a stream.
     looks_binary: bool
 
 
-def look_at(source: Source, options: ReadOptions) -> Look:
+def sniff(source: RawFile, options: ReadOptions) -> Sniffed:
     path = source.path
     if path.suffix.lower() in _UNFINISHED_SUFFIXES:
         raise UserError(f"{path} is an unfinished download. Finish it, or remove it.")
@@ -51,20 +50,27 @@ def look_at(source: Source, options: ReadOptions) -> Look:
         raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
     if is_packed and compression_of(head):
         raise UserError(f"{path} is compressed twice. Unpack it once.")
-    format = next((format for format, magic in _BY_MAGIC.items() if re.match(magic, head)), None)
-    if path.suffix.lower() in _ZIP_INSIDE:
-        format = None
-    text = _as_text(head)
-    format = format or _text_format(source, text, options)
-    is_plain_bytes = not is_packed and not wide_encoding_of(head)
-    return Look(source, format, is_plain_bytes, head.startswith(b"ARROW1"), "\0" in text)
+    wide_encoding = wide_encoding_of(head)
+    text = head.decode(wide_encoding or "utf-8-sig", errors="replace")
+    return Sniffed(
+        source,
+        format=_binary_format(source, head) or _text_format(source, text, options),
+        is_plain_bytes=not is_packed and not wide_encoding,
+        is_arrow_file=head.startswith(b"ARROW1"),
+        looks_binary="\0" in text,
+    )
 
 
-def _as_text(head: bytes) -> str:
-    return codecs.decode(head, wide_encoding_of(head) or "utf-8-sig", errors="replace")
+def _binary_format(source: RawFile, head: bytes) -> str | None:
+    if source.path.suffix.lower() in _ZIP_INSIDE:
+        return None
+    for format, magic in _BY_MAGIC.items():
+        if re.match(magic, head):
+            return format
+    return None
 
 
-def _text_format(source: Source, head: str, options: ReadOptions) -> str | None:
+def _text_format(source: RawFile, head: str, options: ReadOptions) -> str | None:
     by_name, start = format_by_name(source.path), head.lstrip()
     if by_name == "jsonl" and start.startswith(("{", "[")):
         return _json_layout(source, start, options)
@@ -75,7 +81,9 @@ def _text_format(source: Source, head: str, options: ReadOptions) -> str | None:
     if _is_table(head, options.text_key, may_be_prose=by_name == "text" or has_no_suffix(source.path)):
         return "csv"
     is_prose = has_no_suffix(source.path) and not _MARKUP_START.match(start)
-    return by_name or ("text" if is_prose or not start else None)
+    if not by_name and (is_prose or not start):
+        return "text"
+    return by_name
 
 
 def _is_table(head: str, key: str, may_be_prose: bool) -> bool:
@@ -87,7 +95,7 @@ def _is_table(head: str, key: str, may_be_prose: bool) -> bool:
 
 
 def _is_json(head: str, is_whole: bool) -> bool:
-    """As against a text that only begins with some."""
+    """Tell JSON from a text that only begins with some."""
     if _share_of_objects(head) > 0.5:
         return True
     decoder = json.JSONDecoder()
@@ -103,7 +111,7 @@ def _is_json(head: str, is_whole: bool) -> bool:
 
 
 def _share_of_objects(head: str) -> float:
-    """Of the lines, those that are a whole object. The last one may go on past the head."""
+    """Return the share of the lines that are a whole object. The last one may go on past the head."""
     *lines, last = (line.lstrip("\ufeff").rstrip() for line in re.split(r"[\r\n]+", head))
     votes = [line.startswith("{") and line.endswith("}") for line in lines if line]
     if last:
@@ -111,8 +119,8 @@ def _share_of_objects(head: str) -> float:
     return sum(votes) / len(votes)
 
 
-def _json_layout(source: Source, head: str, options: ReadOptions) -> str:
-    """`jsonl` if each line is a record, and otherwise `json`."""
+def _json_layout(source: RawFile, head: str, options: ReadOptions) -> str:
+    """Return "jsonl" if each line is a record, and otherwise "json"."""
     is_one_line = not head.partition("\n")[2].strip()
     if not is_one_line:
         return "jsonl" if _share_of_objects(head) >= 0.5 and not _opens_an_array(head) else "json"
@@ -121,7 +129,7 @@ def _json_layout(source: Source, head: str, options: ReadOptions) -> str:
     first_key = re.match(r'\{\s*"([^"]*)"\s*:\s*"', head)
     if first_key and is_spelling_of(first_key[1], options.text_key):
         return "jsonl"
-    return "json" if json_values.wraps_records(Reading(source, options)) else "jsonl"
+    return "json" if json_values.wraps_records(Scan(source, options)) else "jsonl"
 
 
 def _opens_an_array(head: str) -> bool:
@@ -129,8 +137,8 @@ def _opens_an_array(head: str) -> bool:
     return first_line.startswith("[") and not first_line.endswith("]")
 
 
-def settle_formats(looks: list[Look], given: str | None) -> list[str]:
-    """The format of each file. `--format` goes to the least certain ones, so that it makes no neighbour misread."""
+def settle_formats(looks: list[Sniffed], given: str | None) -> list[str]:
+    """Return each file's format. `--format` goes to the least certain ones, so that no other is misread."""
     given = _FAMILY.get(given or "", given)
     least_certain = min(map(_certainty, looks), default=0)
     formats = []
@@ -149,7 +157,8 @@ def settle_formats(looks: list[Look], given: str | None) -> list[str]:
     return formats
 
 
-def _certainty(look: Look) -> int:
+def _certainty(look: Sniffed) -> int:
+    """Return 0 for a guess, 1 for a file that is named as plain text, and 2 for any other."""
     by_name = format_by_name(look.source.path)
     if look.format in (None, "text") and by_name is None:
         return 0

@@ -1,4 +1,4 @@
-"""The data files of one split of a dataset on the Hugging Face hub. Our own readers then read them."""
+"""Downloads the data files of one split of a Hugging Face dataset. They are then read like any other files."""
 
 from __future__ import annotations
 
@@ -29,13 +29,14 @@ def _resolve(name: str, subset: str | None, split: str | None) -> list[str]:
     import datasets
 
     # Only the list of files is wanted. These two ask further hosts, which a cluster's firewall lets time out.
-    datasets.config.USE_PARQUET_EXPORT = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    datasets.config.HF_DATASETS_TRUST_REMOTE_CODE = False  # Before version 4, a dataset could bring a script.
+    datasets.config.USE_PARQUET_EXPORT = False
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     ask_about(name, "dataset")  # `datasets` has no time limit, and reports a rate limit as a lost connection.
     try:
         with explained(name, "dataset"):
             files = datasets.load_dataset_builder(name, subset).config.data_files
     except HubError as error:
+        # `datasets` raises a plain ValueError for this, and lists the subsets only in its text.
         if several := re.search(r"Config name is missing.*?(\[.*?\])", error.reason):
             raise UserError(f"{name} has the subsets {several[1]}. Give --subset.") from None
         raise

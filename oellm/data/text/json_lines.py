@@ -1,4 +1,4 @@
-"""The texts of JSONL: an object on each line."""
+"""Reads the texts of JSONL, which has an object on each line."""
 
 from __future__ import annotations
 
@@ -9,54 +9,58 @@ from typing import Any
 
 import orjson
 
-from oellm.data.text.records import HALF_A_CHARACTER, NOT_UTF8, Fault, Reading
+from oellm.data.text.records import HALF_A_CHARACTER, NOT_UTF8, BadRecord, Scan
 
 _GAP = re.compile(r"[\s\ufeff,]*")
 
 
-def texts(reading: Reading) -> Iterator[str | Fault]:
-    key = reading.options.text_key
-    for line in reading.lines():
+def texts(scan: Scan) -> Iterator[str | BadRecord]:
+    key = scan.options.text_key
+    for line in scan.lines():
         if line is None:
-            yield reading.too_large()
+            yield scan.too_large()
             continue
         try:
             record = orjson.loads(line)
         except ValueError:
-            yield from _texts_of_unusual_line(reading, line)
+            yield from _texts_of_unusual_line(scan, line)
             continue
         text = record.get(key) if type(record) is dict else None
-        yield text if type(text) is str else _text_of(reading, record)
+        if type(text) is str:  # Nearly every record takes this shortcut.
+            yield text
+        else:
+            yield _text_of(scan, record)
 
 
-def _text_of(reading: Reading, record: Any) -> str | Fault:
+def _text_of(scan: Scan, record: Any) -> str | BadRecord:
     if not isinstance(record, dict):
-        return reading.fault("this is not a JSON object. JSONL has one whole object on each line")
-    return reading.text_of(record)
+        return scan.fault("this is not a JSON object. JSONL has one whole object on each line")
+    return scan.text_of(record)
 
 
-def _texts_of_unusual_line(reading: Reading, line: bytes) -> Iterator[str | Fault]:
-    """The slow path: Python's parser takes NaN and lone surrogates in other fields, and explains faults."""
+def _texts_of_unusual_line(scan: Scan, line: bytes) -> Iterator[str | BadRecord]:
+    """Parse a line that orjson refused. Python's parser takes NaN and lone surrogates, and explains faults."""
     try:
         records = list(_values_in(line.decode()))
     except UnicodeDecodeError:
-        yield reading.fault(NOT_UTF8)
+        yield scan.fault(NOT_UTF8)
     except RecursionError:
-        yield reading.fault("the JSON is nested too deeply", is_lost=True)
+        yield scan.fault("the JSON is nested too deeply", is_lost=True)
     except json.JSONDecodeError as error:
         if b"\0" in line[:4]:  # UTF-16 without its mark.
-            yield reading.fault(NOT_UTF8)
+            yield scan.fault(NOT_UTF8)
         else:
-            yield reading.fault(f"this is not valid JSON ({error.msg}: column {error.colno})", is_lost=True)
+            yield scan.fault(f"this is not valid JSON ({error.msg}: column {error.colno})", is_lost=True)
     else:
         for record in records:
-            text = _text_of(reading, record)
-            is_broken = isinstance(text, str) and re.search("[\ud800-\udfff]", text)
-            yield reading.fault(HALF_A_CHARACTER, is_lost=True) if is_broken else text
+            text = _text_of(scan, record)
+            if isinstance(text, str) and re.search("[\ud800-\udfff]", text):
+                text = scan.fault(HALF_A_CHARACTER, is_lost=True)
+            yield text
 
 
 def _values_in(line: str) -> Iterator[Any]:
-    """There are several where files without a final newline were joined, or lines end in a lone carriage return."""
+    """Yield a line's values. It has several if files without a last newline were joined, or lines end in CR."""
     decoder, place = json.JSONDecoder(), 0
     while (gap := _GAP.match(line, place)) and gap.end() < len(line):
         value, place = decoder.raw_decode(line, gap.end())

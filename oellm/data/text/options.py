@@ -1,4 +1,4 @@
-"""The choices in reading text. They need no reader's library, so a login node can check a command."""
+"""The options for reading text. They import no reader's library, so a login node can check a command."""
 
 from __future__ import annotations
 

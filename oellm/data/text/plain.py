@@ -1,12 +1,12 @@
-"""The texts of a plain-text file. Line ends become `\\n`, and a document has none at either end."""
+"""Reads the texts of a plain-text file. Line ends become `\\n`, and a document has none at either end."""
 
 from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from oellm.data.text.records import NOT_UTF8, Fault, Reading
+from oellm.data.text.records import NOT_UTF8, BadRecord, Scan
 
 _LONG_FILE_REMEDY = "Raise it, or split the file up with --text-unit"
 _QUOTES = "\"'`"
@@ -15,52 +15,74 @@ _SENTENCE_GOES_ON = re.compile(r" [a-z]|[.,;:)](\s|$)")
 _END_OF_DOCUMENT = None
 
 
-def texts(reading: Reading) -> Iterator[str | Fault]:
-    """A document with a broken line is left out whole."""
-    unit, limit = reading.options.text_unit, reading.options.max_record_bytes
+def texts(scan: Scan) -> Iterator[str | BadRecord]:
+    """Yield each document. One with a broken line is left out whole."""
+    unit = scan.options.text_unit
+    limit = scan.options.max_record_bytes
     lines: list[str] = []
-    size, is_broken = 0, False
-    for line in _lines_and_ends(reading):
-        is_blank = isinstance(line, str) and not line.strip()
-        if line is not _END_OF_DOCUMENT and not is_broken and (not is_blank or (lines and unit == "file")):
-            if isinstance(line, str):
+    size = 0
+    is_broken = False
+    for line in _lines_and_ends(scan):
+        ends_document = line is _END_OF_DOCUMENT or unit == "line"
+        fault = None
+        if isinstance(line, str):
+            is_blank = not line.strip()
+            if is_blank and unit == "paragraph":
+                ends_document = True
+            is_kept = not is_blank or (lines and unit == "file")
+            if is_kept and not is_broken:
                 size += 1 + (len(line) if line.isascii() else len(line.encode()))
                 lines.append(line)
-            if isinstance(line, Fault) or size > limit + 1:
-                yield line if isinstance(line, Fault) else reading.too_large(_LONG_FILE_REMEDY)
-                lines, is_broken = [], True
-        if line is _END_OF_DOCUMENT or unit == "line" or (unit == "paragraph" and is_blank):
+                if size > limit + 1:
+                    fault = scan.too_large(_LONG_FILE_REMEDY)
+        elif isinstance(line, BadRecord) and not is_broken:
+            fault = line
+
+        if fault:
+            yield fault
+            lines = []
+            is_broken = True
+        if ends_document:
             if lines:
                 yield "\n".join(lines).rstrip("\n")
-            lines, size, is_broken = [], 0, False
+            lines = []
+            size = 0
+            is_broken = False
 
 
-def _lines_and_ends(reading: Reading) -> Iterator[str | Fault | None]:
-    """A lone carriage return ends a line too. The marks between documents give `_END_OF_DOCUMENT`."""
-    marks = re.compile("|".join(map(re.escape, reading.options.end_marks)))
-    for raw in reading.lines():
+def _lines_and_ends(scan: Scan) -> Iterator[str | BadRecord | None]:
+    """Yield each line, and `_END_OF_DOCUMENT` for each end mark. A lone carriage return ends a line too."""
+    marks = re.compile("|".join(map(re.escape, scan.options.end_marks)))
+    for raw in scan.lines():
         if raw is None:
-            yield reading.too_large()
+            yield scan.too_large()
             continue
         for part in raw.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n").split(b"\r"):
             try:
-                line, is_utf8 = part.decode(), True
+                line = part.decode()
             except UnicodeDecodeError:
-                line, is_utf8 = part.decode(errors="surrogateescape"), False
-            for piece in _cut(line, marks, reading.options.start_mark) if marks.search(line) else (line,):
-                # A zero is valid, but the sign of UTF-16 without its mark, or of a binary file.
-                is_broken = piece and ("\0" in piece or (not is_utf8 and re.search("[\udc80-\udcff]", piece)))
-                yield reading.fault(NOT_UTF8) if is_broken else piece
+                # A zero stands for the bad bytes, so that only the document around them is lost.
+                line = re.sub("[\udc80-\udcff]", "\0", part.decode(errors="surrogateescape"))
+            pieces: Iterable[str | None] = (line,)
+            if marks.search(line):
+                pieces = _cut(line, marks, scan.options.start_mark)
+            for piece in pieces:
+                # A zero is valid UTF-8, but the sign of UTF-16 without its mark, or of a binary file.
+                if piece and "\0" in piece:
+                    yield scan.fault(NOT_UTF8)
+                else:
+                    yield piece
     yield _END_OF_DOCUMENT
 
 
 def _cut(line: str, marks: re.Pattern[str], start_mark: str | None) -> Iterator[str | None]:
-    """The pieces of a line between the marks that separate documents, without the spaces around those."""
+    """Yield the pieces of a line between the marks that separate documents, without the spaces around those."""
     found = list(marks.finditer(line))
     is_joined = len(found) > 2 or not line[found[-1].end() :].strip()
     start = 0
     for mark in found:
-        before, after = line[start : mark.start()], line[mark.end() : mark.end() + 2]
+        before = line[start : mark.start()]
+        after = line[mark.end() : mark.end() + 2]
         if _is_part_of_the_text(before, mark[0], after, is_joined):
             continue
         piece = before.strip() if start else before.rstrip()
@@ -70,12 +92,13 @@ def _cut(line: str, marks: re.Pattern[str], start_mark: str | None) -> Iterator[
             yield piece
         yield _END_OF_DOCUMENT
         start = mark.end()
-    if rest := line[start:].lstrip() if start else line:
+    rest = line[start:].lstrip() if start else line
+    if rest:
         yield rest
 
 
 def _is_part_of_the_text(before: str, mark: str, after: str, is_joined: bool) -> bool:
-    """A text may speak of the token, and `</s>` also ends what HTML strikes out."""
+    """Tell whether a mark separates nothing: a text may speak of it, and `</s>` is also an HTML tag."""
     if before and after and before[-1] == after[0] and after[0] in _QUOTES:
         return True
     if mark == "</s>" and before.rfind("<s>") > max(before.rfind("</s>"), len(before) - len(before.lstrip())):
@@ -83,6 +106,6 @@ def _is_part_of_the_text(before: str, mark: str, after: str, is_joined: bool) ->
     return not is_joined and bool(_SENTENCE_SO_FAR.search(before[-2:]) and _SENTENCE_GOES_ON.match(after))
 
 
-def has_end_marks(reading: Reading) -> bool:
+def has_end_marks(scan: Scan) -> bool:
     # The last end is that of the file.
-    return sum(line is _END_OF_DOCUMENT for line in _lines_and_ends(reading)) > 1
+    return sum(line is _END_OF_DOCUMENT for line in _lines_and_ends(scan)) > 1

@@ -1,15 +1,16 @@
-"""What the readers of all formats share: a pass over a file, its lines, and the text of a record."""
+"""What the readers of all formats share: a scan of a file, its lines, and the text of a record."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
 from oellm.data.text.options import ReadOptions
-from oellm.data.text.streams import BUFFER_BYTES, Source, open_text
+from oellm.data.text.streams import BUFFER_BYTES, RawFile, open_text
 
 NOT_UTF8 = "this is not UTF-8 text. Convert the file, as with iconv"
 HALF_A_CHARACTER = "the text has half of a surrogate pair, which is no character"
@@ -17,7 +18,7 @@ SHOWN_KEYS = 30
 MISSING = object()
 
 
-class Fault(NamedTuple):
+class BadRecord(NamedTuple):
     """A record that gives no text."""
 
     number: int
@@ -26,10 +27,10 @@ class Fault(NamedTuple):
 
 
 @dataclass
-class Reading:
-    """One pass over the records of a source that begin within bytes [start, end)."""
+class Scan:
+    """One scan of the records of a source that begin within bytes [start, end)."""
 
-    source: Source
+    source: RawFile
     options: ReadOptions
     split: str | None = None
     start: int = 0
@@ -37,10 +38,10 @@ class Reading:
     records: int = 0  # Lines or rows so far, blank and broken ones included.
     file: BinaryIO | None = None
 
-    def fault(self, reason: str, is_lost: bool = False) -> Fault:
-        return Fault(self.records, reason, is_lost)
+    def fault(self, reason: str, is_lost: bool = False) -> BadRecord:
+        return BadRecord(self.records, reason, is_lost)
 
-    def too_large(self, remedy: str = "Raise it") -> Fault:
+    def too_large(self, remedy: str = "Raise it") -> BadRecord:
         limit = f"{self.options.max_record_bytes / 2**20:g} MB (--max-record-mb)"
         return self.fault(f"the record is larger than the limit of {limit}. {remedy}")
 
@@ -50,7 +51,7 @@ class Reading:
             yield text
 
     def lines(self) -> Iterator[bytes | None]:
-        """None stands for a line beyond the limit, whose rest is read only when the next line is asked for."""
+        """Yield each line, or None for one beyond the limit, whose rest is read only if the next is asked for."""
         limit = self.options.max_record_bytes
         with self.open_text() as text:
             left = self.end - self.start
@@ -66,8 +67,8 @@ class Reading:
                     yield None
                     left -= _skip_line(text, left)
 
-    def checked(self, text: object) -> str | Fault:
-        """The value under the text key, if it is a text within the limit."""
+    def checked(self, text: object) -> str | BadRecord:
+        """Return the value under the text key, if it is a text within the limit."""
         key, limit = self.options.text_key, self.options.max_record_bytes
         if text is None:
             return self.fault(f'"{key}" is null, not a string', is_lost=True)
@@ -79,7 +80,7 @@ class Reading:
             return self.too_large()
         return text
 
-    def text_of(self, record: dict[str, Any]) -> str | Fault:
+    def text_of(self, record: dict[str, Any]) -> str | BadRecord:
         text = value_at(record, self.options.text_key)
         if text is MISSING:
             return self.fault(no_such_key(self.options.text_key, keys_in(record)))
@@ -87,7 +88,7 @@ class Reading:
 
 
 def _skip_line(text: BinaryIO, left: float) -> int:
-    """Gives up beyond the `left` bytes of the span: otherwise every span of an endless line reads all of it."""
+    """Read to the end of the line, but not past the span: else every span of an endless line reads all of it."""
     skipped = 0
     while skipped <= left and (piece := text.readline(BUFFER_BYTES)):
         skipped += len(piece)
@@ -101,7 +102,7 @@ def is_spelling_of(name: str, key: str) -> bool:
 
 
 def matching_name(names: Iterable[str], key: str) -> str | None:
-    """The key itself, or else the one name that differs from it only in letter case or in spaces around it."""
+    """Return the key itself, or else the one name that differs from it only in case or in outer spaces."""
     alike = [name for name in names if name == key or is_spelling_of(name, key)]
     if key in alike:
         return key
@@ -109,20 +110,25 @@ def matching_name(names: Iterable[str], key: str) -> str | None:
 
 
 def value_at(record: Any, key: str) -> Any:
-    """`page.text` is a key of that name, or else `text` inside `page`. A number picks from a list."""
+    """Look a dotted key up. `page.text` is a key of that name, or `text` in `page`. A number picks from a list."""
     if isinstance(record, list):
         record = {str(number): item for number, item in enumerate(record)}
+    if record is None:
+        return None
     if not isinstance(record, dict):
-        return None if record is None else MISSING
-    if (name := matching_name(record, key)) is not None:
+        return MISSING
+    name = matching_name(record, key)
+    if name is not None:
         return record[name]
     outer, _, inner = key.partition(".")
     name = matching_name(record, outer)
-    return MISSING if name is None else value_at(record[name], inner)
+    if name is None:
+        return MISSING
+    return value_at(record[name], inner)
 
 
 def keys_in(record: dict[str, Any], depth: int = 3) -> Iterator[str]:
-    """As --text-key spells them."""
+    """Yield the record's keys, as --text-key spells them."""
     for name, value in record.items():
         if isinstance(value, dict) and value and depth:
             yield from (f"{name}.{inner}" for inner in keys_in(value, depth - 1))
@@ -133,5 +139,5 @@ def keys_in(record: dict[str, Any], depth: int = 3) -> Iterator[str]:
 
 
 def no_such_key(key: str, found: Iterable[str]) -> str:
-    shown = [name[:200] for name, _ in zip(found, range(SHOWN_KEYS))]
+    shown = [name[:200] for name in itertools.islice(found, SHOWN_KEYS)]
     return f'there is no key "{key}". Give --text-key; the keys found are: {", ".join(shown) or "none"}'

@@ -1,4 +1,4 @@
-"""The records that `--skip-bad` left out: their list, and the limit to how many there may be."""
+"""Lists the records that `--skip-bad` left out, and refuses a job in which they are too many."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def list_skipped(work: Path, chunks: dict[str, list[Span]], receipts: dict[str, 
     records_so_far: Counter[Input] = Counter()
     with (work / SKIPPED).open("w") as listing:
         for name, spans in chunks.items():
-            before = []
+            before = []  # For each span, the records of its file in earlier spans.
             for span, done in zip(spans, receipts[name]["spans"]):
                 before.append(records_so_far[span.input])
                 records_so_far[span.input] += done["records"]
@@ -32,7 +32,9 @@ def list_skipped(work: Path, chunks: dict[str, list[Span]], receipts: dict[str, 
                     member, word = in_archive or ("", record_word(file.format))
                     number = before[span_number] + record
                     entry = {"format_version": FORMAT_VERSION, "path": str(file.path), word: number, "reason": reason}
-                    listing.write(json.dumps({**entry, "member": member} if member else entry) + "\n")
+                    if member:
+                        entry["member"] = member
+                    listing.write(json.dumps(entry) + "\n")
                     first_reasons.setdefault(file, reason)
                     if len(shown) < SHOWN_SKIPS:
                         shown.append(f"{file.path / member}, {word} {number}: {reason}")
@@ -41,7 +43,7 @@ def list_skipped(work: Path, chunks: dict[str, list[Span]], receipts: dict[str, 
 
 
 def _refuse_misread(chunks: dict[str, list[Span]], receipts: dict[str, Any], first_reasons: dict[Input, str]) -> None:
-    """A worker refuses a file that it has read whole. These are the files of several chunks, and all files together."""
+    """Judge the files of several chunks, and all files together. A worker judges those that it reads whole."""
     texts: Counter[Input] = Counter()
     faults: Counter[Input] = Counter()
     for name, spans in chunks.items():

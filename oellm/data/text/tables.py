@@ -1,4 +1,4 @@
-"""The texts of Parquet and Arrow files."""
+"""Reads the texts of Parquet and Arrow files."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import pyarrow
 from pyarrow import compute, parquet
 
-from oellm.data.text.records import NOT_UTF8, Fault, Reading, matching_name, no_such_key, value_at
+from oellm.data.text.records import NOT_UTF8, BadRecord, Scan, matching_name, no_such_key, value_at
 from oellm.data.text.streams import BUFFER_BYTES, explaining_damage, open_seekable
 from oellm.errors import UserError
 
@@ -19,36 +19,36 @@ _MOST_ROWS = 16
 _BATCH_BYTES = 4 << 20
 
 
-def parquet_texts(reading: Reading) -> Iterator[str | Fault]:
+def parquet_texts(scan: Scan) -> Iterator[str | BadRecord]:
     with (
-        open_seekable(reading.source, reading.options.scratch) as content,
-        explaining_damage(reading.source, pyarrow.ArrowException),
+        open_seekable(scan.source, scan.options.scratch) as content,
+        explaining_damage(scan.source, pyarrow.ArrowException),
     ):
         file = parquet.ParquetFile(content, buffer_size=BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True)
-        names, inner_key = _find_column(reading, file.schema_arrow)
+        names, inner_key = _find_column(scan, file.schema_arrow)
         column = ".".join(names)
-        for number in _own_groups(reading, file.num_row_groups):
+        for number in _own_groups(scan, file.num_row_groups):
             rows = _rows_at_once(file.metadata.row_group(number), column)
             for batch in file.iter_batches(rows, [number], [column], use_threads=False):
-                yield from _texts_in(reading, batch, names, inner_key)
+                yield from _texts_in(scan, batch, names, inner_key)
 
 
-def arrow_texts(reading: Reading) -> Iterator[str | Fault]:
+def arrow_texts(scan: Scan) -> Iterator[str | BadRecord]:
     with (
-        open_seekable(reading.source, reading.options.scratch) as content,
-        explaining_damage(reading.source, pyarrow.ArrowException),
+        open_seekable(scan.source, scan.options.scratch) as content,
+        explaining_damage(scan.source, pyarrow.ArrowException),
     ):
-        schema, batches = _arrow_batches(reading, content)
-        names, inner_key = _find_column(reading, schema)
+        schema, batches = _arrow_batches(scan, content)
+        names, inner_key = _find_column(scan, schema)
         for batch in batches:
             for first in range(0, len(batch), _MOST_ROWS):
-                yield from _texts_in(reading, batch.slice(first, _MOST_ROWS), names, inner_key)
+                yield from _texts_in(scan, batch.slice(first, _MOST_ROWS), names, inner_key)
 
 
-def _arrow_batches(reading: Reading, content: BinaryIO) -> tuple[Any, Iterator[Any]]:
+def _arrow_batches(scan: Scan, content: BinaryIO) -> tuple[Any, Iterator[Any]]:
     if content.read(6) == b"ARROW1":
         reader = pyarrow.ipc.open_file(content)
-        return reader.schema, map(reader.get_batch, _own_groups(reading, reader.num_record_batches))
+        return reader.schema, map(reader.get_batch, _own_groups(scan, reader.num_record_batches))
     # Arrow itself takes a stream that was cut between two batches for a whole one.
     content.seek(max(content.seek(0, os.SEEK_END) - len(_ARROW_STREAM_END), 0))
     if content.read() != _ARROW_STREAM_END:
@@ -58,9 +58,9 @@ def _arrow_batches(reading: Reading, content: BinaryIO) -> tuple[Any, Iterator[A
     return reader.schema, reader
 
 
-def _own_groups(reading: Reading, count: int) -> list[int]:
-    """Groups of rows are taken as evenly spaced over the file's bytes."""
-    return [group for group in range(count) if reading.start <= group * reading.source.size // count < reading.end]
+def _own_groups(scan: Scan, count: int) -> list[int]:
+    """Return the row groups of the scan's span. They are taken as evenly spaced over the file's bytes."""
+    return [group for group in range(count) if scan.start <= group * scan.source.size // count < scan.end]
 
 
 def _rows_at_once(group: Any, column: str) -> int:
@@ -69,23 +69,32 @@ def _rows_at_once(group: Any, column: str) -> int:
     return max(1, min(_MOST_ROWS, _BATCH_BYTES * group.num_rows // max(size, 1)))
 
 
-def _find_column(reading: Reading, schema: Any) -> tuple[list[str], str]:
-    """The names that lead through structs towards the text, and what is left of the key, as for a list."""
+def _find_column(scan: Scan, schema: Any) -> tuple[list[str], str]:
+    """Return the names that lead through structs towards the text, and what is left of the key, as for a list."""
     names: list[str] = []
-    fields, key = schema, reading.options.text_key
+    fields = schema
+    key = scan.options.text_key
     while True:
         known = [field.name for field in fields]
-        name, rest = matching_name(known, key), ""
+        name = matching_name(known, key)
+        rest = ""
         if name is None:
             outer, _, rest = key.partition(".")
             name = matching_name(known, outer)
-        is_struct = name is not None and pyarrow.types.is_struct(fields.field(name).type)
-        if name is None or (is_struct and not rest) or (rest and not pyarrow.types.is_nested(fields.field(name).type)):
-            raise UserError(f"{reading.source.path}: {no_such_key(reading.options.text_key, _keys_in(schema))}.")
+        if name is None:
+            break
         names.append(name)
-        if not is_struct:
+        column_type = fields.field(name).type
+        if pyarrow.types.is_struct(column_type):
+            if not rest:
+                break
+            fields = column_type
+            key = rest
+        elif rest and not pyarrow.types.is_nested(column_type):
+            break
+        else:
             return names, rest
-        fields, key = fields.field(name).type, rest
+    raise UserError(f"{scan.source.path}: {no_such_key(scan.options.text_key, _keys_in(schema))}.")
 
 
 def _keys_in(fields: Any) -> Iterator[str]:
@@ -96,7 +105,7 @@ def _keys_in(fields: Any) -> Iterator[str]:
             yield field.name
 
 
-def _texts_in(reading: Reading, batch: Any, names: list[str], inner_key: str) -> Iterator[str | Fault]:
+def _texts_in(scan: Scan, batch: Any, names: list[str], inner_key: str) -> Iterator[str | BadRecord]:
     column = batch.column(names[0])
     for name in names[1:]:
         column = compute.struct_field(column, [column.type.get_field_index(name)])
@@ -105,14 +114,14 @@ def _texts_in(reading: Reading, batch: Any, names: list[str], inner_key: str) ->
     except UnicodeDecodeError:
         values = list(map(_value_or_bytes, column))
     for value in values:
-        reading.records += 1
+        scan.records += 1
         if inner_key:
             value = value_at(value, inner_key)
         try:
             # Hive and Impala store their strings as bytes.
-            text = reading.checked(value.decode() if isinstance(value, bytes) else value)
+            text = scan.checked(value.decode() if isinstance(value, bytes) else value)
         except UnicodeDecodeError:
-            text = reading.fault(NOT_UTF8.partition(".")[0], is_lost=True)
+            text = scan.fault(NOT_UTF8.partition(".")[0], is_lost=True)
         yield text
 
 

@@ -1,8 +1,9 @@
-"""One `tokenize` job: claim the output folder, make the missing chunks, and publish the manifest."""
+"""Runs one `tokenize` job: claims the output folder, makes the missing chunks, and publishes the manifest."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import shutil
 from pathlib import Path
 from typing import Any
@@ -28,24 +29,25 @@ _OPTIONS = ("text_key", "text_unit", "validation_fraction", "chunk_bytes", "inne
 def tokenize(
     inputs: list[Input], settings: Settings, cores: int, shard: tuple[int, int] = (0, 1)
 ) -> dict[str, Any] | None:
-    """The manifest, or None while other shards have chunks to make. The last shard to end writes it."""
-    chunks = {chunk_name(n): spans for n, spans in enumerate(share_out(inputs, settings.chunk_bytes))}
-    own = dict(list(chunks.items())[shard[0] :: shard[1]])
+    """Return the manifest, or None while other shards have chunks to make. The last shard to end writes it."""
+    shard_number, shard_count = shard
+    chunks = {chunk_name(number): spans for number, spans in enumerate(share_out(inputs, settings.chunk_bytes))}
+    own = dict(list(chunks.items())[shard_number::shard_count])
     request = _request(inputs, settings)
     try:
         if not (settings.output / MANIFEST).exists():
-            manifest = _finish_job(settings, request, chunks, own, cores, is_alone=shard[1] == 1)
+            manifest = _finish_job(settings, request, chunks, own, cores, is_alone=shard_count == 1)
             if manifest or not (settings.output / MANIFEST).exists():
                 return manifest
     except (FileNotFoundError, UserError):
         # Another shard may just have published the folder and removed the work folder under us.
         if not (settings.output / MANIFEST).exists():
             raise
-    return _confirm_finished(settings, request, own, is_first_shard=shard[0] == 0)
+    return _confirm_finished(settings, request, own, is_first_shard=shard_number == 0)
 
 
 def earlier_request(output: Path) -> dict[str, Any] | None:
-    """That of the `tokenize` job that has begun or finished in this folder."""
+    """Return the request of the `tokenize` job that has begun or finished in this folder."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         request = read_record(output / WORK_FOLDER / "request.json")
         return request if request.get("command") == "tokenize" else None
@@ -62,7 +64,7 @@ def earlier_request(output: Path) -> dict[str, Any] | None:
 
 
 def _request(inputs: list[Input], settings: Settings) -> dict[str, Any]:
-    """All that decides the bytes written, apart from the content of the inputs."""
+    """Return all that decides the bytes written, apart from the content of the inputs."""
     inner_choices = [[file.choice.format, file.choice.split] for file in inputs if file.format in HOLD_SPLITS]
     return {
         "command": "tokenize",
@@ -86,7 +88,8 @@ def _finish_job(
     cores: int,
     is_alone: bool,
 ) -> dict[str, Any] | None:
-    output, work = settings.output, settings.work
+    output = settings.output
+    work = settings.work
     existed = output.exists()
     claim(output, request)
     try:
@@ -98,21 +101,31 @@ def _finish_job(
         with locked(work / "lock"):
             receipts = {name: read_receipt(settings, name, spans) for name, spans in chunks.items()}
             finished = {name: receipt for name, receipt in receipts.items() if receipt}
-            return _publish(settings, request, chunks, finished) if len(finished) == len(chunks) else None
-    except BaseException as error:
-        if isinstance(error, _EmptyPartError):
-            _discard_chunks(settings, chunks)
-        # With nothing to keep, leave no claim that would refuse the corrected command.
-        if (is_alone or isinstance(error, _EmptyPartError)) and not any(output.rglob("chunk_*[0-9].idx")):
-            shutil.rmtree(work, ignore_errors=True)
-            if not existed:
-                with contextlib.suppress(OSError):
-                    output.rmdir()
+            if len(finished) < len(chunks):
+                return None
+            return _publish(settings, request, chunks, finished)
+    except _EmptyPartError:
+        _discard_chunks(settings, chunks)
+        _release_if_empty(settings, keep_folder=existed)
+        raise
+    except BaseException:
+        if is_alone:
+            _release_if_empty(settings, keep_folder=existed)
         raise
 
 
+def _release_if_empty(settings: Settings, keep_folder: bool) -> None:
+    """Give up the claim on a folder without chunks, so that it does not refuse the corrected command."""
+    if any(settings.output.rglob("chunk_*[0-9].idx")):
+        return
+    shutil.rmtree(settings.work, ignore_errors=True)
+    if not keep_folder:
+        with contextlib.suppress(OSError):
+            settings.output.rmdir()
+
+
 class _EmptyPartError(UserError):
-    """Its remedy is another command, for which the chunks of this one are of no use."""
+    """No document is left for training, or none for validation. The corrected command needs other chunks."""
 
 
 def _discard_chunks(settings: Settings, chunks: dict[str, list[Span]]) -> None:
@@ -135,15 +148,18 @@ def _publish(
     settings: Settings, request: dict[str, Any], chunks: dict[str, list[Span]], receipts: dict[str, Any]
 ) -> dict[str, Any]:
     skips = list_skipped(settings.work, chunks, receipts)
-    by_part = {
-        part: [{"name": name, **r["parts"][part]} for name, r in receipts.items() if part in r["parts"]]
-        for part in settings.folders
-    }
-    if not any(by_part.values()):
-        raise UserError("The inputs hold no text." + (f" The first record skipped: {skips[0]}." if skips else ""))
+    by_part: dict[str, list[dict[str, Any]]] = {part: [] for part in settings.folders}
+    documents = 0
+    for name, receipt in receipts.items():
+        for part, entry in receipt["parts"].items():
+            by_part[part].append({"name": name, **entry})
+            documents += entry["documents"]
+    if not documents:
+        first_skip = f" The first record skipped: {skips[0]}." if skips else ""
+        raise UserError(f"The inputs hold no text.{first_skip}")
     for part, in_part in by_part.items():
         if not in_part:
-            raise _empty_part_error(part, sum(chunk["documents"] for other in by_part.values() for chunk in other))
+            raise _empty_part_error(part, documents)
     for skip in skips:
         console.warn(f"skipped {skip}")
 
@@ -181,9 +197,10 @@ def _publish(
 def _confirm_finished(
     settings: Settings, request: dict[str, Any], own: dict[str, list[Span]], is_first_shard: bool
 ) -> dict[str, Any]:
-    """Running a finished command again is no error, provided that it would write what is there."""
+    """Check that a finished folder holds what this command would write, and return its manifest."""
     output = settings.output
-    manifest, stored = read_manifest(output), earlier_request(output)
+    manifest = read_manifest(output)
+    stored = earlier_request(output)
     if manifest is None or stored is None:
         raise refusal(output, "other token files")
     require_same(output, stored, request, "a finished job")
@@ -192,12 +209,13 @@ def _confirm_finished(
         for file in manifest["inputs"]
         for span in file["spans"]
     }
-    for span in (span for spans in own.values() for span in spans):
+    spans = list(itertools.chain(*own.values()))
+    for span in spans:
         file = span.input
         if checksums.get((str(file.path), file.size, span.start)) != sha256_file(file.path, span.start, span.end):
             raise refusal(output, f"the tokens of an earlier version of {file.path}")
     if "reading_rules" not in manifest:
-        _require_same_under_todays_rules(settings, manifest, own)
+        _require_same_under_todays_rules(settings, manifest, spans)
     if is_first_shard:
         for folder in settings.folders.values():
             verify_files([str(folder)], allow_empty=True)
@@ -206,8 +224,8 @@ def _confirm_finished(
     return manifest
 
 
-def _require_same_under_todays_rules(settings: Settings, manifest: dict[str, Any], own: dict[str, list[Span]]) -> None:
-    """For a folder of the first release, which may hold what this one would not write."""
+def _require_same_under_todays_rules(settings: Settings, manifest: dict[str, Any], spans: list[Span]) -> None:
+    """Refuse a folder of the first release that holds what this one would not write."""
     output = settings.output
     documents = {part: (read_manifest(folder) or {}).get("documents", 0) for part, folder in settings.folders.items()}
     for part, count in documents.items():
@@ -216,6 +234,8 @@ def _require_same_under_todays_rules(settings: Settings, manifest: dict[str, Any
     if is_misread(sum(documents.values()) + manifest["empty_records"], manifest["skipped_records"]):
         raise refusal(output, "a job that skipped most of its records")
     with_holes = paths_with_skips(output) if settings.reading.text_unit != "line" else set()
-    for span in (span for spans in own.values() for span in spans if span.input.format == "text"):
+    for span in spans:
+        if span.input.format != "text":
+            continue
         if str(span.input.path) in with_holes or has_end_marks(span, settings.reading):
             raise refusal(output, f"tokens for which an earlier oellm cut {span.input.path} into other documents")

@@ -1,4 +1,4 @@
-"""Spread chunks over the cores of a node.
+"""Spreads chunks over the cores of a node.
 
 Each process makes whole chunks, so no token crosses a pipe. Where there are fewer chunks left than
 cores, the tokenizer's own threads take the spare ones.
@@ -6,6 +6,8 @@ cores, the tokenizer's own threads take the spare ones.
 
 from __future__ import annotations
 
+import itertools
+import math
 import multiprocessing
 import os
 import signal
@@ -15,7 +17,6 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 from oellm import console
-from oellm.console import note
 from oellm.data.text import codec
 from oellm.data.text.chunk import ChunkMaker, Settings, read_receipt
 from oellm.data.text.inputs import Span
@@ -32,14 +33,19 @@ class _CancelledError(Exception):
 
 
 class _Worker:
+    """The state of one worker process. `chunks_left` and `bytes_done` are counters that all processes share."""
+
     def __init__(self, settings: Settings, cores: int, chunks_left: Any, bytes_done: Any) -> None:
-        self._settings, self._cores = settings, cores
-        self._chunks_left, self._bytes_done = chunks_left, bytes_done
+        self._settings = settings
+        self._cores = cores
+        self._chunks_left = chunks_left
+        self._bytes_done = bytes_done
         self._maker: ChunkMaker | None = None
 
     def make(self, name: str, spans: list[Span]) -> None:
         self._on_progress(0)
-        self._maker = self._maker or ChunkMaker(self._settings, self._on_progress)
+        if self._maker is None:  # Made here, where an error of the tokenizer reaches the parent.
+            self._maker = ChunkMaker(self._settings, self._on_progress)
         with locked(self._settings.work / f"{name}.lock"):  # The same command may be running twice.
             if read_receipt(self._settings, name, spans) is None:
                 self._maker.make(name, spans)
@@ -50,7 +56,7 @@ class _Worker:
         chunks_left = self._chunks_left.value
         if chunks_left <= 0:
             raise _CancelledError
-        codec.set_threads(-(-self._cores // chunks_left))
+        codec.set_threads(math.ceil(self._cores / chunks_left))
         with self._bytes_done.get_lock():
             self._bytes_done.value += byte_count
 
@@ -71,9 +77,10 @@ def _make(name: str, spans: list[Span]) -> None:
 
 
 def _mention_slow_stream(chunks: dict[str, list[Span]], total_bytes: int, cores: int) -> None:
-    for file in (span.input for spans in chunks.values() for span in spans):
+    for span in itertools.chain(*chunks.values()):
+        file = span.input
         if not file.splittable and file.size > max(LARGE_STREAM_BYTES, total_bytes * STREAM_CORES / cores):
-            note(
+            console.note(
                 f"{file.path} can only be read from its start, which keeps few of the {cores} cores busy. "
                 "Unpacked, or as many smaller files, it would use them all."
             )
@@ -84,7 +91,8 @@ def make_chunks(settings: Settings, chunks: dict[str, list[Span]], cores: int) -
     # Each worker's NumPy would start an idle thread for each core, past the limit on a large node.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     context = multiprocessing.get_context("spawn")
-    chunks_left, bytes_done = context.Value("q", len(chunks)), context.Value("q", 0)
+    chunks_left = context.Value("q", len(chunks))
+    bytes_done = context.Value("q", 0)
     sizes = {name: sum(span.end - span.start for span in spans) for name, spans in chunks.items()}
     _mention_slow_stream(chunks, sum(sizes.values()), cores)
     arguments = (os.getpid(), settings, cores, chunks_left, bytes_done)
@@ -93,8 +101,8 @@ def make_chunks(settings: Settings, chunks: dict[str, list[Span]], cores: int) -
         ProcessPoolExecutor(min(cores, len(chunks)), context, _start_worker, arguments) as pool,
     ):
         # The largest first, so that no archive is left to run alone at the end.
-        futures = [pool.submit(_make, name, chunks[name]) for name in sorted(chunks, key=lambda n: -sizes[n])]
-        reported, pending = 0, set(futures)
+        pending = {pool.submit(_make, name, chunks[name]) for name in sorted(chunks, key=lambda name: -sizes[name])}
+        reported = 0
         try:
             while pending:
                 finished, pending = wait(pending, timeout=0.25, return_when=FIRST_EXCEPTION)
