@@ -1,4 +1,4 @@
-"""One stage of a pipeline, in a thread of its own."""
+"""Runs one stage of a pipeline in a thread of its own."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ Item = TypeVar("Item")
 
 
 def ahead(items: Iterator[Item]) -> Generator[Item, None, None]:
-    """Makes the next item while the caller uses this one. Closing it waits for the thread. No item is None."""
+    """Make the next item while the caller uses this one. Closing it waits for the thread. No item may be None."""
     with ThreadPoolExecutor(1, thread_name_prefix="ahead") as thread:
         upcoming = thread.submit(next, items, None)
         while (item := upcoming.result()) is not None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oellm.data.loading.loader import Batch
-from oellm.data.tokenizer.vocabulary import NOTHING, TextBytes
+from oellm.data.tokenizer.text_bytes import NOTHING, TextBytes
 from oellm.evaluation.metrics import exp, finite
 from oellm.evaluation.scorer import Scorer
 from oellm.evaluation.validation_set import ValidationSequences

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from oellm.data.store.markers import markers_of
-from oellm.data.tokenizer.vocabulary import TextBytes
+from oellm.data.tokenizer.text_bytes import TextBytes
 from oellm.evaluation.metrics import UNITS, with_error
 from oellm.evaluation.scorer import Scorer
 from oellm.evaluation.validation import validate

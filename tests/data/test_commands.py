@@ -48,25 +48,25 @@ def test_inspect_decodes_samples_with_the_tokenizer_that_made_them(tokens, tiny_
 
 
 @pytest.mark.parametrize("packing", ["concat", "best_fit"])
-def test_inspect_shows_the_rows_of_a_step_and_where_they_are_stored(tmp_path, tiny_job, tokens, packing):
+def test_inspect_shows_the_sequences_of_a_step_and_where_they_are_stored(tmp_path, tiny_job, tokens, packing):
     write_pair(tmp_path / "bare", [list(b"no EOS here"), list(b"nor here, in a document longer than a row")])
     sources = [{"name": n, "path": str(p), "weight": 1} for n, p in (("bare", tmp_path / "bare"), ("ours", tokens))]
     job = tiny_job({"data.chunks_dir": None, "data.sources": sources, "data.packing": packing})
-    plan, rows = make_plan(load_job(job)), oellm_json("data", "inspect", job, "--step", 3)["rows"]
+    plan, sequences = make_plan(load_job(job)), oellm_json("data", "inspect", job, "--step", 3)["rows"]
     for name, array in Loader(plan.dataset, plan.timeline()).read(3)._asdict().items():
-        assert [row[name] for row in rows] == array.tolist()
-    assert Counter(row["source"] for row in rows) == (
-        {"bare": 6, "ours": 6} if packing == "concat" else {"bare": 7, "ours": 5}  # Its rows hold fewer tokens.
+        assert [sequence[name] for sequence in sequences] == array.tolist()
+    assert Counter(sequence["source"] for sequence in sequences) == (
+        {"bare": 6, "ours": 6} if packing == "concat" else {"bare": 7, "ours": 5}  # Its sequences hold fewer tokens.
     )
-    assert {row["epoch"] == 1 for row in rows if row["source"] == "ours"} == {True}
-    assert min(row["epoch"] for row in rows if row["source"] == "bare") > 5
-    for row in rows:
+    assert {sequence["epoch"] == 1 for sequence in sequences if sequence["source"] == "ours"} == {True}
+    assert min(sequence["epoch"] for sequence in sequences if sequence["source"] == "bare") > 5
+    for sequence in sequences:
         stored = []
-        for piece in row["pieces"]:
+        for piece in sequence["pieces"]:
             stored += np.fromfile(piece["file"], np.uint16)[piece["first_token"] :][: piece["tokens"]].tolist()
             stored += [EOS] * piece["eos_added"]
-        assert stored == [row["inputs"][0], *(label for label in row["labels"] if label >= 0)]
-        assert row["text"] == "".join("<|endoftext|>" if token == EOS else chr(token) for token in stored[:32])
+        assert stored == [sequence["inputs"][0], *(label for label in sequence["labels"] if label >= 0)]
+        assert sequence["text"] == "".join("<|endoftext|>" if token == EOS else chr(token) for token in stored[:32])
     assert "bare.bin: 11 tokens from token 0, and an EOS" in oellm("data", "inspect", job, "--step", 3, "--full").stdout
 
 
@@ -77,7 +77,9 @@ def test_inspect_shows_a_trained_step_as_it_was_before_the_job_changed(tiny_job)
     job = tiny_job({"training.steps": 4, "training.global_batch_size": 8})
     assert oellm_json("data", "inspect", job, "--step", 2)["rows"] == planned[0]
     next_step = oellm_json("data", "inspect", job, "--step", 3)["rows"]
-    assert [row["inputs"] for row in next_step] == [row["inputs"] for row in planned[1] + planned[2]]
+    assert [sequence["inputs"] for sequence in next_step] == [
+        sequence["inputs"] for sequence in planned[1] + planned[2]
+    ]
 
 
 def test_inspect_says_when_it_cannot_know_the_step(tiny_job, tokens):
@@ -230,6 +232,6 @@ def test_every_data_command_works_on_the_login_side(tmp_path, tiny_job, tokens):
     assert "60 documents" in on_login_node("data", "verify", tokens).stdout
     assert "60 documents" in on_login_node("data", "shuffle", tokens, "--output", tmp_path / "out").stderr
     assert "padding" in on_login_node("data", "pack", job).stdout
-    for arguments, expected in (([tokens], "documents  60"), ([job, "--step", 1], "row 11")):
+    for arguments, expected in (([tokens], "documents  60"), ([job, "--step", 1], "sequence 11")):
         result = on_login_node("data", "inspect", *arguments)
         assert expected in result.stdout and "decoding needs the tokenizers library" in result.stderr

@@ -24,7 +24,7 @@ def copied(tmp_path, tokens):
     return shutil.copytree(tokens, tmp_path / "copied", ignore=shutil.ignore_patterns(".oellm-cache"))
 
 
-def all_rows(data):
+def all_sequences(data):
     return sorted(tokens_of(loader_of(data, sum(s.summary()["rows_per_epoch"] for s in data.sources.values())).read(1)))
 
 
@@ -42,7 +42,7 @@ def test_titan_oellm_folders_are_read_with_their_gaps_and_extras(tmp_path, datas
     (tmp_path / "a/chunks/chunking_metadata.txt").write_text("notes")
     (tmp_path / "b/manifest.json").write_text('["of another tool"]')
     data = dataset(2, chunks_dir=[str(tmp_path / "a/chunks"), str(tmp_path / "b")], packing="best_fit")
-    assert all_rows(data) == [[2, 3, EOS], [4, 5, EOS], [6, 7, EOS], [EOS, 1, EOS]]
+    assert all_sequences(data) == [[2, 3, EOS], [4, 5, EOS], [6, 7, EOS], [EOS, 1, EOS]]
     with pytest.raises(UserError, match=r"Did you mean .*a/chunks"):
         dataset(chunks_dir=tmp_path / "a")
 
@@ -50,7 +50,7 @@ def test_titan_oellm_folders_are_read_with_their_gaps_and_extras(tmp_path, datas
 def test_a_manifest_vouches_for_the_eos_of_its_own_files_only(dataset, copied):
     write_pair(copied / "extra.v2", [[1] * 500])
     data = dataset(500, data_prefix=[str(copied / "chunk_0000.bin"), str(copied / "extra.v2")], packing="best_fit")
-    assert [*[1] * 500, EOS] in all_rows(data)
+    assert [*[1] * 500, EOS] in all_sequences(data)
 
 
 DAMAGE = {
@@ -113,7 +113,7 @@ def test_an_index_is_keyed_by_content(tmp_path, dataset):
         os.utime(f"{write_pair(tmp_path / name, [[1, 2, 3], [4, 5]])}.bin", (0, 0))
     assert source("a").sources["train"].plan == source("copy").sources["train"].plan
     write_pair(tmp_path / "a", [[1, 2], [3, 4, 5]])  # Equal in counts and sizes.
-    assert all_rows(source("a")) == [[1, 2, EOS], [3, 4, 5, EOS]]
+    assert all_sequences(source("a")) == [[1, 2, EOS], [3, 4, 5, EOS]]
     assert not (tmp_path / ".oellm-cache").exists()
 
 
@@ -176,8 +176,8 @@ def test_read_only_data_uses_its_own_indexes_or_the_users_cache(tmp_path, tiny_j
         f"OELLM_CACHE_DIR={copied} {shell_words('data', 'pack', job, '--data.min_doc_len=2')}",
     ]
     result = with_mounts("\n".join(commands), code=2)
-    rows, packed = map(json.loads, result.stdout.splitlines())
-    assert rows == expected
+    sequences, packed = map(json.loads, result.stdout.splitlines())
+    assert sequences == expected
     assert packed["sources"]["train"]["index"].startswith(str(copied))
     assert packed["sources"]["train"]["plan"].startswith(str(tmp_path / "user-cache"))
     assert "Set data.cache_dir" in result.stderr
@@ -205,8 +205,10 @@ def test_thousands_of_chunks_and_many_sources_need_few_file_handles(tmp_path, ti
     sources = [{"name": f"s{number}", "path": str(tmp_path / f"s{number}")} for number in range(20)]
     settings = {"data.sources": sources, "data.packing": "best_fit", "training.global_batch_size": 2000}
     job = tiny_job({**settings, "data.chunks_dir": None, "training.seq_len": 2})
-    rows = oellm_json("data", "inspect", job, "--step", 1, preexec_fn=few_handles)["rows"]
-    assert sorted(row["inputs"] for row in rows) == [[number // 100, number % 100] for number in range(2000)]
+    sequences = oellm_json("data", "inspect", job, "--step", 1, preexec_fn=few_handles)["rows"]
+    assert sorted(sequence["inputs"] for sequence in sequences) == [
+        [number // 100, number % 100] for number in range(2000)
+    ]
     folders = [source["path"] for source in sources]
     shuffled = oellm_json(
         "data", "shuffle", *folders, "--output", tmp_path / "out", "--chunks", 50, preexec_fn=few_handles
@@ -214,7 +216,7 @@ def test_thousands_of_chunks_and_many_sources_need_few_file_handles(tmp_path, ti
     assert shuffled["documents"] == 2000
 
 
-def test_more_files_than_maps_give_the_same_rows(tmp_path, dataset, monkeypatch):
+def test_more_files_than_maps_give_the_same_sequences(tmp_path, dataset, monkeypatch):
     for number in range(30):
         write_pair(tmp_path / f"tokens/chunk_{number:04d}", [[number] * 3, [number + 100] * 5])
     data = dataset(chunks_dir=tmp_path / "tokens")

@@ -1,4 +1,4 @@
-"""Properties of the rows, on seeded random corpora in which no token occurs twice."""
+"""Properties of the sequences, on seeded random corpora in which no token occurs twice."""
 
 import hashlib
 import itertools
@@ -35,8 +35,8 @@ def random_corpus(folder, seed, first=1000, count=None, longest=None):
 def epochs_of(data, count):
     """The tokens of each of the first epochs."""
     summary = data.sources["train"].summary()
-    rows = tokens_of(loader_of(data, int(count * summary["rows_per_epoch"]) + 1).read(1))
-    stream, size = list(itertools.chain(*rows)), summary["tokens"]
+    sequences = tokens_of(loader_of(data, int(count * summary["rows_per_epoch"]) + 1).read(1))
+    stream, size = list(itertools.chain(*sequences)), summary["tokens"]
     return [stream[number * size : (number + 1) * size] for number in range(count)]
 
 
@@ -55,8 +55,8 @@ def test_every_token_appears_once_in_each_epoch(tmp_path, dataset, packing, seed
     for epoch in epochs_of(data, 3):
         assert sorted(epoch) == sorted(itertools.chain(*documents))
     firsts, lasts = {document[0] for document in documents}, {document[-2] for document in documents}
-    for row in tokens_of(loader_of(data, 300).read(1)):
-        for token, following in zip(row, row[1:]):
+    for sequence in tokens_of(loader_of(data, 300).read(1)):
+        for token, following in zip(sequence, sequence[1:]):
             if token != EOS:
                 assert following == (EOS if token in lasts else token + 1)
             elif packing == "concat":  # Best fit may go on with the rest of a long document.
@@ -85,13 +85,13 @@ def test_a_long_document_does_not_fill_a_batch_by_itself(tmp_path, dataset, pack
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_best_fit_cuts_only_documents_longer_than_a_row(tmp_path, dataset, seed):
+def test_best_fit_cuts_only_documents_longer_than_a_sequence(tmp_path, dataset, seed):
     documents = random_corpus(tmp_path / "tokens", seed, count=400, longest=60)
     data = dataset(24, chunks_dir=tmp_path / "tokens", packing="best_fit")
-    rows = tokens_of(loader_of(data, data.sources["train"].summary()["rows_per_epoch"]).read(1))
-    pieces = [piece for row in rows for piece in (split_at_eos(row) or [row])]
+    sequences = tokens_of(loader_of(data, data.sources["train"].summary()["rows_per_epoch"]).read(1))
+    pieces = [piece for sequence in sequences for piece in (split_at_eos(sequence) or [sequence])]
     assert sorted(pieces) == sorted(d[first : first + 25] for d in documents for first in range(0, len(d), 25))
-    assert len(rows) <= 1.03 * sum(map(len, documents)) / 25
+    assert len(sequences) <= 1.03 * sum(map(len, documents)) / 25
 
 
 def test_best_fit_pads_web_like_lengths_by_under_a_thousandth(tmp_path, dataset):
@@ -109,15 +109,15 @@ def test_labels_and_positions_follow_the_documents(tmp_path, dataset, packing, m
     plain, data = (
         dataset(chunks_dir=tmp_path / "tokens", packing=packing, mask_eot_loss=m) for m in (False, mask_eot_loss)
     )
-    batch, rows = loader_of(data, 100).read(1), tokens_of(loader_of(plain, 100).read(1))
+    batch, sequences = loader_of(data, 100).read(1), tokens_of(loader_of(plain, 100).read(1))
     assert all(array.shape == (100, 16) and array.dtype == np.int32 for array in batch)
-    assert (min(map(len, rows)) < 17) == (packing == "best_fit")
-    for row, inputs, labels, positions in zip(rows, *(array.tolist() for array in batch)):
-        padding, expected = 17 - len(row), [0]
-        for token in row[:-1]:
+    assert (min(map(len, sequences)) < 17) == (packing == "best_fit")
+    for sequence, inputs, labels, positions in zip(sequences, *(array.tolist() for array in batch)):
+        padding, expected = 17 - len(sequence), [0]
+        for token in sequence[:-1]:
             expected.append(0 if token == EOS else expected[-1] + 1)
-        assert inputs == [*row, *[0] * padding][:-1]
-        assert labels == [IGNORED if mask_eot_loss and t == EOS else t for t in row[1:]] + [IGNORED] * padding
+        assert inputs == [*sequence, *[0] * padding][:-1]
+        assert labels == [IGNORED if mask_eot_loss and t == EOS else t for t in sequence[1:]] + [IGNORED] * padding
         assert positions == [*expected, *range(padding)][:-1]
 
 
@@ -146,9 +146,9 @@ def mixture(tmp_path, dataset, packing, seed):
     return dataset(sources=sources, mix=mix, packing=packing, seed=seed)
 
 
-def first_batches(data, rows, count, ranks=1, start=None):
-    """Shape (step, inputs / labels / positions, row, token), with the ranks' rows side by side."""
-    loaders = (loader_of(data, rows, start, rank, ranks) for rank in range(ranks))
+def first_batches(data, sequences, count, ranks=1, start=None):
+    """Shape (step, inputs / labels / positions, sequence, token), with the ranks' sequences side by side."""
+    loaders = (loader_of(data, sequences, start, rank, ranks) for rank in range(ranks))
     return np.concatenate([np.array(list(itertools.islice(loader, count))) for loader in loaders], axis=2)
 
 
@@ -173,32 +173,32 @@ def test_any_number_of_ranks_gets_the_same_global_batches_and_resumes_anywhere(
 
 @each_packing
 @pytest.mark.parametrize("seed", range(3))
-def test_a_mixture_takes_each_sources_own_rows_in_turn(tmp_path, dataset, packing, seed):
+def test_a_mixture_takes_each_sources_own_sequences_in_turn(tmp_path, dataset, packing, seed):
     data = mixture(tmp_path, dataset, packing, seed)
     loader = loader_of(data, 24)
-    rows, source_of = tokens_of(loader.read(1, 30)), {}
+    sequences, source_of = tokens_of(loader.read(1, 30)), {}
     for draw, _ in loader.pieces(1, 30):
         source_of.update(dict.fromkeys(draw.which.tolist(), draw.source))
-    assert Counter(source_of[row] for row in range(3 * 24, 8 * 24)) == {"b": 40, "c": 80}
+    assert Counter(source_of[sequence] for sequence in range(3 * 24, 8 * 24)) == {"b": 40, "c": 80}
     for name in "abc":
-        own = [row for number, row in enumerate(rows) if source_of[number] == name]
+        own = [sequence for number, sequence in enumerate(sequences) if source_of[number] == name]
         alone = dataset(chunks_dir=tmp_path / name, packing=packing, seed=seed)
         assert len(own) > alone.sources["train"].summary()["rows_per_epoch"] / 2
         assert own == tokens_of(loader_of(alone, len(own)).read(1))
 
 
 @each_packing
-def test_a_row_does_not_depend_on_the_batch_size_however_late_it_comes(tmp_path, dataset, packing):
+def test_a_sequence_does_not_depend_on_the_batch_size_however_late_it_comes(tmp_path, dataset, packing):
     random_corpus(tmp_path / "tokens", 0, count=300, longest=40)
     data = dataset(chunks_dir=tmp_path / "tokens", packing=packing)
-    for row in (0, 6 * 2**32, 6 * 10**13):
-        by_two, by_six = loader_of(data, 2).read(row // 2 + 1, 3), loader_of(data, 6).read(row // 6 + 1)
+    for sequence in (0, 6 * 2**32, 6 * 10**13):
+        by_two, by_six = loader_of(data, 2).read(sequence // 2 + 1, 3), loader_of(data, 6).read(sequence // 6 + 1)
         assert np.array_equal(by_two, by_six)
     assert not np.array_equal(loader_of(data, 1).read(1), loader_of(data, 1).read(2**32 + 1))
 
 
 @each_packing
-def test_a_corpus_shorter_than_a_row_goes_round_and_round(tmp_path, dataset, packing):
+def test_a_corpus_shorter_than_a_sequence_goes_round_and_round(tmp_path, dataset, packing):
     data = dataset(5, data_prefix=write_pair(tmp_path / "a", [[7]]), packing=packing)
     (last,) = itertools.islice(loader_of(data, 2), 99, 100)
     assert tokens_of(last) == [[7, EOS] * (3 if packing == "concat" else 1)] * 2
@@ -219,9 +219,11 @@ def test_a_sparse_file_past_2_to_the_32_tokens_reads_correctly(tmp_path, dataset
         assert summary["tokens"] == sum(lengths) + 6
         ((_, pieces),) = loader.pieces(1, int(np.ceil(summary["rows_per_epoch"])))
         is_short = loader.sources["train"][0].lengths[pieces.document] < 2000
-        rows = [tokens_of(loader.read(row + 1))[0] for row in np.unique(pieces.place[is_short] // 2**16).tolist()]
-        assert {token for row in rows for token in row} == {0, EOS, *itertools.chain(*marked)}
-        stream = list(itertools.chain(*rows))
+        sequences = [
+            tokens_of(loader.read(sequence + 1))[0] for sequence in np.unique(pieces.place[is_short] // 2**16).tolist()
+        ]
+        assert {token for sequence in sequences for token in sequence} == {0, EOS, *itertools.chain(*marked)}
+        stream = list(itertools.chain(*sequences))
         assert all(stream[stream.index(d[0]) :][: len(d) + 1] == [*d, EOS] for d in marked)
 
 
@@ -233,7 +235,7 @@ GOLDEN = {
 
 @each_packing
 def test_the_order_for_a_seed_never_changes(tmp_path, dataset, packing):
-    """A checkpoint stores only a count of rows. If this fails, every run in progress resumes on other data."""
+    """A checkpoint stores only a count of sequences. If this fails, every run in progress resumes on other data."""
     write_pair(tmp_path / "a", numbered_documents([1 + n * n % 37 for n in range(20_000)]), "int32")
     write_pair(tmp_path / "b", numbered_documents([1 + n % 5 for n in range(50)], 10**6), "int32")
     sources = [{"name": name, "path": str(tmp_path / name), "weight": w} for name, w in (("a", 0.7), ("b", 0.3))]

@@ -16,11 +16,13 @@ from tests.support.token_files import write_pair
 
 
 def drawn(timeline, first, count):
-    """The source of each row, and its number there."""
-    rows = {}
+    """The source of each sequence, and its number there."""
+    sequences = {}
     for draw in timeline.draws(first + np.arange(count)):
-        rows.update({which: (draw.source, row) for which, row in zip(draw.which.tolist(), draw.sequences.tolist())})
-    return [rows[number] for number in range(count)]
+        sequences.update(
+            {which: (draw.source, sequence) for which, sequence in zip(draw.which.tolist(), draw.sequences.tolist())}
+        )
+    return [sequences[number] for number in range(count)]
 
 
 def test_decimal_weights_are_met_exactly_in_every_period():
@@ -30,25 +32,25 @@ def test_decimal_weights_are_met_exactly_in_every_period():
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 7, 100])
-def test_every_source_stays_within_a_few_rows_of_its_share_and_skips_none(count):
+def test_every_source_stays_within_a_few_sequences_of_its_share_and_skips_none(count):
     generator = random.Random(count)
     weights = {f"source{number}": generator.random() ** 3 for number in range(count)}
     timeline = Timeline(Cursor(), [(1, whole_weights(weights))], 1)
-    rows, bound = drawn(timeline, 0, 5000), 0.5 * np.ceil(np.log2(count)) + 0.01
+    sequences, bound = drawn(timeline, 0, 5000), 0.5 * np.ceil(np.log2(count)) + 0.01
     for name, weight in weights.items():
-        given = np.cumsum([source == name for source, _ in rows])
+        given = np.cumsum([source == name for source, _ in sequences])
         assert np.abs(given - np.arange(1, 5001) * weight / sum(weights.values())).max() <= bound
-        assert [row for source, row in rows if source == name] == list(range(given[-1]))
+        assert [sequence for source, sequence in sequences if source == name] == list(range(given[-1]))
         assert timeline.cursor_after(5000).phase.positions_at(5000)[name] == given[-1]
 
 
-def test_a_resumed_job_may_change_its_mix_and_batch_size_without_losing_a_row():
+def test_a_resumed_job_may_change_its_mix_and_batch_size_without_losing_a_sequence():
     before = Timeline(Cursor(), [(1, {"a": 2, "b": 1})], 4)
     after = Timeline(before.cursor_after(5), [(1, {"b": 1, "c": 1}), (8, {"a": 1, "b": 1})], 6)
-    rows = drawn(before, 0, 20) + drawn(after, 20, 24)
-    assert Counter(source for source, _ in rows[20:32]) == {"b": 6, "c": 6}
+    sequences = drawn(before, 0, 20) + drawn(after, 20, 24)
+    assert Counter(source for source, _ in sequences[20:32]) == {"b": 6, "c": 6}
     for name, count in {"a": 19, "b": 19, "c": 6}.items():
-        assert [row for source, row in rows if source == name] == list(range(count))
+        assert [sequence for source, sequence in sequences if source == name] == list(range(count))
 
 
 def test_a_change_that_was_dropped_before_its_step_leaves_no_trace():
@@ -82,9 +84,9 @@ def test_sources_without_weights_are_mixed_by_size(tmp_path, dataset):
     ("weights", "mix", "shares"),
     [((None, None), [], [0.5, 0.5]), ((1, 3), [{"step": 2, "weights": {"full": 4, "short": 1}}], [0.25, 0.8])],
 )
-def test_weights_are_shares_of_the_tokens_however_full_the_rows_are(tmp_path, tiny_job, weights, mix, shares):
+def test_weights_are_shares_of_the_tokens_however_full_the_sequences_are(tmp_path, tiny_job, weights, mix, shares):
     write_pair(tmp_path / "full", [[1] * 32] * 200)
-    write_pair(tmp_path / "short", [[2] * 21] * 300)  # With its EOS, each fills two thirds of a row.
+    write_pair(tmp_path / "short", [[2] * 21] * 300)  # With its EOS, each fills two thirds of a sequence.
     sources = [
         {"name": name, "path": str(tmp_path / name), **({"weight": weight} if weight else {})}
         for name, weight in zip(("full", "short"), weights)
@@ -92,8 +94,10 @@ def test_weights_are_shares_of_the_tokens_however_full_the_rows_are(tmp_path, ti
     settings = {"data.chunks_dir": None, "data.sources": sources, "data.mix": mix, "data.packing": "best_fit"}
     plan = make_plan(load_job(tiny_job({**settings, "training.global_batch_size": 600})))
     for step, share in enumerate(shares, 1):
-        rows = tokens_of(Loader(plan.dataset, plan.timeline()).read(step))
-        assert sum(len(row) for row in rows if row[0] == 1) / sum(map(len, rows)) == pytest.approx(share, abs=0.002)
+        sequences = tokens_of(Loader(plan.dataset, plan.timeline()).read(step))
+        assert sum(len(sequence) for sequence in sequences if sequence[0] == 1) / sum(
+            map(len, sequences)
+        ) == pytest.approx(share, abs=0.002)
 
 
 @pytest.mark.parametrize(

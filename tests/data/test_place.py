@@ -44,7 +44,7 @@ def runs(tmp_path, monkeypatch):
 
 
 def assert_comes_first(plan, unread):
-    """Each unread token comes once before any other does. The last row may be filled up with others."""
+    """Each unread token comes once before any other does. The last sequence may be filled up with others."""
     coming = trained(plan, 150)
     slack = 2 * plan.dataset.seq_len
     assert len(set(coming[: len(unread) - slack]) & unread) == len(unread) - slack
@@ -66,9 +66,9 @@ def test_what_was_read_is_what_the_loader_gave(tmp_path, dataset, packing, seed)
         return np.cumsum(steps)[:-1]
 
     for epochs in (0.4, 1, 2.7):
-        rows = int(epochs * source.summary()["rows_per_epoch"]) + 1
-        ((_, pieces),) = loader_of(data, rows).pieces(1)
-        read = read_by(source, rows)
+        sequences = int(epochs * source.summary()["rows_per_epoch"]) + 1
+        ((_, pieces),) = loader_of(data, sequences).pieces(1)
+        read = read_by(source, sequences)
         assert np.array_equal(np.repeat(read.whole, np.diff(edges)) + times_read(read.parts), times_read(pieces))
 
 
@@ -113,8 +113,8 @@ def test_a_branch_that_is_frozen_with_all_its_keys_still_goes_on(runs, tmp_path)
     save(parent := runs.plan("parent", WEB), 7)
     plan = runs.plan("branch", WEB, branch_of("parent", is_whole=False))
     (tmp_path / "frozen.toml").write_text(plan.job.to_toml())
-    rows = here_json("data", "inspect", "frozen.toml", "--step", 1)["rows"]
-    assert [row["inputs"] for row in rows] == batches(parent, 1, skip=7).inputs.tolist()
+    sequences = here_json("data", "inspect", "frozen.toml", "--step", 1)["rows"]
+    assert [sequence["inputs"] for sequence in sequences] == batches(parent, 1, skip=7).inputs.tolist()
 
 
 @each_kind
@@ -132,7 +132,7 @@ def test_a_branch_that_is_frozen_with_all_its_keys_still_goes_on(runs, tmp_path)
         (sources(a="web", b="math"), {"data.chunks_dir": ["math", "web"]}),
     ],
 )
-def test_a_branch_with_other_rows_begins_with_what_is_unread(runs, is_whole, before, after):
+def test_a_branch_with_other_sequences_begins_with_what_is_unread(runs, is_whole, before, after):
     read = save(runs.plan("parent", before), 17)
     branch = runs.plan("branch", after, branch_of("parent", is_whole))
     everything = all_tokens(n for name in FOLDERS if name in str(after) for n in FOLDERS[name])
@@ -156,11 +156,11 @@ def test_a_later_epoch_goes_on_too_and_the_next_has_a_new_order(runs):
     assert set(times.values()) == {2, 3}
     branch = runs.plan("branch", WEB, branch_of("parent"), {"data.seed": 42, "training.seq_len": 32})
     assert_comes_first(branch, {token for token, count in times.items() if count == 2})
-    rows = branch.dataset.sequences_given(branch.start.cursor)["train"]
-    assert rows == pytest.approx(110 * 4 * 17 / 33, abs=2)
+    sequences = branch.dataset.sequences_given(branch.start.cursor)["train"]
+    assert sequences == pytest.approx(110 * 4 * 17 / 33, abs=2)
 
 
-def test_longer_rows_after_best_fit_get_whole_documents(runs):
+def test_longer_sequences_after_best_fit_get_whole_documents(runs):
     settings = {**WEB, "data.packing": "best_fit"}
     read = set(save(runs.plan("parent", settings), 20))
     coming = trained(runs.plan("branch", settings, branch_of("parent"), {"training.seq_len": 64}), 5)
@@ -198,7 +198,7 @@ def record_allocation(plan):
     return entry
 
 
-def test_inspect_and_a_replay_get_the_rows_that_a_step_of_a_branch_had(runs, tmp_path, monkeypatch):
+def test_inspect_and_a_replay_get_the_sequences_that_a_step_of_a_branch_had(runs, tmp_path, monkeypatch):
     save(parent := runs.plan("parent", WEB), 6)
     settings = {**sources(all="web math"), **branch_of("parent"), "training.seq_len": 24}
     save(branch := runs.plan("branch", settings), 4)
@@ -206,8 +206,8 @@ def test_inspect_and_a_replay_get_the_rows_that_a_step_of_a_branch_had(runs, tmp
     allocation = record_allocation(branch)
     job = runs.job("branch", settings, sources(other="code"), {"training.global_batch_size": 2})
     for step, batch in ((3, batches(parent, 1, skip=2)), (8, batches(branch, 1, skip=1))):
-        rows = here_json("data", "inspect", job, "--step", step)["rows"]
-        assert [row["inputs"] for row in rows] == batch.inputs.tolist()
+        sequences = here_json("data", "inspect", job, "--step", step)["rows"]
+        assert [sequence["inputs"] for sequence in sequences] == batch.inputs.tolist()
 
     (tmp_path / "allocation.json").write_text(json.dumps(allocation))
     monkeypatch.setenv(REPLAYED, str(tmp_path / "allocation.json"))
@@ -215,7 +215,7 @@ def test_inspect_and_a_replay_get_the_rows_that_a_step_of_a_branch_had(runs, tmp
     assert np.array_equal(batches(replay, 9), batches(branch, 9))
 
 
-# Sources that overlap, weights of rows and a limit that takes the first documents: a run keeps what it began with.
+# Sources that overlap, weights of sequences and a limit that takes the first documents: a run keeps what it began with.
 VERSION_1 = {
     **sources(all="web math", math="math"),
     **split(12),
@@ -233,7 +233,7 @@ def digests(plan):
     return [hashlib.sha256(np.array(text, "<i4").tobytes()).hexdigest()[:16] for text in texts]
 
 
-def test_a_checkpoint_without_readings_resumes_with_the_rows_and_the_validation_that_it_had(runs):
+def test_a_checkpoint_without_readings_resumes_with_the_sequences_and_the_validation_that_it_had(runs):
     """The digests are those of version 1's own code."""
     first = runs.plan("run", VERSION_1)
     save(first, 5, {key: first.identity[key] for key in ("tokenizer", "sources")}, VERSION_1_CURSOR)

@@ -8,9 +8,9 @@ import pytest
 from oellm.data.tokenizer.byte_tokenizer import write_byte_tokenizer
 from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.errors import UserError
-from tests.support.commands import REFERENCES, ROOT, reference
+from tests.support.commands import reference
 from tests.support.corpora import MULTILINGUAL, jsonl, some_texts
-from tests.support.token_files import contents, read_documents
+from tests.support.token_files import read_documents
 
 PUBLISHED = {  # The token type, the BOS and the EOS.
     "openai-community/gpt2": ("uint16", 50256, 50256),
@@ -106,9 +106,7 @@ def test_no_route_leads_from_text_to_the_eos(tmp_path, tokenize, route):
         spec["model"].update({"merges": {"merges": ["a b"]}, "ignore_merges": {"ignore_merges": True}}.get(route, {}))
 
     (tmp_path / "a.txt").write_text("ab")
-    tokenize(
-        tmp_path / "a.txt", "--eos-token", "ab", tokenizer=changed_tokenizer(tmp_path / "t", open_route)
-    )
+    tokenize(tmp_path / "a.txt", "--eos-token", "ab", tokenizer=changed_tokenizer(tmp_path / "t", open_route))
     assert read_documents(tmp_path / "out") == [[97, 98, 257]]
 
 

@@ -8,8 +8,8 @@ import pytest
 from oellm.data.loading.dataset import open_source
 from oellm.data.store.corpus import open_corpus
 from oellm.data.text.codec import Encoder
+from oellm.data.tokenizer.text_bytes import TextBytes
 from oellm.data.tokenizer.tokenizer import find_tokenizer
-from oellm.data.tokenizer.vocabulary import TextBytes
 from oellm.evaluation.scorer import Scorer
 from oellm.evaluation.validation import validate
 from oellm.evaluation.validation_set import ValidationSequences, ValidationSet

@@ -11,7 +11,7 @@ SEQ_LEN = 2048
 
 
 def web_lengths(count, seed=0):
-    """Log-normal, with a median of 400 tokens and a mean of 730. 7% are longer than a row of 2,048."""
+    """Log-normal, with a median of 400 tokens and a mean of 730. 7% are longer than a sequence of 2,048."""
     return np.clip(np.random.default_rng(seed).lognormal(6.0, 1.1, count), 2, 200_000).astype(np.int32)
 
 
@@ -27,13 +27,13 @@ def write_tokens(folder, lengths, chunks):
     return folder
 
 
-def job_for(tokens, packing, rows=32):
+def job_for(tokens, packing, sequences=32):
     settings = {
         "job.dump_folder": tokens.with_name("run"),
         "model.tokenizer_path": write_byte_tokenizer(tokens.with_name("tokenizer")),
         "data.chunks_dir": tokens,
         "data.packing": packing,
         "training.seq_len": SEQ_LEN,
-        "training.local_batch_size": rows,
+        "training.local_batch_size": sequences,
     }
     return write_job(tokens.with_name(f"{tokens.name}-{packing}.toml"), settings)

@@ -1,7 +1,6 @@
 """Benchmark scoring against lm-evaluation-harness, on the same model and text"""
 
 import json
-import os
 import random
 import re
 import sys
@@ -14,9 +13,14 @@ from tests.support.commands import run as run_command
 MODEL, SEQ_LEN, ITEMS = "HuggingFaceTB/SmolLM2-135M", 512, 16
 # One process, so that both have the same threads. Each is timed from text to likelihoods, with its model loaded.
 BOTH = """
-import json, statistics, sys, time, types
+import json, os, statistics, sys, time, types
 from pathlib import Path
 import torch
+import oellm.data.text.codec
+# oellm keeps the tokenizers 1.0 that it has imported. The harness imports the older one among the references.
+for name in [name for name in sys.modules if name.partition(".")[0] == "tokenizers"]:
+    del sys.modules[name]
+sys.path.insert(0, os.environ["REFERENCES"])
 from lm_eval.models.huggingface import HFLM
 from oellm.evaluation import standalone
 from oellm.evaluation.protocols import Benchmark, Prompts, _detokenized
@@ -76,7 +80,7 @@ def run(scratch):
     for name, records in files.items():
         (scratch / name).write_text("".join(json.dumps(record) + "\n" for record in records))
     arguments = [hub_folder(MODEL, download=True), SEQ_LEN, REPEATS, *(scratch / name for name in files)]
-    variables = {"PYTHONPATH": f"{ROOT}{os.pathsep}{REFERENCES}", "HF_HUB_OFFLINE": 1, "USE_HUB_KERNELS": 0}
+    variables = {"PYTHONPATH": ROOT, "REFERENCES": REFERENCES, "HF_HUB_OFFLINE": 1, "USE_HUB_KERNELS": 0}
     output = run_command([sys.executable, "-c", BOTH, *arguments], env=variables, timeout=3600).stdout
     for name, (ours, theirs) in json.loads(output.splitlines()[-1]).items():
         baseline = f"the harness {theirs:.1f} s ({theirs / ours:.2f}x)"

@@ -61,12 +61,12 @@ def dataset_of(folder, tokenizer, settings, vocab_size=2**31):
     return open_dataset(job, tokenizer, vocab_size, FRESH, [])
 
 
-def loader_of(dataset, rows, start=None, rank=0, ranks=1):
-    return Loader(dataset, Timeline(start or Cursor(), dataset.mix, rows), rank, ranks)
+def loader_of(dataset, sequences, start=None, rank=0, ranks=1):
+    return Loader(dataset, Timeline(start or Cursor(), dataset.mix, sequences), rank, ranks)
 
 
 def tokens_of(batch):
-    """Each row's `seq_len + 1` tokens, less the padding."""
+    """Each sequence's `seq_len + 1` tokens, less the padding."""
     pairs = zip(batch.inputs.tolist(), batch.labels.tolist())
     return [[inputs[0], *(label for label in labels if label >= 0)] for inputs, labels in pairs]
 

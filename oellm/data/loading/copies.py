@@ -1,6 +1,7 @@
-"""Finding documents again: in the same token file under any name, or as the same text in other files.
+"""Finds documents again: in the same token file under any name, or as the same text in other files.
 
-Text that one file, or one folder of chunks, holds twice is that corpus's own matter and counts as no copy.
+This keeps held-out text out of training. Text that one file, or one folder of chunks, holds twice is that corpus's own
+matter and counts as no copy.
 """
 
 from __future__ import annotations
@@ -25,6 +26,8 @@ READS_AT_ONCE = 1 << 20
 
 
 class Found(NamedTuple):
+    """The result of a search for marks in a source."""
+
     documents: np.ndarray  # Their numbers in the source.
     texts: np.ndarray  # The `text` of the mark that each one matches.
     sought: np.ndarray  # The numbers of the marks that were looked for in all of the source.
@@ -39,7 +42,7 @@ def file_ids(corpus: Corpus) -> list[str]:
 
 
 def group_numbers(corpus: Corpus) -> np.ndarray:
-    """For each file, a number that it shares with the other chunks of its folder."""
+    """Return for each file a number that it shares with the other chunks of its folder."""
     names = [file.prefix.parent if file.prefix.name.startswith("chunk_") else file.prefix for file in corpus.files]
     numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
     return np.array([numbers[name] for name in names])
@@ -50,7 +53,7 @@ def _id_numbers(corpus: Corpus) -> np.ndarray:
 
 
 def _positions(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Where in `values` each of `wanted` is, or -1."""
+    """Return where in `values` each of `wanted` is, or -1."""
     if not len(values):
         return np.full(len(wanted), -1)
     order = np.argsort(values, kind="stable")
@@ -59,8 +62,9 @@ def _positions(values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 
 def same_documents(source: Source, other: Source) -> np.ndarray:
-    """For each document of `source`, its number in `other` if that has the same file, and -1 otherwise."""
-    documents, others = source.documents(), other.documents()
+    """Return for each document of `source` its number in `other` if that has the same file, and -1 otherwise."""
+    documents = source.documents()
+    others = other.documents()
     if source.index.name == other.index.name:
         return np.arange(len(documents.lengths))
     files, starts = documents.places(np.arange(len(documents.lengths)))
@@ -69,8 +73,9 @@ def same_documents(source: Source, other: Source) -> np.ndarray:
 
 
 def _middle_tokens(documents: Documents, numbers: np.ndarray) -> np.ndarray:
-    tokens, ones = np.empty(len(numbers), np.int32), np.ones(len(numbers), np.int64)
-    documents.copy(Pieces(np.arange(len(numbers)), numbers, (documents.lengths[numbers] - 1) // 2, ones), tokens)
+    tokens = np.empty(len(numbers), np.int32)
+    middles = (documents.lengths[numbers] - 1) // 2
+    documents.copy(Pieces(np.arange(len(numbers)), numbers, middles, np.ones(len(numbers), np.int64)), tokens)
     return tokens
 
 
@@ -79,7 +84,8 @@ def _text_hashes(documents: Documents, numbers: np.ndarray) -> np.ndarray:
     for first in range(0, len(numbers), 256):
         some = numbers[first : first + 256]
         lengths = np.minimum(documents.lengths[some], HASHED_TOKENS).astype(np.int64)
-        tokens, ends = np.empty(lengths.sum(), "<i4"), np.cumsum(lengths)
+        tokens = np.empty(lengths.sum(), "<i4")
+        ends = np.cumsum(lengths)
         documents.copy(Pieces(ends - lengths, some, np.zeros_like(some), lengths), tokens)
         digests = b"".join(hashlib.sha256(text.tobytes()).digest()[:8] for text in np.split(tokens, ends[:-1]))
         hashes[first : first + len(some)] = np.frombuffer(digests, "<u8")
@@ -87,7 +93,9 @@ def _text_hashes(documents: Documents, numbers: np.ndarray) -> np.ndarray:
 
 
 def mark(source: Source, numbers: np.ndarray) -> np.ndarray:
-    documents, marks = source.documents(), np.empty(len(numbers), MARK)
+    """Return the marks of these documents."""
+    documents = source.documents()
+    marks = np.empty(len(numbers), MARK)
     files, marks["start"] = documents.places(numbers)
     marks["file"] = _id_numbers(source.corpus)[files]
     marks["length"] = documents.lengths[numbers]
@@ -97,17 +105,17 @@ def mark(source: Source, numbers: np.ndarray) -> np.ndarray:
 
 
 def mark_sample(source: Source, count: int) -> np.ndarray:
-    """An index is in random order, so its first documents are a fair sample."""
+    """Return the marks of the first documents. An index is in random order, so they are a fair sample."""
     return mark(source, np.arange(min(count, len(source.documents().lengths))))
 
 
 def find(marks: np.ndarray, source: Source) -> Found:
-    """All the marked documents in `source`. It is searched for their texts only if a sample shows one of them."""
+    """Find all the marked documents in `source`. It is searched for their texts only if a sample shows one."""
     return _cached(marks, source, is_thorough=True)
 
 
 def share_in(marks: np.ndarray, source: Source) -> float:
-    """The share of the marked tokens that `source` has, judged by as many marks as a few reads allow."""
+    """Return the share of the marked tokens that `source` has, judged by as many marks as a few reads allow."""
     found = _cached(marks, source, is_thorough=False)
     sought = marks[found.sought]
     return float(np.average(np.isin(sought["text"], found.texts), weights=sought["length"]))
@@ -127,21 +135,25 @@ def _search(marks: np.ndarray, source: Source, is_thorough: bool) -> Arrays:
     sought = _affordable(marks, documents)
     copies = _by_text(marks[sought], source, most_reads=READS_AT_ONCE)
     if is_thorough and copies:
-        sought, copies = np.arange(len(marks)), _by_text(marks, source, most_reads=None)
+        sought = np.arange(len(marks))
+        copies = _by_text(marks, source, most_reads=None)
     copies |= _by_place(marks, source)
     numbers = np.array(sorted(copies), np.int64)
     return {"documents": numbers, "texts": np.array([copies[n] for n in numbers.tolist()], np.uint64), "sought": sought}
 
 
 def _affordable(marks: np.ndarray, documents: Documents) -> np.ndarray:
-    """The longest marks, whose lengths few documents have: as many as `SAMPLE_READS` allows."""
+    """Choose the longest marks, whose lengths few documents have: as many as `SAMPLE_READS` allows."""
     lengths, counts = np.unique(documents.lengths[np.isin(documents.lengths, marks["length"])], return_counts=True)
     too_many = lengths[::-1][np.cumsum(counts[::-1]) > SAMPLE_READS]
-    least = min(too_many[0] + 1, marks["length"].max()) if len(too_many) else 0
+    least = 0
+    if len(too_many):
+        least = min(too_many[0] + 1, marks["length"].max())
     return np.flatnonzero(marks["length"] >= least)
 
 
 def _by_place(marks: np.ndarray, source: Source) -> dict[int, int]:
+    """Find the marked documents in their own files. Return the hash of each one's text, by its number."""
     documents = source.documents()
     text_at: dict[int, int] = {}
     for file_start, number in zip(documents.file_starts.tolist(), _id_numbers(source.corpus)):
@@ -152,7 +164,10 @@ def _by_place(marks: np.ndarray, source: Source) -> dict[int, int]:
 
 
 def _by_text(marks: np.ndarray, source: Source, most_reads: int | None) -> dict[int, int]:
-    documents, groups, ids = source.documents(), group_numbers(source.corpus), _id_numbers(source.corpus)
+    """Find the marked texts in other files than their own. Return the hash of each one, by its document's number."""
+    documents = source.documents()
+    groups = group_numbers(source.corpus)
+    ids = _id_numbers(source.corpus)
     if groups.max() == 0:
         marks = marks[~np.isin(marks["file"], ids)]
     candidates = np.flatnonzero(np.isin(documents.lengths, marks["length"]))[:most_reads]
@@ -165,7 +180,9 @@ def _by_text(marks: np.ndarray, source: Source, most_reads: int | None) -> dict[
         numbers = numbers[np.argsort(documents.starts[numbers])]  # The disk is read from front to back.
         middles = _middle_tokens(documents, numbers)
         numbers = numbers[np.isin(documents.lengths[numbers].astype(np.int64) << 32 | middles, outlines)]
-        texts, group_of = _text_hashes(documents, numbers), groups[documents.places(numbers)[0]]
+        texts = _text_hashes(documents, numbers)
+        files, _ = documents.places(numbers)
+        group_of = groups[files]
         for group in np.unique(group_of).tolist():
             from_elsewhere = marks[~np.isin(marks["file"], ids[groups == group])]
             is_copy = (group_of == group) & np.isin(texts, from_elsewhere["text"])

@@ -56,6 +56,12 @@ class Source:
             return UnreadFirst(self.unread, epochs, self.sequence_tokens, self.seed)
         return epochs
 
+    def plan_for(self, index: Path) -> Path | None:
+        """Return the plan that packs another index as this source is packed. Concatenation needs none."""
+        if not self.plan:
+            return None
+        return best_fit.cached_plan(self.corpus.cache, index, self.sequence_tokens)
+
     def sequences_before(self) -> int:
         """Return how much of it earlier runs have read, in its own sequences."""
         packing = self.packing()

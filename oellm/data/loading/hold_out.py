@@ -1,4 +1,4 @@
-"""Split a source in two. Its documents lie in a fixed random order, so the last of them are a fair sample."""
+"""Splits a source for validation. Its documents lie in a fixed random order, so the last are a fair sample."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from oellm.data.loading import best_fit
 from oellm.data.loading.dataset import Source
 from oellm.data.loading.documents import with_block_tokens
 from oellm.data.store.cache import Arrays, cached_arrays, open_array
@@ -20,21 +19,21 @@ def count_documents(source: Source) -> int:
 
 
 def from_the_end(source: Source, numbers: np.ndarray) -> np.ndarray:
-    """Turns documents' numbers into their distances from the last document, and back."""
+    """Turn documents' numbers into their distances from the last document, or back."""
     return count_documents(source) - 1 - numbers
 
 
 def only(source: Source, numbers: np.ndarray) -> Source:
-    """These documents, in this order."""
+    """Return a source of these documents, in this order."""
     return replace(source, index=_part(source, np.take, numbers), plan=None)
 
 
 def without(source: Source, numbers: np.ndarray) -> Source:
+    """Return a source of all other documents."""
     if not len(numbers):
         return source
     index = _part(source, np.delete, numbers)
-    plan = best_fit.cached_plan(source.corpus.cache, index, source.sequence_tokens) if source.plan else None
-    return replace(source, index=index, plan=plan, held_out=len(numbers))
+    return replace(source, index=index, plan=source.plan_for(index), held_out=len(numbers))
 
 
 def _part(source: Source, choose: Callable[[np.ndarray, np.ndarray], np.ndarray], numbers: np.ndarray) -> Path:

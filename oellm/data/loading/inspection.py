@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,40 +20,52 @@ from oellm.data.store.splits import ALL_SPLITS
 
 
 def describe_files(paths: Sequence[str], samples: int, seed: int) -> dict[str, Any]:
-    """Reads the indexes and the samples alone, and writes nothing."""
+    """Describe token files. It reads the indexes and the samples alone, and writes nothing."""
     prefixes, manifests = find_files(paths, split=ALL_SPLITS)
     documents_of_length: Counter[int] = Counter()
-    counts, dtypes = [], set()
+    counts = []
+    dtypes = set()
     for index in map(read_index, prefixes):
         lengths, repeats = np.unique(index.lengths, return_counts=True)
         documents_of_length.update(dict(zip(lengths.tolist(), repeats.tolist())))
         counts.append(len(index.lengths))
         dtypes.add(index.dtype)
-    documents, file_ends = sum(counts), np.cumsum(counts)
-    chosen = np.array(sorted(random.Random(seed).sample(range(documents), min(samples, documents))), np.int64)
-    files, shown = np.searchsorted(file_ends, chosen, side="right"), []
-    for file in np.unique(files).tolist():
-        index = read_index(prefixes[file])
-        tokens = map_file(bin_path(prefixes[file]), index.dtype)
-        for number in (chosen[files == file] - (file_ends[file] - counts[file])).tolist():
-            ids = tokens[index.starts[number] :][: index.lengths[number]].tolist()
-            shown.append({"file": str(bin_path(prefixes[file])), "document": number, "ids": ids})
-    tokenizers = {m["tokenizer"]["digest"]: m["tokenizer"] for m in manifests.values() if m["tokenizer"]}
+    records = [manifest["tokenizer"] for manifest in manifests.values() if manifest["tokenizer"]]
+    tokenizers = {record["digest"]: record for record in records}
     return {
         "files": len(prefixes),
-        "documents": documents,
+        "documents": sum(counts),
         "tokens": sum(length * count for length, count in documents_of_length.items()),
         "dtypes": sorted(dtypes),
         "tokenizers": list(tokenizers.values()),
         "eos_ids": sorted({manifest["eos_id"] for manifest in manifests.values()} - {None}),
         "lengths": _quantiles(documents_of_length),
         "histogram": _histogram(documents_of_length),
-        "samples": shown,
+        "samples": _samples(prefixes, counts, samples, seed),
     }
 
 
+def _samples(prefixes: list[Path], counts: list[int], wanted: int, seed: int) -> list[dict[str, Any]]:
+    """Return random documents of the files, each of which has `counts` of them."""
+    documents = sum(counts)
+    chosen = np.array(sorted(random.Random(seed).sample(range(documents), min(wanted, documents))), np.int64)
+    file_ends = np.cumsum(counts)
+    files = np.searchsorted(file_ends, chosen, side="right")
+    samples = []
+    for file in np.unique(files).tolist():
+        path = bin_path(prefixes[file])
+        index = read_index(prefixes[file])
+        tokens = map_file(path, index.dtype)
+        first_document = file_ends[file] - counts[file]
+        for number in (chosen[files == file] - first_document).tolist():
+            start = index.starts[number]
+            ids = tokens[start : start + index.lengths[number]].tolist()
+            samples.append({"file": str(path), "document": number, "ids": ids})
+    return samples
+
+
 def _quantiles(documents_of_length: Counter[int]) -> dict[str, int]:
-    """Each is the least length that this share of the documents does not exceed."""
+    """Return for some shares of the documents the least length that they do not exceed."""
     lengths = sorted(documents_of_length)
     if not lengths:
         return {}
@@ -62,7 +75,7 @@ def _quantiles(documents_of_length: Counter[int]) -> dict[str, int]:
 
 
 def _histogram(documents_of_length: Counter[int]) -> list[dict[str, int]]:
-    """Bins that double in width, each with both its bounds."""
+    """Return bins that double in width, each with both its bounds."""
     documents: Counter[int] = Counter()
     tokens: Counter[int] = Counter()
     for length, count in documents_of_length.items():
@@ -75,17 +88,24 @@ def _histogram(documents_of_length: Counter[int]) -> list[dict[str, int]]:
 
 
 def describe_step(dataset: Dataset, timeline: Timeline, step: int) -> list[dict[str, Any]]:
-    """The sequences of the global batch as the model gets them, and where each piece of them is stored."""
-    loader, width = Loader(dataset, timeline), dataset.seq_len + 1
+    """Describe the sequences of a global batch as the model gets them, and where each piece of them is stored."""
+    loader = Loader(dataset, timeline)
     sequences: list[dict[str, Any]] = [{"row": number} for number in range(timeline.global_batch_size)]
     for draw, pieces in loader.pieces(step):
-        (documents, packing), files = loader.sources[draw.source], dataset.sources[draw.source].corpus.files
-        for number, source_sequence in zip(draw.which.tolist(), draw.sequences.tolist()):
-            sequences[number].update(source=draw.source, epoch=packing.epoch_of(source_sequence) + 1, pieces=[])
-        located = (pieces.place, pieces.length, *documents.locate(pieces))
-        for place, length, file, start, stored in sorted(zip(*(column.tolist() for column in located))):
-            piece = {"file": str(bin_path(files[file].prefix)), "first_token": start, "tokens": stored}
-            sequences[place // width]["pieces"].append({**piece, "eos_added": stored < length})
-    for sequence, inputs, labels, positions in zip(sequences, *(array.tolist() for array in loader.read(step))):
-        sequence.update(inputs=inputs, labels=labels, positions=positions)
+        documents, packing = loader.sources[draw.source]
+        for number, in_source in zip(draw.which.tolist(), draw.sequences.tolist()):
+            sequences[number].update(source=draw.source, epoch=packing.epoch_of(in_source) + 1, pieces=[])
+        token_files = dataset.sources[draw.source].corpus.files
+        files, starts, stored = documents.locate(pieces)
+        for piece in np.argsort(pieces.place):
+            entry = {
+                "file": str(bin_path(token_files[files[piece]].prefix)),
+                "first_token": int(starts[piece]),
+                "tokens": int(stored[piece]),
+                "eos_added": bool(stored[piece] < pieces.length[piece]),
+            }
+            sequences[pieces.place[piece] // (dataset.seq_len + 1)]["pieces"].append(entry)
+    batch = loader.read(step)
+    for sequence, inputs, labels, positions in zip(sequences, batch.inputs, batch.labels, batch.positions):
+        sequence.update(inputs=inputs.tolist(), labels=labels.tolist(), positions=positions.tolist())
     return sequences

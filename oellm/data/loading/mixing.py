@@ -1,4 +1,4 @@
-"""Which source gives each sequence of a run, in exact proportions and in closed form."""
+"""Decides which source gives each sequence of a run, in exact proportions and without any state but a count."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ MAX_PERIOD = 1 << 30  # Products of two such numbers fit in int64.
 
 
 def whole_weights(weights: Mapping[str, float | Fraction]) -> dict[str, int]:
-    """The same proportions in lowest terms, read as the decimals that were typed. Zeros are dropped."""
+    """Return the same proportions as integers in lowest terms, read as the typed decimals. Zeros are dropped."""
     exact = {name: Fraction(str(weight)) for name, weight in sorted(weights.items()) if weight > 0}
     total = sum(exact.values())
     scale = min(math.lcm(*((share / total).denominator for share in exact.values())), MAX_PERIOD)
@@ -22,7 +22,7 @@ def whole_weights(weights: Mapping[str, float | Fraction]) -> dict[str, int]:
 
 
 def _share(sequences: np.ndarray, part: int, whole: int) -> np.ndarray:
-    """How many of the first `sequences` sequences go to `part`: the exact share, rounded."""
+    """Return how many of the first `sequences` go to a weight of `part` in `whole`: the exact share, rounded."""
     periods, rest = np.divmod(sequences, whole)
     return periods * part + (rest * part + whole // 2) // whole
 
@@ -32,21 +32,26 @@ def _halves(weights: Mapping[str, int]) -> tuple[dict[str, int], dict[str, int]]
     return dict(items[: len(items) // 2]), dict(items[len(items) // 2 :])
 
 
-def _deal(weights: Mapping[str, int], sequences: np.ndarray, which: np.ndarray) -> Iterator[Draw]:
-    """Split the sequences between two halves of the sources, again and again. Each split errs by half a sequence."""
+def _assign(weights: Mapping[str, int], sequences: np.ndarray, which: np.ndarray) -> Iterator[Draw]:
+    """Divide the sequences between two halves of the sources, recursively. Each division errs by half a sequence."""
     if not len(sequences):
         return
     if len(weights) == 1:
-        yield Draw(next(iter(weights)), which, sequences)
+        (source,) = weights
+        yield Draw(source, which, sequences)
         return
     left, right = _halves(weights)
-    before, after = (_share(n, sum(left.values()), sum(weights.values())) for n in (sequences, sequences + 1))
-    goes_left = after > before
-    yield from _deal(left, before[goes_left], which[goes_left])
-    yield from _deal(right, (sequences - before)[~goes_left], which[~goes_left])
+    left_weight = sum(left.values())
+    total_weight = sum(weights.values())
+    earlier_to_left = _share(sequences, left_weight, total_weight)
+    earlier_to_right = sequences - earlier_to_left
+    goes_left = _share(sequences + 1, left_weight, total_weight) > earlier_to_left
+    yield from _assign(left, earlier_to_left[goes_left], which[goes_left])
+    yield from _assign(right, earlier_to_right[~goes_left], which[~goes_left])
 
 
 def _count(weights: Mapping[str, int], sequences: int) -> dict[str, int]:
+    """Return how many of the first `sequences` each source gives, as `_assign` divides them."""
     if len(weights) == 1:
         return dict.fromkeys(weights, sequences)
     left, right = _halves(weights)
@@ -56,6 +61,8 @@ def _count(weights: Mapping[str, int], sequences: int) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Draw:
+    """The sequences that one source contributes to a batch."""
+
     source: str
     which: np.ndarray  # Indices into the sequences that were asked for.
     sequences: np.ndarray  # The source's own sequence numbers.
@@ -70,6 +77,7 @@ class Phase:
     positions: dict[str, int] = field(default_factory=dict)  # Sequences that each source had given before it.
 
     def positions_at(self, sequence: int) -> dict[str, int]:
+        """Return how many sequences each source has given before this one of the run."""
         given = _count(self.weights, sequence - self.first_row) if self.weights else {}
         return {name: self.positions.get(name, 0) + given.get(name, 0) for name in {**self.positions, **given}}
 
@@ -91,13 +99,15 @@ class Timeline:
     """The sequences of a run from `start` on. `mix` lists (first step, weights), beginning with step 1."""
 
     def __init__(self, start: Cursor, mix: Sequence[tuple[int, dict[str, int]]], global_batch_size: int) -> None:
-        self.start, self.global_batch_size = start, global_batch_size
+        self.start = start
+        self.global_batch_size = global_batch_size
         self._phases = [start.phase]
-        current = [weights for step, weights in mix if step <= start.step + 1][-1]
-        for step, weights in [(start.step + 1, current), *(m for m in mix if m[0] > start.step + 1)]:
+        # Of the changes up to the first step, only the last counts.
+        weights_from = {max(step, start.step + 1): weights for step, weights in mix}
+        for step, weights in weights_from.items():
             if weights != self._phases[-1].weights:
-                sequence = self.sequences_after(step - 1)
-                self._phases.append(Phase(sequence, weights, self._phases[-1].positions_at(sequence)))
+                first = self.sequences_after(step - 1)
+                self._phases.append(Phase(first, weights, self._phases[-1].positions_at(first)))
 
     def sequences_after(self, step: int) -> int:
         return self.start.rows + (step - self.start.step) * self.global_batch_size
@@ -105,11 +115,14 @@ class Timeline:
     def cursor_after(self, step: int) -> Cursor:
         sequences = self.sequences_after(step)
         # A phase that has given no sequence yet stays out, so that a resumed job may still drop or move it.
-        return Cursor(step, sequences, [self._phases[0], *(p for p in self._phases if p.first_row < sequences)][-1])
+        begun = [phase for phase in self._phases if phase.first_row < sequences]
+        return Cursor(step, sequences, begun[-1] if begun else self._phases[0])
 
     def draws(self, sequences: np.ndarray) -> Iterator[Draw]:
+        """Yield each source's part of these sequences of the run."""
         phase_of = np.searchsorted([phase.first_row for phase in self._phases], sequences, side="right") - 1
         for number in range(phase_of.min(), phase_of.max() + 1):
-            phase, which = self._phases[number], np.flatnonzero(phase_of == number)
-            for draw in _deal(phase.weights, sequences[which] - phase.first_row, which):
+            phase = self._phases[number]
+            which = np.flatnonzero(phase_of == number)
+            for draw in _assign(phase.weights, sequences[which] - phase.first_row, which):
                 yield Draw(draw.source, draw.which, draw.sequences + phase.positions.get(draw.source, 0))

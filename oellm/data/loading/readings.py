@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from oellm.data.loading import best_fit, copies, hold_out
+from oellm.data.loading import copies, hold_out
 from oellm.data.loading.dataset import Source, open_source
 from oellm.data.loading.read_tokens import least_read
 from oellm.data.loading.unread import Unread
@@ -34,6 +34,7 @@ class FilesGoneError(Exception):
 
 
 def pack(array: np.ndarray) -> str:
+    """Return an array as text, for a checkpoint's JSON record."""
     return base64.b64encode(zlib.compress(array.tobytes())).decode()
 
 
@@ -51,6 +52,8 @@ def unpack_numbers(text: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Reading:
+    """One order of one set of documents. Checkpoints store these fields by name."""
+
     paths: list[str]  # Where the files were last seen.
     digest: str
     eos_id: int | None
@@ -73,6 +76,8 @@ class Reading:
 
 
 class History:
+    """All readings of a run and of its ancestors, and how many sequences each has given."""
+
     def __init__(
         self,
         record: Mapping[str, Any],
@@ -85,7 +90,9 @@ class History:
         self.readings = {key: Reading(**fields) for key, fields in record["by_key"]}  # The oldest first.
         self.keys: dict[str, str] = dict(record["keys"])  # Of the sources in use, by name.
         self.held_out = unpack(held_out)  # The marks of every document that was ever held out.
-        self._positions, self._corpora, self._cache_dir = positions, corpora, cache_dir
+        self._positions = positions
+        self._corpora = corpora
+        self._cache_dir = cache_dir
         self._found: dict[str, Corpus] = {}  # By digest.
         self._signatures: dict[str, str] = {}
         for key, reading in self.readings.items():
@@ -102,7 +109,9 @@ class History:
         return [key for key in self.readings if self.sequences(key)]
 
     def add(self, name: str, reading: Reading) -> str:
-        key, number = name, 1
+        """Record a new reading for the source `name`, and return its key."""
+        key = name
+        number = 1
         while key in self.readings or key in self._positions:
             number += 1
             key = f"{name}#{number}"
@@ -110,7 +119,7 @@ class History:
         return key
 
     def add_held_out(self, marks: np.ndarray) -> np.ndarray:
-        """Returns those that are new."""
+        """Record marks of held-out documents, and return those that are new."""
         known = set(self.held_out[["file", "start"]].tolist())
         new = marks[np.array([place not in known for place in marks[["file", "start"]].tolist()], bool)]
         self.held_out = np.concatenate([self.held_out, new])
@@ -118,12 +127,14 @@ class History:
 
     def has_files(self, key: str) -> bool:
         reading = self.readings[key]
-        if reading.digest not in self._found and (corpus := self._find(reading)):
-            self._found[reading.digest] = corpus
+        if reading.digest not in self._found:
+            corpus = self._find(reading)
+            if corpus:
+                self._found[reading.digest] = corpus
         return reading.digest in self._found
 
     def all_documents(self, key: str) -> Source:
-        """With those that are held out."""
+        """Return the reading's documents, with those that are held out."""
         if not self.has_files(key):
             raise FilesGoneError
         reading = self.readings[key]
@@ -131,8 +142,9 @@ class History:
         return open_source(corpus, reading.seq_len, reading.eos_id, reading.packing, reading.seed, reading.min_doc_len)
 
     def source(self, key: str) -> Source:
-        """The source whose sequences the reading counts."""
-        reading, whole = self.readings[key], self.all_documents(key)
+        """Return the source whose sequences the reading counts."""
+        reading = self.readings[key]
+        whole = self.all_documents(key)
         source = hold_out.without(whole, hold_out.from_the_end(whole, unpack_numbers(reading.left_out)))
         if reading.generation:
             source = replace(source, seed=int(sha256_json([reading.seed, reading.generation])[:15], 16))
@@ -143,8 +155,7 @@ class History:
             return least_read(source, [(self.source(other), sequences) for other, sequences in reading.follows.items()])
 
         index = cached_arrays(source.corpus.cache, "unread", self._signature(key), build)
-        plan = best_fit.cached_plan(source.corpus.cache, index, source.sequence_tokens) if source.plan else None
-        return replace(source, unread=Unread(index, plan))
+        return replace(source, unread=Unread(index, source.plan_for(index)))
 
     def source_if_there(self, key: str) -> Source | None:
         with contextlib.suppress(FilesGoneError):
@@ -156,7 +167,7 @@ class History:
         return [key for key in keys if not own.isdisjoint(self.readings[key].files)]
 
     def _signature(self, key: str) -> str:
-        """Of all that decides the reading's sequences."""
+        """Return a digest of all that decides the reading's sequences."""
         if key not in self._signatures:
             reading = self.readings[key]
             names = ("digest", "eos_id", "min_doc_len", *SEQUENCE_FIELDS, "generation")
@@ -166,6 +177,7 @@ class History:
         return self._signatures[key]
 
     def _find(self, reading: Reading) -> Corpus | None:
+        """Look for a reading's files: as one of today's corpora, among their files, and where they last were."""
         candidates = list(self._corpora)
         files = {copies.file_id(file): file for corpus in candidates for file in corpus.files}
         if reading.files and files.keys() >= set(reading.files):
@@ -175,10 +187,15 @@ class History:
         if reading.paths and all(corpus.digest != reading.digest for corpus in candidates):
             with contextlib.suppress(UserError, OSError):
                 candidates.append(open_corpus(reading.paths, self._cache_dir))
-        return next((corpus for corpus in candidates if corpus.digest == reading.digest), None)
+        for corpus in candidates:
+            if corpus.digest == reading.digest:
+                return corpus
+        return None
 
     def _complete(self, key: str) -> None:
+        """Fill in what a record of the first release lacks, if the files are still there."""
         with contextlib.suppress(FilesGoneError):
-            reading, whole = self.readings[key], self.all_documents(key)
+            reading = self.readings[key]
+            whole = self.all_documents(key)
             self.readings[key] = reading.with_files_of(whole)
             self.add_held_out(copies.mark(whole, hold_out.from_the_end(whole, unpack_numbers(reading.held_out))))

@@ -10,7 +10,7 @@ import numpy as np
 
 from oellm.data.loading.best_fit import BestFit
 from oellm.data.loading.concat import Concatenation
-from oellm.data.loading.documents import Lengths, Pieces
+from oellm.data.loading.documents import Lengths, Pieces, join_pieces
 from oellm.data.store.cache import open_array
 
 
@@ -29,11 +29,15 @@ def packing_of(index: Path, plan: Path | None, sequence_tokens: int, seed: int) 
 
 
 class UnreadFirst:
+    """A packing whose first `unread_sequences` hold the unread stretches. The others are those of `epochs`."""
+
     def __init__(self, unread: Unread, epochs: Concatenation | BestFit, sequence_tokens: int, seed: int) -> None:
-        self.epochs, self.sequences_per_epoch = epochs, epochs.sequences_per_epoch
+        self.epochs = epochs
+        self.sequences_per_epoch = epochs.sequences_per_epoch
         # Where all is unread, the same seed would give the next epoch the same order.
         self._stretches = packing_of(unread.index, unread.plan, sequence_tokens, seed + 1)
-        self._document, self._offset = open_array(unread.index, "document"), open_array(unread.index, "offset")
+        self._document = open_array(unread.index, "document")
+        self._offset = open_array(unread.index, "offset")
         self.unread_sequences = math.ceil(self._stretches.sequences_per_epoch)
         self.earlier_epochs = int(open_array(unread.index, "earlier_epochs")[0])
 
@@ -43,11 +47,12 @@ class UnreadFirst:
         return self.earlier_epochs + 1 + self.epochs.epoch_of(sequence - self.unread_sequences)
 
     def pieces(self, sequences: np.ndarray, places: np.ndarray) -> Pieces:
-        """`sequences` ascend. Each begins at its entry of `places`."""
-        found, count = [], int(np.searchsorted(sequences, self.unread_sequences))
+        """Return the pieces of the `sequences`, which ascend. Each begins at its entry of `places`."""
+        count = int(np.searchsorted(sequences, self.unread_sequences))
+        found = []
         if count:
             place, stretch, offset, length = self._stretches.pieces(sequences[:count], places[:count])
             found.append(Pieces(place, self._document[stretch], self._offset[stretch] + offset, length))
         if count < len(sequences):
             found.append(self.epochs.pieces(sequences[count:] - self.unread_sequences, places[count:]))
-        return Pieces(*map(np.concatenate, zip(*found)))
+        return join_pieces(found)

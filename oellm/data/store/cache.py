@@ -1,4 +1,4 @@
-"""Indexes on disk: named by what they were made from, built once, and opened as memory maps."""
+"""The cache of indexes on disk. Each is named by what it was made from, built once, and opened as a memory map."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def cache_folders(data_folder: Path, chosen: str | None) -> list[Path]:
-    """Where to look. The last one is where to write."""
+    """Return the folders in which to look for an index. The last one is where to write."""
     beside = data_folder / CACHE_FOLDER
     if chosen:
         return [beside, Path(chosen).expanduser().absolute()]
@@ -44,12 +44,13 @@ def make_cache_folder(folder: Path) -> None:
 
 
 def cached_arrays(folders: list[Path], kind: str, key: Any, build: Callable[[], Arrays]) -> Path:
-    """The folder of `.npy` files for `key`. Of many processes that ask at once, one builds and the rest wait."""
+    """Return the folder of `.npy` files for `key`. Of many processes that ask at once, one builds it."""
     name = f"{kind}-v{FORMAT_VERSION}-{sha256_json(key)[:24]}"
     remove_stale_drafts(folders[-1] / name)  # Also of other indexes, which may never be asked for again.
-    for built in (folder / variant for folder in folders for variant in (name, own_name(name))):
-        if os.access(built, os.R_OK | os.X_OK):
-            return built
+    for folder in folders:
+        for built in (folder / name, folder / own_name(name)):
+            if os.access(built, os.R_OK | os.X_OK):
+                return built
     target = folders[-1] / name
     make_cache_folder(target.parent)
     with explaining_full_disk(target.parent), locked(target.with_name(f"{name}.lock")):
@@ -63,7 +64,7 @@ def cached_arrays(folders: list[Path], kind: str, key: Any, build: Callable[[], 
 
 
 def own_name(name: str) -> str:
-    """For this user's copy of an entry that a colleague's umask has closed to others."""
+    """Return the name for this user's copy of an entry that a colleague's umask has closed to others."""
     return f"{name}-user{os.getuid()}"
 
 
@@ -82,7 +83,7 @@ def _build_aside(target: Path, build: Callable[[], Arrays]) -> None:
 
 
 def save_array(folder: Path, column: str, array: np.ndarray) -> None:
-    """As `np.save`, whose error on a full disk has no number."""
+    """Write a `.npy` file. `np.save` would raise an error without a number on a full disk."""
     array = np.ascontiguousarray(array)
     with (folder / f"{column}.npy").open("wb") as file:
         np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
@@ -91,7 +92,7 @@ def save_array(folder: Path, column: str, array: np.ndarray) -> None:
 
 
 def open_array(folder: Path, column: str) -> np.ndarray:
-    """As `np.load` with a map, which would hold a file handle for every array of every source."""
+    """Map a `.npy` file. `np.load` would hold a file handle for every array of every source."""
     path = folder / f"{column}.npy"
     try:
         with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Token files, each known by its content.
+"""A corpus is a list of token files, each known by its content.
 
 A file is read through once, for its checksum and its highest id. The result is remembered by size
 and modification time, so later starts cost two `stat` calls a file.
@@ -34,6 +34,8 @@ MAX_SCAN_THREADS = 8
 
 @dataclass(frozen=True)
 class TokenFile:
+    """One `.bin` and `.idx` pair, and what reading it through has shown."""
+
     prefix: Path
     dtype: str
     documents: int
@@ -45,6 +47,8 @@ class TokenFile:
 
 @dataclass(frozen=True)
 class Corpus:
+    """The token files of one source, and the folders in which their indexes are cached."""
+
     files: tuple[TokenFile, ...]
     manifests: dict[Path, dict[str, Any]]  # By folder, for the files that oellm wrote. "chunks" is by name.
     cache: list[Path]
@@ -59,7 +63,7 @@ class Corpus:
 
 
 def open_corpus(paths: Sequence[str], cache_dir: str | None = None, split: str = TRAIN) -> Corpus:
-    """Each path is a folder, a pattern, or the prefix of one `.bin` and `.idx` pair."""
+    """Open token files. Each path is a folder, a pattern, or the prefix of one `.bin` and `.idx` pair."""
     prefixes, manifests = find_files(paths, split=split)
     by_folder: dict[Path, list[Path]] = {}
     for prefix in prefixes:
@@ -79,7 +83,8 @@ def verify_files(paths: Sequence[str], allow_empty: bool = False) -> Corpus:
     results = list(_scan_all(prefixes))
     files = tuple(TokenFile(prefix, **result) for prefix, result in results if isinstance(result, dict))
     problems = [str(result) for _, result in results if isinstance(result, UserError)]
-    if problems := problems + _mismatches(files, manifests):
+    problems += _mismatches(files, manifests)
+    if problems:
         raise UserError("\n".join(problems))
     return Corpus(files, manifests, [])
 
@@ -89,6 +94,7 @@ def _stamp(prefix: Path) -> list[int]:
 
 
 def _remembered_facts(prefixes: list[Path], caches: list[Path]) -> dict[Path, dict[str, Any]]:
+    """Return the fields of `TokenFile` for files of one folder. Only those not in a memo are read."""
     stamps = {prefix: _stamp(prefix) for prefix in prefixes}
     # Beside the data the folder needs no name, so what is remembered there survives a move.
     names = ["files.json", f"files-{sha256_json(str(prefixes[0].parent.resolve()))[:24]}.json"]
@@ -104,11 +110,13 @@ def _remembered_facts(prefixes: list[Path], caches: list[Path]) -> dict[Path, di
                     known[prefix] = entries[prefix.name]["facts"]
         return known
 
-    if len(known := recall()) == len(prefixes):
+    known = recall()
+    if len(known) == len(prefixes):
         return known
     make_cache_folder(caches[-1])
     with explaining_full_disk(caches[-1]), locked(memos[-1].with_suffix(".lock")):
-        known, entries = recall(), _read_memo(memos[-1])
+        known = recall()  # Another process may have read some while this one waited.
+        entries = _read_memo(memos[-1])
         try:
             for prefix, result in _scan_all([prefix for prefix in prefixes if prefix not in known]):
                 if isinstance(result, UserError):
@@ -170,11 +178,15 @@ def _scan(prefix: Path, progress: tqdm) -> dict[str, Any]:
 
 
 def _mismatches(files: Sequence[TokenFile], manifests: dict[Path, dict[str, Any]]) -> list[str]:
-    listed = {folder / name: chunk for folder, m in manifests.items() for name, chunk in m["chunks"].items()}
-    return [
-        f"{path_of(file.prefix)} does not have the checksum in {MANIFEST}. Copy or tokenize it again."
-        for file in files
-        if file.prefix in listed
-        for path_of, checksum in ((bin_path, "bin_sha256"), (idx_path, "idx_sha256"))
-        if getattr(file, checksum) != listed[file.prefix][checksum]
-    ]
+    """Return a message for each file whose checksum is not the one in its manifest."""
+    wrong = []
+    for file in files:
+        manifest = manifests.get(file.prefix.parent)
+        if not manifest or file.prefix.name not in manifest["chunks"]:
+            continue
+        listed = manifest["chunks"][file.prefix.name]
+        if file.bin_sha256 != listed["bin_sha256"]:
+            wrong.append(bin_path(file.prefix))
+        if file.idx_sha256 != listed["idx_sha256"]:
+            wrong.append(idx_path(file.prefix))
+    return [f"{path} does not have the checksum in {MANIFEST}. Copy or tokenize it again." for path in wrong]

@@ -1,4 +1,8 @@
-"""Megatron's indexed dataset: `<prefix>.bin` holds tokens back to back, `<prefix>.idx` says where."""
+"""Megatron's indexed dataset: `<prefix>.bin` holds tokens back to back, `<prefix>.idx` says where.
+
+After its header, the `.idx` has each sequence's length (int32), each sequence's offset in bytes (int64), and the
+number of each document's first sequence (int64). A "sequence" is Megatron's word here, for a document or a sentence.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,7 @@ from oellm.files import sha256_file, sync
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, document boundaries
 TOKEN_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+_TYPE_CODES = {name: code for code, name in TOKEN_TYPES.items()}
 MAX_DOCUMENT_TOKENS = 2**31 - 2  # Lengths are int32, and the loader may add an EOS.
 _BLOCK = 1 << 20
 
@@ -51,7 +56,8 @@ class Index:
 
 def read_index(prefix: Path) -> Index:
     """Read the `.idx`, and check it against itself and against the size of the `.bin`."""
-    path, (bin_status, idx_status) = idx_path(prefix), stat_pair(prefix)
+    path = idx_path(prefix)
+    bin_status, idx_status = stat_pair(prefix)
     with path.open("rb") as file:
         header = file.read(HEADER.size)
         if len(header) < HEADER.size or not header.startswith(MAGIC):
@@ -61,7 +67,8 @@ def read_index(prefix: Path) -> Index:
             raise UserError(
                 f"{path} has version {version} and token type {type_code}. oellm reads version 1 with integers."
             )
-        needed, size = HEADER.size + 12 * sequences + 8 * boundary_count, idx_status.st_size
+        needed = HEADER.size + 12 * sequences + 8 * boundary_count
+        size = idx_status.st_size
         if size < needed:
             raise UserError(f"{path} is truncated: it has {size:,} bytes of {needed:,}. Copy it again.")
         lengths = np.fromfile(file, "<i4", sequences)
@@ -74,7 +81,8 @@ def read_index(prefix: Path) -> Index:
     np.cumsum(lengths, dtype=np.int64, out=edges[1:])
     if (lengths < 0).any() or not np.array_equal(offsets, edges[:-1] * width):
         raise UserError(f"{path} is damaged: its offsets do not follow from its lengths. Copy it again.")
-    needed, size = int(edges[-1]) * width, bin_status.st_size
+    needed = int(edges[-1]) * width
+    size = bin_status.st_size
     if size != needed:
         problem = "is truncated" if size < needed else "does not belong to its index"
         raise UserError(
@@ -98,8 +106,10 @@ class IndexedWriter:
 
     def __init__(self, prefix: Path, dtype: str) -> None:
         self.documents = self.tokens = 0
-        self._prefix, self._dtype = prefix, dtype
-        self._bin, self._idx = bin_path(prefix).open("wb"), idx_path(prefix).open("w+b")
+        self._prefix = prefix
+        self._dtype = dtype
+        self._bin = bin_path(prefix).open("wb")
+        self._idx = idx_path(prefix).open("w+b")
         self._idx.seek(HEADER.size)
         self._bin_digest = hashlib.sha256()
 
@@ -113,7 +123,10 @@ class IndexedWriter:
 
     def finish(self) -> dict[str, Any]:
         """Complete the index, and return the pair's entry for a manifest."""
-        count, width, offset = self.documents, np.dtype(self._dtype).itemsize, 0
+        count = self.documents
+        width = np.dtype(self._dtype).itemsize
+        offset = 0
+        # The offsets follow from the lengths, which are read back a block at a time.
         for first in range(0, count, _BLOCK):
             self._idx.seek(HEADER.size + 4 * first)
             sizes = np.frombuffer(self._idx.read(4 * min(_BLOCK, count - first)), "<i4").astype("<i8") * width
@@ -122,9 +135,8 @@ class IndexedWriter:
             offset += int(sizes.sum())
         for first in range(0, count + 1, _BLOCK):
             self._idx.write(np.arange(first, min(first + _BLOCK, count + 1), dtype="<i8").data)
-        type_code = next(code for code, name in TOKEN_TYPES.items() if name == self._dtype)
         self._idx.seek(0)
-        self._idx.write(HEADER.pack(MAGIC, 1, type_code, count, count + 1))
+        self._idx.write(HEADER.pack(MAGIC, 1, _TYPE_CODES[self._dtype], count, count + 1))
         self.close()
         sync(bin_path(self._prefix))
         sync(idx_path(self._prefix))

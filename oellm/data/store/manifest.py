@@ -34,20 +34,28 @@ def is_unfinished(folder: Path) -> bool:
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """None for the files of other tools, which may have a `manifest.json` of their own."""
+    """Return the folder's manifest. None for the files of other tools, which may have a `manifest.json` too."""
     path = folder / MANIFEST
-    is_object = path.is_file() and not path.read_bytes().lstrip().startswith(b"[")
-    manifest = read_json(path) if is_object else {}
+    if not path.is_file() or path.read_bytes().lstrip().startswith(b"["):
+        return None
+    manifest = read_json(path)
     if manifest.get("kind") != KIND:
         return None
     require_known_format(path, manifest.pop("format_version", None))
-    chunks, chunk_keys = manifest.get("chunks"), {"name", "bin_sha256", "idx_sha256"}
-    tokenizer = manifest.get("tokenizer", "absent")
-    if not (
-        isinstance(chunks, list)
-        and all(isinstance(chunk, dict) and isinstance(chunk.get(key), str) for chunk in chunks for key in chunk_keys)
-        and isinstance(manifest.get("eos_id", "absent"), (int, type(None)))
-        and (tokenizer is None or (isinstance(tokenizer, dict) and {"name", "digest"} <= tokenizer.keys()))
-    ):
+    if not _is_whole(manifest):
         raise UserError(f"{path} is damaged: entries are missing. Copy it again.")
     return manifest
+
+
+def _is_whole(manifest: dict[str, Any]) -> bool:
+    if not {"chunks", "eos_id", "tokenizer"} <= manifest.keys() or not isinstance(manifest["chunks"], list):
+        return False
+    for chunk in manifest["chunks"]:
+        if not isinstance(chunk, dict):
+            return False
+        if not all(isinstance(chunk.get(key), str) for key in ("name", "bin_sha256", "idx_sha256")):
+            return False
+    if manifest["eos_id"] is not None and not isinstance(manifest["eos_id"], int):
+        return False
+    tokenizer = manifest["tokenizer"]
+    return tokenizer is None or (isinstance(tokenizer, dict) and {"name", "digest"} <= tokenizer.keys())

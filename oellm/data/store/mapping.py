@@ -46,24 +46,28 @@ class Maps:
     """Token files by number, each mapped when it is first read, and at most `limit` at once."""
 
     def __init__(self, files: list[tuple[Path, str]], limit: int) -> None:
-        self._files, self._limit = files, max(limit, 1)
+        self._files = files
+        self._limit = max(limit, 1)
         self._maps: dict[int, tuple[np.ndarray, int]] = {}  # The tokens and their address.
         self._is_cold = True
 
     def copy(self, files: np.ndarray, starts: np.ndarray, counts: np.ndarray, out: np.ndarray, at: np.ndarray) -> None:
-        """`counts` tokens from `starts` in `files`, to `at` in `out`."""
+        """Copy `counts` tokens from `starts` in `files`, to `at` in `out`. Each array has one entry for each piece."""
         pieces = list(zip(*(column.tolist() for column in (files, starts, starts + counts, at, at + counts))))
-        began, maps = time.perf_counter(), self._maps
+        maps = self._maps
+        began = time.perf_counter()
         if self._is_cold:
             # Left to page faults, the pieces would wait for the disk one by one, and each would bring
             # hundreds of kilobytes of its neighbours along. For data in memory, asking only costs time.
             for file, start, stop, _, _ in pieces:
                 tokens, address = maps.get(file) or self._map(file)
-                first, end = address + start * tokens.itemsize, address + stop * tokens.itemsize
+                first = address + start * tokens.itemsize
+                end = address + stop * tokens.itemsize
                 first -= first % mmap.PAGESIZE
                 _libc.madvise(first, end - first, mmap.MADV_WILLNEED)
         for file, start, stop, first, end in pieces:
-            out[first:end] = (maps.get(file) or self._map(file))[0][start:stop]
+            tokens, _ = maps.get(file) or self._map(file)
+            out[first:end] = tokens[start:stop]
         self._is_cold = time.perf_counter() - began > _COLD_SECONDS * len(pieces)
 
     def _map(self, number: int) -> tuple[np.ndarray, int]:

@@ -1,4 +1,4 @@
-"""A folder that a command fills with token files. Nothing that another command wrote there is replaced."""
+"""Guards the folder that a command fills with token files. Nothing that another command wrote there is replaced."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ def refusal(output: Path, holds: str) -> UserError:
 
 
 def require_same(output: Path, stored: dict[str, Any], request: dict[str, Any], holds: str) -> None:
-    if changed := [name for name in request if stored.get(name) != request[name]]:
+    changed = [name for name in request if stored.get(name) != request[name]]
+    if changed:
         raise refusal(output, f"{holds} that differs in: {', '.join(changed)}")
 
 

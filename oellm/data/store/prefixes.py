@@ -1,4 +1,4 @@
-"""From the folders, prefixes and patterns that a user names to the token files in them, in order."""
+"""Finds the token files behind the folders, prefixes and patterns that a user names, in order."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ _ManifestIn = Callable[[Path], Optional[dict[str, Any]]]
 def find_files(
     paths: Sequence[str], allow_empty: bool = False, split: str = TRAIN
 ) -> tuple[list[Path], dict[Path, dict[str, Any]]]:
-    """The prefixes, and the manifests that list any of them.
+    """Return the prefixes of the `.bin` and `.idx` pairs, and by folder the manifests that list any of them.
 
     Where the files of a folder or a pattern are named as several splits, those of `split` are taken.
     """
     prefixes: list[Path] = []
-    manifests, manifest_in = {}, functools.cache(_short_manifest)
+    manifest_in = functools.cache(_short_manifest)
     for path in _without_second_halves([Path(name).expanduser().absolute() for name in paths]):
         if _is_pair(path):
             found = [path]
@@ -44,15 +44,21 @@ def find_files(
             advice = " `oellm tokenize` turns text into token files." if path.exists() else ""
             raise UserError(f"{path} is neither a folder nor the prefix of a .bin and an .idx file.{advice}")
         prefixes += found
+    _refuse_repeats(prefixes)
+    manifests = {}
     for prefix in prefixes:
         manifest = manifest_in(prefix.parent)
         if manifest and prefix.name in manifest["chunks"]:
             manifests[prefix.parent] = manifest
-    real_folder = functools.cache(Path.resolve)
-    for twice, count in Counter(real_folder(prefix.parent) / prefix.name for prefix in prefixes).most_common(1):
-        if count > 1:
-            raise UserError(f"{twice} is named twice. To see it more often, give it a weight in data.sources.")
     return prefixes, manifests
+
+
+def _refuse_repeats(prefixes: list[Path]) -> None:
+    real_folder = functools.cache(Path.resolve)
+    counts = Counter(real_folder(prefix.parent) / prefix.name for prefix in prefixes)
+    for prefix, count in counts.items():
+        if count > 1:
+            raise UserError(f"{prefix} is named twice. To see it more often, give it a weight in data.sources.")
 
 
 def _is_pair(prefix: Path) -> bool:
@@ -60,30 +66,35 @@ def _is_pair(prefix: Path) -> bool:
 
 
 def _without_second_halves(paths: list[Path]) -> list[Path]:
-    """A pair may be named by either of its files, or by both, as a shell expands `shards/*`."""
+    """Turn names of files into prefixes. A pair may be named by both files, as a shell expands `shards/*`."""
     named = set(paths)
     paths = [path for path in paths if not (path.suffix == ".idx" and path.with_suffix(".bin") in named)]
     return [path.with_suffix("") if path.suffix in _SUFFIXES and path.is_file() else path for path in paths]
 
 
 def _short_manifest(folder: Path) -> dict[str, Any] | None:
-    """Without the list of inputs, which may be long and would travel to every rank."""
+    """Read a folder's manifest without the list of inputs, which may be long and would travel to every rank."""
     if is_unfinished(folder):
         raise UserError(f"{folder} is unfinished. Run the command that writes it again, with every shard.")
     manifest = read_manifest(folder)
-    return manifest and {**manifest, "inputs": None, "chunks": {chunk["name"]: chunk for chunk in manifest["chunks"]}}
+    if manifest is None:
+        return None
+    return {**manifest, "inputs": None, "chunks": {chunk["name"]: chunk for chunk in manifest["chunks"]}}
 
 
 def _in_folder(top: Path, manifest_in: _ManifestIn, split: str) -> list[Path]:
-    """A folder of chunks, or of one pair, is a whole by itself. Any other is searched with its subfolders."""
-    if (chunks := _chunks_in(top, manifest_in(top))) is not None:
+    """Return a folder's prefixes. One of chunks, or of one pair, is complete. Any other is searched recursively."""
+    chunks_in = functools.cache(lambda folder: _chunks_in(folder, manifest_in(folder)))
+    chunks = chunks_in(top)
+    if chunks is not None:
         return chunks
     if (top / "chunks").is_dir():  # Titan-OELLM puts the validation files and the chunks' origin beside it.
         raise UserError(f"{top} has no chunks itself. Did you mean {top / 'chunks'}?")
     own = _pairs_among(list(top.iterdir()))
-    if len(own) == 1 and (splits_of([own[0].relative_to(top)])[0] or TRAIN) == split:
-        return own
-    chunks_in = functools.cache(lambda folder: _chunks_in(folder, manifest_in(folder)))
+    if len(own) == 1:
+        (own_split,) = splits_of([own[0].relative_to(top)])
+        if (own_split or TRAIN) == split:
+            return own
     found: list[Path] = []
     for folder, files in walk(top, stops_at=lambda folder: chunks_in(folder) is not None):
         chunks = chunks_in(folder)
@@ -106,7 +117,7 @@ def _pairs_among(files: list[Path]) -> list[Path]:
 
 
 def _chunks_in(folder: Path, manifest: dict[str, Any] | None) -> list[Path] | None:
-    """None for a folder that has neither a manifest nor `chunk_*` files."""
+    """Return a folder's chunks in order, or None if it has neither a manifest nor `chunk_*` files."""
     chunks = {prefix.name for prefix in _pairs_among(list(folder.iterdir())) if prefix.name.startswith("chunk_")}
     if manifest:
         listed = list(manifest["chunks"])
@@ -141,7 +152,7 @@ def _without_links_to_each_other(prefixes: list[Path]) -> list[Path]:
 
 
 def _refuse_merged_copy(prefixes: list[Path]) -> None:
-    """Megatron's `merge_datasets.py` writes all shards back to back, and its result often lies beside them."""
+    """Refuse the result of Megatron's `merge_datasets.py` beside its shards: it holds all of them again."""
     sizes = {prefix: bin_path(prefix).stat().st_size for prefix in prefixes if bin_path(prefix).exists()}
     if len(sizes) < 3:
         return

@@ -1,4 +1,4 @@
-"""Text that every machine has, Python's own sources, for a first run that downloads nothing."""
+"""Sample data for a first run that downloads nothing: Python's own sources, which every machine has."""
 
 from __future__ import annotations
 
@@ -27,11 +27,12 @@ def paragraphs() -> Iterator[str]:
 
 
 def write_sample(folder: Path) -> Sample:
-    """Only once: another Python has other sources, and a run must find the data that it began with."""
+    """Write the sample once. Another Python has other sources, and a run must find the data that it began with."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with locked(folder.with_name(f".{folder.name}.lock")):
         if not folder.exists():
-            draft, dtype = aside(folder), token_type(EOS_ID + 1)
+            draft = aside(folder)
+            dtype = token_type(EOS_ID + 1)
             write_byte_tokenizer(draft / "tokenizer")
             documents = [np.append(np.frombuffer(text.encode(), np.uint8), EOS_ID) for text in paragraphs()]
             writer = IndexedWriter(draft / "tokens", dtype)

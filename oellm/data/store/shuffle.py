@@ -1,4 +1,4 @@
-"""Reshuffle and re-chunk token files of any size, by an external sort.
+"""Reshuffles and re-chunks token files of any size, by an external sort.
 
 A permutation gives each document its position in the output. The first pass writes piles, each a
 memory's worth of the input sorted by position. The second takes one stretch of positions after the
@@ -48,9 +48,18 @@ class _Pile(NamedTuple):
     tokens: np.ndarray
 
 
+class _Loaded(NamedTuple):
+    """The documents of one stretch of the output, in memory."""
+
+    positions: range
+    pile: _Pile
+    order: np.ndarray  # The pile's documents by position.
+
+
 def shuffle(corpus: Corpus, output: Path, seed: int, chunk_count: int, memory_bytes: int) -> dict[str, Any]:
-    """The manifest of `output`. After a kill, the same call keeps the piles and chunks that are complete."""
-    facts, documents = _inherited_facts(corpus), sum(file.documents for file in corpus.files)
+    """Write `output`, and return its manifest. After a kill, the same call keeps the piles and chunks that are done."""
+    facts = _inherited_facts(corpus)
+    documents = sum(file.documents for file in corpus.files)
     if not any(file.tokens for file in corpus.files):
         raise UserError(f"{corpus.files[0].prefix} holds no tokens.")
     if chunk_count > documents:
@@ -71,22 +80,30 @@ def shuffle(corpus: Corpus, output: Path, seed: int, chunk_count: int, memory_by
 
 
 def _inherited_facts(corpus: Corpus) -> dict[str, Any]:
-    """One known tokenizer binds the result. An EOS or BOS is promised only if every input promises it."""
-    made_by = {folder: m["tokenizer"] for folder, m in corpus.manifests.items() if m["tokenizer"]}
-    for what, by_folder in (
-        ("tokenizers", {folder: tokenizer["digest"] for folder, tokenizer in made_by.items()}),
-        ("tokenizers", {folder: t["meaning_digest"] for folder, t in made_by.items() if t.get("meaning_digest")}),
-        ("EOS tokens", {folder: m["eos_id"] for folder, m in corpus.manifests.items() if m["eos_id"] is not None}),
-    ):
-        if len(folders := list({value: folder for folder, value in by_folder.items()}.values())) > 1:
-            raise UserError(f"{folders[0]} and {folders[1]} were made with different {what}. Tokenize one again.")
-    facts = {"dtype": corpus.files[0].dtype, "tokenizer": next(iter(made_by.values()), None)}
+    """Return what the new manifest says of its tokens. It names an EOS or BOS only if every input's manifest does."""
+    manifests = corpus.manifests
+    tokenizers = {folder: manifest["tokenizer"] for folder, manifest in manifests.items() if manifest["tokenizer"]}
+    for digest in ("digest", "meaning_digest"):
+        _require_one("tokenizers", {folder: tokenizer.get(digest) for folder, tokenizer in tokenizers.items()})
+    _require_one("EOS tokens", {folder: manifest["eos_id"] for folder, manifest in manifests.items()})
+
+    facts: dict[str, Any] = {"dtype": corpus.files[0].dtype, "tokenizer": None}
+    if tokenizers:
+        facts["tokenizer"] = next(iter(tokenizers.values()))
     for key in ("eos_id", "bos_id"):
         ids = {(corpus.manifest_of(file) or {}).get(key) for file in corpus.files}
         facts[key] = ids.pop() if len(ids) == 1 else None
     if any(file.dtype != facts["dtype"] for file in corpus.files):
         facts["dtype"] = token_type(max(file.highest_id for file in corpus.files) + 1)
     return facts
+
+
+def _require_one(what: str, by_folder: dict[Path, Any]) -> None:
+    """Refuse folders that differ in a value. None stands for one that is not known."""
+    folder_of = {value: folder for folder, value in by_folder.items() if value is not None}
+    if len(folder_of) > 1:
+        one, other, *_ = folder_of.values()
+        raise UserError(f"{one} and {other} were made with different {what}. Tokenize one again.")
 
 
 def _confirm_finished(output: Path, request: dict[str, Any]) -> dict[str, Any]:
@@ -106,7 +123,8 @@ def _edges(lengths: np.ndarray) -> np.ndarray:
 
 def _stretches(costs: np.ndarray, budget: int) -> Iterator[tuple[int, int]]:
     """Cut items into stretches [first, end) within the budget. An item beyond it stands alone."""
-    edges, first = _edges(costs), 0
+    edges = _edges(costs)
+    first = 0
     while first < len(costs):
         end = max(first + 1, int(np.searchsorted(edges, edges[first] + budget, side="right")) - 1)
         yield first, end
@@ -114,8 +132,10 @@ def _stretches(costs: np.ndarray, budget: int) -> Iterator[tuple[int, int]]:
 
 
 def _gather(pile: _Pile, order: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The tokens and lengths of the documents in `order`, a few at a time."""
-    starts, ends, tokens = pile.edges[order], pile.edges[order + 1], pile.tokens
+    """Yield the tokens and lengths of the documents in `order`, a few at a time."""
+    tokens = pile.tokens
+    starts = pile.edges[order]
+    ends = pile.edges[order + 1]
     lengths = ends - starts
     for first, end in _stretches(lengths * tokens.itemsize + _BYTES_PER_DOCUMENT, _BATCH_BYTES):
         bounds = zip(starts[first:end].tolist(), ends[first:end].tolist())
@@ -124,9 +144,11 @@ def _gather(pile: _Pile, order: np.ndarray) -> Iterator[tuple[np.ndarray, np.nda
 
 def _read(parts: list[_Part], positions: np.ndarray, dtype: str) -> _Pile:
     edges = _edges(np.concatenate([part.lengths for part in parts]))
-    tokens, filled = np.empty(edges[-1], dtype), 0
+    tokens = np.empty(edges[-1], dtype)
+    filled = 0
     for part in parts:
-        first, filled = filled, filled + int(part.lengths.sum())
+        first = filled
+        filled += int(part.lengths.sum())
         with part.path.open("rb") as file:
             file.seek(part.first_token * np.dtype(part.dtype).itemsize)
             for low in range(first, filled, _READ_TOKENS):
@@ -136,7 +158,8 @@ def _read(parts: list[_Part], positions: np.ndarray, dtype: str) -> _Pile:
 
 
 def _write_pile(folder: Path, pile: _Pile) -> None:
-    draft, order = folder.with_name("draft"), np.argsort(pile.positions)
+    order = np.argsort(pile.positions)
+    draft = folder.with_name("draft")
     draft.mkdir(parents=True, exist_ok=True)
     save_array(draft, "positions", pile.positions[order])
     save_array(draft, "edges", _edges(np.diff(pile.edges)[order]))
@@ -148,21 +171,28 @@ def _write_pile(folder: Path, pile: _Pile) -> None:
 
 
 class _Sort:
+    """The two passes of the sort."""
+
     def __init__(self, corpus: Corpus, dtype: str, work: Path, memory_bytes: int) -> None:
-        self._files, self._dtype, self._work, self._memory_bytes = corpus.files, dtype, work, memory_bytes
+        self._files = corpus.files
+        self._dtype = dtype
+        self._work = work
+        self._memory_bytes = memory_bytes
         self._width = np.dtype(dtype).itemsize
         self._documents = sum(file.documents for file in corpus.files)
         self._bytes = sum(file.tokens for file in corpus.files) * self._width
         self._piles: list[Path] = []
-        self._loaded: tuple[range, _Pile, np.ndarray] | None = None  # Positions, their documents, and the order.
+        self._loaded: _Loaded | None = None
 
     def write_piles(self, seed: int) -> None:
-        home, done = self._work / f"piles-{self._memory_bytes}", 0
+        home = self._work / f"piles-{self._memory_bytes}"
+        done = 0
         for other in set(self._work.glob("piles-*")) - {home}:
             shutil.rmtree(other)
         with console.progress("shuffle, pass 1 of 2", self._bytes) as progress:
             for parts in self._parts_of_piles():
-                folder, count = home / str(len(self._piles)), sum(len(part.lengths) for part in parts)
+                folder = home / str(len(self._piles))
+                count = sum(len(part.lengths) for part in parts)
                 if not folder.exists():
                     positions = permute(done + np.arange(count), self._documents, "shuffle", seed)
                     _write_pile(folder, _read(parts, positions, self._dtype))
@@ -180,34 +210,41 @@ class _Sort:
                 cost = int(costs[first:end].sum())
                 if parts and filled + cost > self._memory_bytes:
                     yield parts
-                    parts, filled = [], 0
+                    parts = []
+                    filled = 0
                 lengths = index.lengths[first:end]
                 parts.append(_Part(bin_path(file.prefix), file.dtype, int(index.starts[first]), lengths))
                 filled += cost
         yield parts
 
     def write_chunks(self, output: Path, count: int) -> list[dict[str, Any]]:
+        """Write the chunks that are missing, and return the manifest's entries for all."""
         chunks = []
         with console.progress("shuffle, pass 2 of 2", self._bytes) as progress:
             for number in range(count):
-                name = chunk_name(number)
-                draft, receipt = self._work / name, self._work / f"{name}.json"
-                if not (receipt.exists() and bin_path(output / name).exists() and idx_path(output / name).exists()):
-                    with contextlib.closing(IndexedWriter(draft, self._dtype)) as writer:
-                        position, end = (self._documents * n // count for n in (number, number + 1))
-                        while position < end:
-                            position = self._copy(position, end, writer)
-                        entry = {"name": name, **writer.finish()}
-                    for path_of in (bin_path, idx_path):
-                        path_of(draft).replace(path_of(output / name))
-                    write_record(receipt, entry)
+                prefix = output / chunk_name(number)
+                receipt = self._work / f"{prefix.name}.json"
+                if not (receipt.exists() and bin_path(prefix).exists() and idx_path(prefix).exists()):
+                    first = self._documents * number // count
+                    end = self._documents * (number + 1) // count
+                    write_record(receipt, self._write_chunk(prefix, first, end))
                 chunks.append(read_record(receipt))
                 progress.update(chunks[-1]["tokens"] * self._width)
         return chunks
 
+    def _write_chunk(self, prefix: Path, first: int, end: int) -> dict[str, Any]:
+        draft = self._work / prefix.name
+        with contextlib.closing(IndexedWriter(draft, self._dtype)) as writer:
+            while first < end:
+                first = self._copy(first, end, writer)
+            entry = {"name": prefix.name, **writer.finish()}
+        bin_path(draft).replace(bin_path(prefix))
+        idx_path(draft).replace(idx_path(prefix))
+        return entry
+
     def _copy(self, first: int, end: int, writer: IndexedWriter) -> int:
         """Write as many of the positions [first, end) as are in memory at once, and return the next."""
-        if self._loaded is None or first not in self._loaded[0]:
+        if self._loaded is None or first not in self._loaded.positions:
             self._loaded = None  # Frees the memory for the next stretch.
             self._loaded = self._load(first)
         stretch, pile, order = self._loaded
@@ -215,9 +252,11 @@ class _Sort:
             writer.add(tokens, lengths)
         return min(end, stretch.stop)
 
-    def _load(self, first: int) -> tuple[range, _Pile, np.ndarray]:
+    def _load(self, first: int) -> _Loaded:
         fitting = self._memory_bytes * self._documents // (self._bytes + _BYTES_PER_DOCUMENT * self._documents)
-        stretch, parts, positions = range(first, min(first + max(fitting, 1), self._documents)), [], []
+        stretch = range(first, min(first + max(fitting, 1), self._documents))
+        parts = []
+        positions = []
         for folder in self._piles:
             in_pile = open_array(folder, "positions")
             low, high = np.searchsorted(in_pile, [stretch.start, stretch.stop])
@@ -225,4 +264,4 @@ class _Sort:
             parts.append(_Part(folder / "tokens", self._dtype, int(edges[0]), np.diff(edges)))
             positions.append(in_pile[low:high].copy())
         pile = _read(parts, np.concatenate(positions), self._dtype)
-        return stretch, pile, np.argsort(pile.positions)
+        return _Loaded(stretch, pile, np.argsort(pile.positions))

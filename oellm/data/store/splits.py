@@ -1,4 +1,4 @@
-"""Which split of a dataset a file belongs to, by its name and by those of its folders."""
+"""Tells which split of a dataset a file belongs to, by its name and by those of its folders."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from typing import NamedTuple
 from oellm import console
 from oellm.errors import UserError
 
-TRAIN, ALL_SPLITS = "train", "all"
+TRAIN = "train"
+ALL_SPLITS = "all"
 _SURE_WORDS = {"train": TRAIN, "validation": "validation", "valid": "validation", "val": "validation", "test": "test"}
 _WORDS = {**_SURE_WORDS, "training": TRAIN, "dev": "validation", "testing": "test", "eval": "test"}
 # These say how a split is stored, not what it holds.
-_IDLE_WORDS = {
+_FILLER_WORDS = {
     *("of", "part", "shard", "chunk", "split", "set", "data", "text", "document", "tokens"),
     *("json", "jsonl", "ndjson", "csv", "tsv", "txt", "raw", "md", "parquet", "arrow", "feather", "snappy"),
     *("gz", "gzip", "zst", "zstd", "bz", "xz", "zip", "tar", "tgz"),
@@ -32,7 +33,7 @@ class _Name(NamedTuple):
 
 def _take_apart(name: str) -> _Name:
     name = re.sub(r"-[0-9a-f]{16}\b", "", name.lower())  # A fingerprint.
-    words = [word for word in re.findall(r"[^\W\d_]+", name) if word not in _IDLE_WORDS]
+    words = [word for word in re.findall(r"[^\W\d_]+", name) if word not in _FILLER_WORDS]
     split_words = [word for word in words if word in _WORDS]
     if len(split_words) != 1:
         return _Name(None, tuple(words))
@@ -40,7 +41,7 @@ def _take_apart(name: str) -> _Name:
 
 
 def splits_of(paths: Sequence[PurePath]) -> list[str | None]:
-    """The split of each path, which is relative to the dataset. None where the names tell of none.
+    """Return the split of each path, which is relative to the dataset. None where the names tell of none.
 
     `test-0001.jsonl` and `test/` are splits. `blood-test.txt` is one only beside the like of `blood-train.txt`.
     """
@@ -52,7 +53,7 @@ def splits_of(paths: Sequence[PurePath]) -> list[str | None]:
 
 
 def splits_of_names(paths: Sequence[tuple[str, ...]]) -> list[str | None]:
-    """As `splits_of`, for names that lie inside each other. The outermost one that is a split counts."""
+    """Do as `splits_of`, for names that lie inside each other. The outermost one that is a split counts."""
     names = {part: _take_apart(part) for part in {part for path in paths for part in path}}
     splits_by_subject: dict[tuple[str, ...], set[str | None]] = defaultdict(set)
     for name in names.values():
@@ -72,16 +73,18 @@ def splits_of_names(paths: Sequence[tuple[str, ...]]) -> list[str | None]:
 
 
 def usual_name(split: str) -> str:
-    """`valid` and `dev` are `validation`."""
+    """Return the usual name of a split: `valid` and `dev` are `validation`."""
     return _WORDS.get(split.lower(), split)
 
 
 def choose_splits(dataset: object, splits: Sequence[str], wanted: str | None) -> list[str]:
-    """Those of a dataset's `splits` that `--split` asks for."""
+    """Return those of a dataset's `splits` that `--split` asks for."""
     if wanted == ALL_SPLITS:
         return list(splits)
     wanted = wanted or TRAIN
-    chosen = [wanted] if wanted in splits else [split for split in splits if usual_name(split) == usual_name(wanted)]
+    chosen = [wanted]
+    if wanted not in splits:
+        chosen = [split for split in splits if usual_name(split) == usual_name(wanted)]
     if not chosen:
         raise UserError(f"{dataset} has no split {wanted}. Give --split, one of: {', '.join([*splits, ALL_SPLITS])}.")
     if others := [split for split in splits if split not in chosen]:
@@ -94,7 +97,9 @@ def has_split(splits: Sequence[str | None], wanted: str | None) -> bool:
 
 
 def in_split(dataset: object, splits: Sequence[str | None], wanted: str | None) -> list[bool]:
-    """Which of the files with these `splits` to read. A file of no split is for training."""
+    """Tell for each file with these `splits` whether to read it. A file of no split is for training."""
     present = list(dict.fromkeys(split or TRAIN for split in splits))
-    chosen = present if wanted is None and len(present) <= 1 else choose_splits(dataset, present, wanted)
+    if wanted is None and len(present) <= 1:
+        return [True] * len(splits)
+    chosen = choose_splits(dataset, present, wanted)
     return [(split or TRAIN) in chosen for split in splits]

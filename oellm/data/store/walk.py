@@ -1,4 +1,4 @@
-"""Searching folders and patterns. Links are followed, but no folder is entered twice, so loops end."""
+"""Searches folders and patterns. Links are followed, but no folder is entered twice, so loops end."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from pathlib import Path, PurePath
 
 
 def natural_order(path: PurePath) -> list[tuple[int, int, str]]:
-    """`part2` before `part10`, in every locale."""
+    """Return a sort key that puts `part2` before `part10`, in every locale."""
     parts = re.split(r"([0-9]+)", str(path))
     return [(0, int(part), part) if number % 2 else (1, 0, part) for number, part in enumerate(parts)]
 
 
 def walk(top: Path, stops_at: Callable[[Path], bool] = lambda _: False) -> Iterator[tuple[Path, list[Path]]]:
-    """Each folder from `top` on with its files, hidden ones apart. It goes no deeper than a folder that it `stops_at`.
+    """Yield each folder from `top` on with its files, but no hidden ones. It goes no deeper where it `stops_at`.
 
     Linked folders come last, so a folder with several names is found under its own.
     """
@@ -40,7 +40,9 @@ def walk(top: Path, stops_at: Callable[[Path], bool] = lambda _: False) -> Itera
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     # `is_dir` spares a call for each file, but raises for a link to itself.
-    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+    if entry.is_symlink():
+        return os.path.isdir(entry)
+    return entry.is_dir()
 
 
 def is_pattern(path: PurePath) -> bool:
@@ -48,12 +50,14 @@ def is_pattern(path: PurePath) -> bool:
 
 
 def fixed_part(pattern: Path) -> Path:
-    """The folder that holds all matches of a pattern."""
-    return next(path for path in (pattern, *pattern.parents) if not is_pattern(path))
+    """Return the folder that holds all matches of a pattern."""
+    while is_pattern(pattern):
+        pattern = pattern.parent
+    return pattern
 
 
 def matches(pattern: str) -> list[Path]:
-    """As `glob` with `**`, which by itself would follow looping links without end."""
+    """Return what `glob` would with `**`, but without following looping links for ever."""
     parts = PurePath(pattern).parts
     if "**" not in parts:
         return sorted(map(Path, glob.glob(pattern)), key=natural_order)
@@ -62,14 +66,19 @@ def matches(pattern: str) -> list[Path]:
     found = set()
     for top in filter(Path.is_dir, matches(str(PurePath(*parts[:place])))):
         for folder, files in walk(top):
-            found.update(matches(os.path.join(glob.escape(str(folder)), *rest)) if rest else files)
+            if rest:
+                found.update(matches(os.path.join(glob.escape(str(folder)), *rest)))
+            else:
+                found.update(files)
     return sorted(found, key=natural_order)
 
 
 def identity(path: Path) -> object:
-    """Equal for all the names of one file, be they symbolic or hard links."""
+    """Return a value that is equal for all the names of one file, be they symbolic or hard links."""
     if not os.path.exists(path):
         return path
     status = path.stat()
     # Some network file systems make up inode numbers, so these count only where there are hard links.
-    return (status.st_dev, status.st_ino, status.st_size) if status.st_nlink > 1 else path.resolve()
+    if status.st_nlink > 1:
+        return (status.st_dev, status.st_ino, status.st_size)
+    return path.resolve()

@@ -114,7 +114,7 @@ def make_chunks(settings: Settings, chunks: dict[str, list[Span]], cores: int) -
         except BrokenProcessPool:
             raise RunError(
                 "A worker was killed, perhaps for lack of memory. "
-                "The same command goes on from the finished chunks; try fewer --workers."
+                "The same command continues from the finished chunks; try fewer --workers."
             ) from None
         finally:
             chunks_left.get_obj().value = 0  # Without the lock, which a killed worker may hold.

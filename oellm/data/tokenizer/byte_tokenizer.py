@@ -10,7 +10,7 @@ EOS_ID = 256
 
 
 def write_byte_tokenizer(folder: Path, vocab_size: int = EOS_ID + 1) -> Path:
-    """No text gives the ids above the EOS. They are for made-up token files."""
+    """Write its files. No text gives the ids above the EOS: they are for synthetic token files."""
     # Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 on.
     printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     others = [byte for byte in range(256) if byte not in printable]

@@ -12,13 +12,11 @@ from typing import Any
 from oellm.data.tokenizer.files import BYTE_LEVEL, Spec, base_vocabulary, optional_json, spelling, vocabulary
 from oellm.data.tokenizer.rules import post_processor, rules_of, steps
 
-GENERIC, GPT2, NEOX, QWEN2, LLAMA = (
-    "TokenizersBackend",
-    "GPT2Tokenizer",
-    "GPTNeoXTokenizer",
-    "Qwen2Tokenizer",
-    "LlamaTokenizer",
-)
+GENERIC = "TokenizersBackend"
+GPT2 = "GPT2Tokenizer"
+NEOX = "GPTNeoXTokenizer"
+QWEN2 = "Qwen2Tokenizer"
+LLAMA = "LlamaTokenizer"
 _BY_MODEL_TYPE = {None: GENERIC, "llama": GENERIC, "gpt2": GPT2, "gpt_neox": NEOX, "qwen3": QWEN2, "qwen3_moe": QWEN2}
 _END = "<|endoftext|>"
 DEFAULT_TOKENS: dict[str, dict[str, str]] = {
@@ -35,7 +33,7 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def known_class(file: Path, written: Spec, settings: dict[str, Any]) -> str | None:
-    """The class that `AutoTokenizer` chooses, or None where only it can tell."""
+    """Return the class that `AutoTokenizer` chooses, or None where only it can tell."""
     config = optional_json(file.with_name("config.json"))
     declared = settings.get("tokenizer_class") or config.get("tokenizer_class")
     model_type = config.get("model_type") or None
@@ -45,19 +43,23 @@ def known_class(file: Path, written: Spec, settings: dict[str, Any]) -> str | No
         return None
     if model_type == "qwen2":  # Transformers distrusts what these models declare.
         name = QWEN2
+    elif declared:
+        name = str(declared).removesuffix("Fast")
     else:
-        name = str(declared).removesuffix("Fast") if declared else _BY_MODEL_TYPE[model_type]
+        name = _BY_MODEL_TYPE[model_type]
     is_byte_level = any(
         step.get("type") == "ByteLevel" for stage in ("pre_tokenizer", "decoder") for step in steps(written.get(stage))
     )
     if name == "PreTrainedTokenizer" or (name == LLAMA and is_byte_level):
         return GENERIC
     is_bpe = "merges" in written["model"]
-    return name if name == GENERIC or (name in DEFAULT_TOKENS and is_bpe) else None
+    if name == GENERIC or (name in DEFAULT_TOKENS and is_bpe):
+        return name
+    return None
 
 
 def built_by(name: str, file: Path, written: Spec, settings: dict[str, Any]) -> Spec | None:
-    """None where Transformers would give an added token another id than the files list."""
+    """Return what the class `name` builds, or None if it would give an added token another id than the files do."""
     listed = _listed_tokens(file, written, settings)
     own = {token["content"]: token for token in written.get("added_tokens") or []}
     if name != GENERIC and not own.keys() <= listed.keys():  # Such a class forgets them.
@@ -74,13 +76,14 @@ def built_by(name: str, file: Path, written: Spec, settings: dict[str, Any]) -> 
     if name == NEOX:
         spec["post_processor"] = None
     if file.name == "vocab.json" and settings.get("add_bos_token"):
-        bos, ids = spelling(settings.get("bos_token")), vocabulary(spec)
+        bos = spelling(settings.get("bos_token"))
+        ids = vocabulary(spec)
         spec["post_processor"] = post_processor({bos: ids[bos]}) if bos in ids else None
     return spec
 
 
 def with_added_tokens(file: Path, written: Spec, settings: dict[str, Any]) -> Spec:
-    """With those that the other files list. One that they only name, with no id anywhere, is left out."""
+    """Add the tokens that the other files list. One that they only name, with no id anywhere, is left out."""
     added = {token["content"]: token for token in written.get("added_tokens") or []}
     added |= _listed_tokens(file, written, settings)
     base = base_vocabulary(written)
@@ -123,6 +126,7 @@ def _has_consecutive_ids(spec: Spec) -> bool:
 
 
 def _stages(name: str, spec: Spec, settings: dict[str, Any]) -> Spec:
+    """Return the normaliser, pre-tokenizer, decoder and model that a class puts in place of the file's."""
     model = {"type": "BPE", "vocab": base_vocabulary(spec), "merges": spec["model"]["merges"]}
     if name == LLAMA:
         return _llama_stages(model, settings)

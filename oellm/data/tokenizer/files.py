@@ -1,4 +1,4 @@
-"""Where a tokenizer's files are, and what stands in them."""
+"""Finds a tokenizer's files, on disk or on the hub, and reads them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": Tr
 
 
 def locate(name: str, download: bool) -> Path:
-    """The file that holds the vocabulary."""
+    """Return the file that holds the vocabulary."""
     path = Path(name).expanduser().absolute()
     if path.is_file() and (path.name in VOCABULARY_FILES or path.name not in FILES):
         return path
@@ -34,10 +34,12 @@ def locate(name: str, download: bool) -> Path:
         folder = _hub_folder(name, download)
     elif is_snapshot(folder) and _has_vocabulary(folder):
         _require_usable(folder)
-    for file in (folder / file_name for file_name in VOCABULARY_FILES):
+    for file_name in VOCABULARY_FILES:
+        file = folder / file_name
         if file.is_file() and (file.name != "vocab.json" or file.with_name("merges.txt").is_file()):
             return file
-    if len(models := list(folder.glob("*.model"))) == 1:
+    models = list(folder.glob("*.model"))
+    if len(models) == 1:
         return models[0]
     raise UserError(
         f"The tokenizer {name} has neither tokenizer.json nor vocab.json with merges.txt, nor one SentencePiece model."
@@ -45,12 +47,13 @@ def locate(name: str, download: bool) -> Path:
 
 
 def written_spec(file: Path) -> Spec | None:
-    """The vocabulary's file as it stands, where `tokenizers` can read it. `vocab.json` gets GPT-2's rules."""
+    """Return the vocabulary's file as it stands, if `tokenizers` can read it. `vocab.json` gets GPT-2's rules."""
     if file.suffix in (".model", ".txt") or file.name == "tekken.json":
         return None
     if file.name != "vocab.json":
         return read_json(file)
-    if not (merges_file := file.with_name("merges.txt")).is_file():
+    merges_file = file.with_name("merges.txt")
+    if not merges_file.is_file():
         raise UserError(f"{file} needs its merges.txt beside it.")
     text = merges_file.read_text(encoding="utf-8-sig")
     if not text:
@@ -68,7 +71,9 @@ def written_spec(file: Path) -> Spec | None:
 
 def base_vocabulary(spec: Spec) -> dict[str, int]:
     vocab = spec["model"]["vocab"]
-    return vocab if isinstance(vocab, dict) else {piece: number for number, (piece, _) in enumerate(vocab)}
+    if isinstance(vocab, dict):
+        return vocab
+    return {piece: number for number, (piece, _) in enumerate(vocab)}  # A Unigram model lists pieces with scores.
 
 
 def vocabulary(spec: Spec) -> dict[str, int]:
@@ -80,9 +85,12 @@ def optional_json(path: Path) -> dict[str, Any]:
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
-    """`tokenizer_config.json`, and the files that Transformers lays over it."""
-    settings, older = optional_json(folder / "tokenizer_config.json"), optional_json(folder / "special_tokens_map.json")
-    settings = {**older, **settings} if "added_tokens_decoder" in settings else {**settings, **older}
+    """Return `tokenizer_config.json`, merged with the files that Transformers lays over it."""
+    settings = optional_json(folder / "tokenizer_config.json")
+    older = optional_json(folder / "special_tokens_map.json")
+    if "added_tokens_decoder" in settings:  # A file of the newer kind overrules the older file.
+        older = {key: value for key, value in older.items() if key not in settings}
+    settings.update(older)
     files = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (folder / "chat_template.jinja").is_file():
         files["default"] = folder / "chat_template.jinja"
@@ -95,7 +103,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 
 def spelling(token: Any) -> str | None:
-    """A setting gives a token as its text, or as an object with flags."""
+    """Return a token's text. A setting gives it as that, or as an object with flags."""
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else None
 
@@ -106,6 +114,7 @@ def is_known_whole(snapshot: Path) -> bool:
 
 
 def _lacking(snapshot: Path) -> list[str] | None:
+    """Return the tokenizer's files that the hub has and the snapshot lacks, or None if that is not known."""
     listed = listed_files(snapshot)
     if listed is None:
         return None
@@ -128,7 +137,8 @@ def _hub_folder(name: str, download: bool) -> Path:
     usable = [snapshot for snapshot in found if _has_vocabulary(snapshot) and not _lacking_for_ids(snapshot)]
     if download:
         # What is there is completed and not replaced: a newer commit may hold another tokenizer.
-        commit = next((snapshot.name for snapshot in found if not is_known_whole(snapshot)), None)
+        partial = [snapshot for snapshot in found if not is_known_whole(snapshot)]
+        commit = partial[0].name if partial else None
         try:
             revision = find_revision(name, commit)
             revision.download(HUB_PATTERNS)
@@ -150,7 +160,7 @@ def _hub_folder(name: str, download: bool) -> Path:
 
 
 def _lacking_for_ids(snapshot: Path) -> list[str]:
-    """The files without which a text might get other ids, or another EOS."""
+    """Return the missing files without which a text might get other ids, or another EOS."""
     lacking = _lacking(snapshot)
     if lacking is None:  # Nearly every tokenizer has this file, and the client notes one that the hub lacks.
         settings = "tokenizer_config.json"
@@ -167,5 +177,6 @@ def _require_usable(snapshot: Path) -> None:
     remedy = f"Run `oellm fetch {name}` on a node with a network."
     if lacking := _lacking_for_ids(snapshot):
         raise UserError(f"The download of {name} in {snapshot} is not whole: it lacks {', '.join(lacking)}. {remedy}")
-    if templates := [file for file in _lacking(snapshot) or [] if file.endswith(".jinja")]:
+    templates = [file for file in _lacking(snapshot) or [] if file.endswith(".jinja")]
+    if templates:
         console.warn(f"The download of {name} lacks {templates[0]}, so an export will lack it too. {remedy}")

@@ -1,4 +1,4 @@
-"""A tokenizer's files as Transformers reads them. Transformers itself is asked where oellm cannot be sure."""
+"""Reads a tokenizer's files as Transformers does. Transformers itself is asked where oellm cannot be sure."""
 
 from __future__ import annotations
 
@@ -12,36 +12,50 @@ from oellm.errors import UserError
 from oellm.files import read_record, sha256_file, sha256_json, user_cache, write_record
 from oellm.hub.transformers_process import REQUIREMENTS, has_transformers, run_with_transformers
 
-_SCRIPT = Path(__file__).with_name("script.py")
+_SCRIPT = Path(__file__).with_name("transformers_script.py")
 
 
-class Reading(NamedTuple):
+class Definition(NamedTuple):
+    """What a tokenizer's files amount to."""
+
     spec: Spec
     settings: dict[str, Any]
     is_settled: bool = True  # False: the vocabulary is known, and the rules may be others.
 
 
-def read_tokenizer(file: Path, as_written: bool = False) -> Reading:
-    """`as_written` takes the vocabulary's file alone, as the first release of oellm did."""
-    written, settings = written_spec(file), read_settings(file.parent)
+def read_tokenizer(file: Path, as_written: bool = False) -> Definition:
+    """Read the tokenizer whose vocabulary is in `file`. `as_written` takes that file alone, without its class."""
+    written = written_spec(file)
+    settings = read_settings(file.parent)
     if written is not None:
         if as_written or file.name not in VOCABULARY_FILES:  # Transformers would not look at a file of that name.
-            return Reading(written, settings)
-        if name := classes.known_class(file, written, settings):
-            defaults = classes.DEFAULT_TOKENS[name]
-            if spec := classes.built_by(name, file, written, {**defaults, **settings}):
-                ids = vocabulary(spec)
-                return Reading(spec, {**{key: text for key, text in defaults.items() if text in ids}, **settings})
-    place = _cache_place(file)
-    answer = _remembered(place)
-    if not answer and written is not None and not has_transformers():
-        return Reading(classes.with_added_tokens(file, written, settings), settings, is_settled=False)
+            return Definition(written, settings)
+        if definition := _of_known_class(file, written, settings):
+            return definition
+
+    cache_file = _cache_place(file)
+    answer = _remembered(cache_file)
     if not answer:
+        if written is not None and not has_transformers():
+            return Definition(classes.with_added_tokens(file, written, settings), settings, is_settled=False)
         answer = ask_transformers(file)
         with contextlib.suppress(OSError):  # Without a cache, Transformers is asked again.
-            place.parent.mkdir(parents=True, exist_ok=True)
-            write_record(place, answer)
-    return Reading(answer["spec"], {**settings, **answer["tokens"]})
+            cache_file.parent.mkdir(parents=True, exist_ok=True)
+            write_record(cache_file, answer)
+    return Definition(answer["spec"], {**settings, **answer["tokens"]})
+
+
+def _of_known_class(file: Path, written: Spec, settings: dict[str, Any]) -> Definition | None:
+    name = classes.known_class(file, written, settings)
+    if not name:
+        return None
+    defaults = classes.DEFAULT_TOKENS[name]
+    spec = classes.built_by(name, file, written, {**defaults, **settings})
+    if not spec:
+        return None
+    ids = vocabulary(spec)
+    known_defaults = {key: text for key, text in defaults.items() if text in ids}
+    return Definition(spec, {**known_defaults, **settings})
 
 
 def ask_transformers(file: Path) -> dict[str, Any]:

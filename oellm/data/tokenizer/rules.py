@@ -19,6 +19,7 @@ _MODEL_SWITCHES = ("ignore_merges", "byte_fallback", "end_of_word_suffix", "cont
 
 
 def rules_of(spec: Spec) -> dict[str, Any]:
+    """Return all that decides how text is split, in a form that is equal for equal rules."""
     pre_tokenizers = [plain for step in steps(spec.get("pre_tokenizer")) for plain in _plain_pre_tokenizers(step)]
     return {
         "normalizers": [_filled_in(step) for step in steps(spec.get("normalizer"))],
@@ -28,17 +29,20 @@ def rules_of(spec: Spec) -> dict[str, Any]:
 
 
 def steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    """Of a normaliser, pre-tokenizer, post-processor or decoder, however deep in sequences they stand."""
-    if stage and stage.get("type") == "Sequence":
-        for members in (value for value in stage.values() if isinstance(value, list)):
+    """Yield the steps of a normaliser, pre-tokenizer, post-processor or decoder, however deeply they are nested."""
+    if not stage:
+        return
+    if stage.get("type") != "Sequence":
+        yield stage
+        return
+    for members in stage.values():  # Each kind of stage has its own name for the list.
+        if isinstance(members, list):
             for member in members:
                 yield from steps(member)
-    elif stage:
-        yield stage
 
 
 def leading_ids(spec: Spec) -> list[int]:
-    """What the tokenizer puts before a text when Transformers calls it: a BOS, or nothing."""
+    """Return what the tokenizer puts before a text when Transformers calls it: a BOS, or nothing."""
     ids: list[int] = []
     for step in steps(spec.get("post_processor")):
         if "cls" in step:  # As BERT and RoBERTa spell it.
@@ -51,7 +55,7 @@ def leading_ids(spec: Spec) -> list[int]:
 
 
 def post_processor(leading: dict[str, int]) -> dict[str, Any] | None:
-    """One that puts these tokens before a text."""
+    """Return a post-processor that puts these tokens before a text."""
     if not leading:
         return None
     markers = [{"SpecialToken": {"id": text, "type_id": 0}} for text in leading]

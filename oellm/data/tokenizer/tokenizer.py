@@ -22,6 +22,12 @@ _PASSED_ON = (
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """The facts about a tokenizer that checking a job needs. `text.codec` encodes with it.
+
+    The same files can be read in two ways: as Transformers reads them, which is the default, or `as_written`, where
+    only the vocabulary's file counts. Token files and runs of the first release were made in the second way.
+    """
+
     name: str
     file: Path  # The one that holds the vocabulary.
     vocab_size: int  # The highest id plus one.
@@ -45,28 +51,35 @@ class Tokenizer:
         return first if first == self.bos_id or first != self.eos_id else None
 
     def spec(self) -> Spec:
+        """Return the definition that the `tokenizers` library loads. The files are read again for it."""
         return read_tokenizer(self.file, self.as_written).spec
 
     def id_of(self, token: str) -> int | None:
         return vocabulary(self.spec()).get(token)
 
     def token_of(self, token_id: int) -> str | None:
-        return next((token for token, number in vocabulary(self.spec()).items() if number == token_id), None)
+        for token, number in vocabulary(self.spec()).items():
+            if number == token_id:
+                return token
+        return None
 
     def require_settled(self) -> None:
         if not self.is_settled:
             ask_transformers(self.file)  # It says how to get Transformers.
 
     def record(self) -> dict[str, Any]:
+        """Return what manifests and checkpoints store of it."""
         names = ("name", "vocab_size", "digest", "rules_digest", "meaning_digest", "as_written")
         return {name: getattr(self, name) for name in names}
 
     def written(self) -> Tokenizer:
-        """The vocabulary's file alone. Records of the first release are of this reading."""
-        return self if self.as_written or self.file.suffix != ".json" else _read(self.name, self.file, as_written=True)
+        """Return the same files, read `as_written`."""
+        if self.as_written or self.file.suffix != ".json":
+            return self
+        return _read(self.name, self.file, as_written=True)
 
     def as_recorded(self, digest: str, rules_digest: str | None = None) -> Tokenizer:
-        """The reading of these files that has the digests, or else this one."""
+        """Return these files read in the way that gives the digests, or else this tokenizer."""
 
         def matches(reading: Tokenizer) -> bool:
             return reading.digest == digest and rules_digest in (None, reading.rules_digest)
@@ -77,10 +90,12 @@ class Tokenizer:
         return written if matches(written) else self
 
     def has_vocabulary_of(self, record: dict[str, Any]) -> bool:
-        return record["digest"] == self.digest or (_is_as_written(record) and record["digest"] == self.written().digest)
+        if record["digest"] == self.digest:
+            return True
+        return _is_as_written(record) and record["digest"] == self.written().digest
 
     def with_rules_of(self, record: dict[str, Any]) -> Tokenizer | None:
-        """The reading of these files that splits text as the recorded tokenizer did, if there is one."""
+        """Return these files read in the way that splits text as the recorded tokenizer did, or None."""
         is_spelt_alike = "meaning_digest" not in record and record.get("rules_digest") == self.rules_digest
         if is_spelt_alike or not self.is_settled:
             return self
@@ -91,8 +106,10 @@ class Tokenizer:
             return None
         written = self.written()
         if meaning:
-            return written if meaning == written.meaning_digest else None
-        return written if record.get("rules_digest") == written.rules_digest else None
+            is_same = meaning == written.meaning_digest
+        else:
+            is_same = record.get("rules_digest") == written.rules_digest
+        return written if is_same else None
 
     def require_to_be(self, records: list[dict[str, Any]]) -> None:
         for record in records:
@@ -101,11 +118,14 @@ class Tokenizer:
 
 
 def find_tokenizer(name: str, download: bool = False) -> Tokenizer:
-    """`name` is a folder, a tokenizer's file or a name on the Hugging Face hub."""
-    if not Path(name).expanduser().exists() and (copy := gathered.tokenizer_for(name)):
-        name = str(copy)
-    file, path = locate(name, download), Path(name).expanduser()
-    return _read(str(path.absolute()) if path.exists() else name, file, as_written=False)
+    """Read the tokenizer `name`, which is a folder, a tokenizer's file or a name on the Hugging Face hub."""
+    if not Path(name).expanduser().exists():
+        name = str(gathered.tokenizer_for(name) or name)
+    file = locate(name, download)
+    path = Path(name).expanduser()
+    if path.exists():
+        name = str(path.absolute())
+    return _read(name, file, as_written=False)
 
 
 def _read(name: str, file: Path, as_written: bool) -> Tokenizer:
@@ -114,7 +134,9 @@ def _read(name: str, file: Path, as_written: bool) -> Tokenizer:
         ids = vocabulary(spec)
         merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in spec["model"].get("merges", [])]
         special_ids = {token["id"] for token in spec.get("added_tokens") or [] if token.get("special")}
-        vocab_size, rules, leading = max(ids.values()) + 1, rules_of(spec), leading_ids(spec)
+        vocab_size = max(ids.values()) + 1
+        rules = rules_of(spec)
+        leading = leading_ids(spec)
     except (KeyError, TypeError, ValueError, AttributeError):
         raise UserError(
             f"{file} is not a Hugging Face tokenizer: it has no readable vocabulary, or its settings are damaged."
@@ -138,7 +160,7 @@ def _read(name: str, file: Path, as_written: bool) -> Tokenizer:
 
 
 def _declared_id(folder: Path, role: str, named: dict[str, Any], ids: dict[str, int]) -> int | None:
-    """The EOS or BOS that the files name. A list of several is no answer, and nothing is guessed."""
+    """Return the EOS or BOS that the files name. A list of several is no answer, and nothing is guessed."""
     if token := named.get(f"{role}_token"):
         return ids.get(token)
     for name in ("config.json", "generation_config.json"):
@@ -155,7 +177,7 @@ def _is_as_written(record: dict[str, Any]) -> bool:
 
 
 def _meaning_of_named(record: dict[str, Any]) -> str | None:
-    """A record of the first release has only the spelling's digest. The tokenizer that it names may still be there."""
+    """Work out the `meaning_digest` that a record of the first release lacks, if its tokenizer is still there."""
     try:
         named = _read(record["name"], locate(record["name"], download=False), as_written=True)
     except (UserError, OSError):

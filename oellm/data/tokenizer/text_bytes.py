@@ -1,9 +1,10 @@
-"""How many bytes of text the ids of a tokenizer stand for."""
+"""Counts the bytes of text that a tokenizer's ids stand for, so that a loss can be given in bits per byte."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
@@ -26,22 +27,27 @@ class TextBytes:
     CONTEXT = 3  # A count depends on this many earlier tokens.
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, marker_ids: Collection[int | None] = ()) -> None:
-        spec, size = tokenizer.spec(), max(vocab_size, tokenizer.vocab_size) + 1  # The last entry is for NOTHING.
-        rules, pieces, added = rules_of(spec), base_vocabulary(spec), spec.get("added_tokens") or []
+        size = max(vocab_size, tokenizer.vocab_size) + 1  # The last entry is for NOTHING.
+        spec = tokenizer.spec()
+        rules = rules_of(spec)
+        pieces = base_vocabulary(spec)
+        added = spec.get("added_tokens") or []
         stages = [*rules["normalizers"], *rules["pre_tokenizers"]]
         is_byte_level = any(step.get("type") == "ByteLevel" for step in (*stages, *steps(spec.get("decoder"))))
-        mark = next((step["replacement"] for step in stages if step.get("type") == "Metaspace"), _SPACE_MARK)
+        mark = _space_mark(stages)
         markers = [NOTHING, *(marker for marker in marker_ids if marker is not None)]
 
         self.is_text = np.ones(size, bool)
         self.is_text[[*markers, *tokenizer.special_ids]] = False
-        self._bytes, self._begins_with_space = np.zeros(size, np.int64), np.zeros(size, bool)
+        self._bytes = np.zeros(size, np.int64)
+        self._begins_with_space = np.zeros(size, bool)
         for piece, token_id in pieces.items():
             text = _text_of(piece, _BYTE_LEVEL_SPACE if is_byte_level else mark, rules["model"])
             self._bytes[token_id] = _size_of(text, is_byte_level)
             self._begins_with_space[token_id] = text.startswith(" ")
         for token in added:
-            self._bytes[token["id"]], self._begins_with_space[token["id"]] = len(token["content"].encode()), False
+            self._bytes[token["id"]] = len(token["content"].encode())
+            self._begins_with_space[token["id"]] = False
         self._bytes[~self.is_text] = 0
 
         prepends = any(step.get("type") == "Prepend" for step in stages)
@@ -52,10 +58,11 @@ class TextBytes:
         if prepends:  # The text after such a token is normalised by itself, and gets its own space.
             self._precedes_text[[token["id"] for token in added if _cuts_text(token)]] = True
         mark_ids = [pieces.get(f"<0x{byte:02X}>") for byte in mark.encode()]
-        self._mark_ids = mark_ids if len(mark_ids) == 3 and None not in mark_ids and mark not in pieces else None
+        is_spelt_in_bytes = len(mark_ids) == 3 and None not in mark_ids and mark not in pieces
+        self._mark_ids = mark_ids if is_spelt_in_bytes else None
 
     def count(self, tokens: np.ndarray) -> np.ndarray:
-        """From (rows, CONTEXT + length) to (rows, length). The counts of a document add up to its size."""
+        """Map tokens (sequences, CONTEXT + length) to bytes (sequences, length). A document's add up to its size."""
         length = tokens.shape[1] - self.CONTEXT
         third_last, second_last, last, own = (tokens[:, offset : offset + length] for offset in range(self.CONTEXT + 1))
         counts = self._bytes[own]
@@ -64,12 +71,22 @@ class TextBytes:
             # Bytes that may begin a mark are counted with the token that shows whether they do.
             first, second, third = self._mark_ids
             follows_two = (second_last == first) & (last == second)
-            is_mark, is_held_back = follows_two & (own == third), (own == first) | ((last == first) & (own == second))
+            is_mark = follows_two & (own == third)
+            is_held_back = (own == first) | ((last == first) & (own == second))
             counts = np.select([is_mark, is_held_back, follows_two, last == first], [1, 0, 3, 2], counts)
             is_added_space |= is_mark & self._precedes_text[third_last]
         if self._ends_in_space:  # The last word has no space after it.
             counts = counts - (~self.is_text[own] & self.is_text[last])
-        return counts - is_added_space if self._adds_space else counts
+        if self._adds_space:
+            counts = counts - is_added_space
+        return counts
+
+
+def _space_mark(stages: list[dict[str, Any]]) -> str:
+    for step in stages:
+        if step.get("type") == "Metaspace":
+            return step["replacement"]
+    return _SPACE_MARK
 
 
 def _text_of(piece: str, mark: str, model: dict[str, str]) -> str:
