@@ -39,20 +39,23 @@ def key_tables() -> str:
     return "\n".join([*lines, "", ""])
 
 
+def _flavor_row(name: str, flavor: str) -> str:
+    shape = flavor_shape(name, flavor)
+    heads = f"{shape.n_heads} ({shape.n_kv_heads}) x {shape.head_dim}"
+    mlp = str(shape.hidden_dim)
+    if shape.moe_enabled:
+        mlp = f"{shape.moe_top_k} of {shape.moe_num_experts} experts of {shape.moe_inter_dim}"
+    tied = "yes" if shape.enable_weight_tying else ""
+    millions = torch_free.describe(shape).parameter_count / 1e6
+    return f"| `{flavor}` | {shape.dim} | {shape.n_layers} | {heads} | {mlp} | {tied} | {millions:,.1f} |"
+
+
 def flavor_tables() -> str:
     lines = []
     for name, flavors in FLAVORS.items():
         lines += ["", f"### {name}", "", "| Flavor | dim | Layers | Heads (KV) x width | MLP | Tied | Parameters, M |"]
         lines.append("|---|--:|--:|---|---|---|--:|")
-        for flavor in flavors:
-            s = flavor_shape(name, flavor)
-            mlp = (
-                f"{s.moe_top_k} of {s.moe_num_experts} experts of {s.moe_inter_dim}" if s.moe_enabled else s.hidden_dim
-            )
-            heads, tied = f"{s.n_heads} ({s.n_kv_heads}) x {s.head_dim}", "yes" if s.enable_weight_tying else ""
-            lines.append(
-                f"| `{flavor}` | {s.dim} | {s.n_layers} | {heads} | {mlp} | {tied} | {torch_free.describe(s).parameter_count / 1e6:,.1f} |"
-            )
+        lines += [_flavor_row(name, flavor) for flavor in flavors]
     return "\n".join([*lines, "", ""])
 
 

@@ -24,11 +24,8 @@ def describe_plan(plan: Plan, facts: dict[str, Any]) -> Iterator[str]:
         for key, value in facts["kept"].items():
             yield f"          {key} = {show(value)}"
     yield from _describe_estimate(facts["estimate"])
-    if facts["differences"]:
-        project = "Titan-OELLM" if plan.job.source.is_titan_oellm else "TorchTitan"
-        yield f"differs   from {project}, as docs/titan-oellm.md explains:"
-        for difference in facts["differences"]:
-            yield f"          {difference}"
+    for difference in facts["differences"]:
+        yield f"differs   {difference}"
 
 
 def _describe_model(plan: Plan) -> Iterator[str]:

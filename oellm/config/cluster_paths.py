@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from oellm import console
+from oellm.config.foreign.keys import ALL_KEYS
 from oellm.config.key import Key
-from oellm.config.known_keys import ALL_KEYS
 from oellm.config.placeholders import UnsetVariableError, expand, require_filled_in
-from oellm.config.toml_file import read_settings
-from oellm.config.toml_lines import Lines
+from oellm.config.toml_file import read_toml
 from oellm.errors import UserError, suggestion
 from oellm.hub.cache import keeping_login
 from oellm.places import profile_files, user_folder
@@ -26,6 +25,7 @@ _CACHES = {
     "oellm_cache": ("OELLM_CACHE_DIR", "oellm"),
 }
 _FOR_BUILDS = {"apptainer_cachedir": "CACHEDIR", "apptainer_tmpdir": "TMPDIR"}
+# The keys of each kind of table.
 _KEYS = {
     "cluster": ("output_dir", "cache_base", "data_dir", "account", "triton_cache", *_CACHES, *_FOR_BUILDS),
     "tokenizer": ("path",),
@@ -51,13 +51,12 @@ class ClusterPaths:
     file: Path
     cluster: str
     tables: dict[str, dict[str, Any]]  # By name, without the cluster at its end.
-    lines: Lines = field(default_factory=Lines)
 
     def error(self, table: str, key: str, problem: str) -> UserError:
-        name = f"{table}.{self.cluster}"
-        return UserError(f'{self.file}: {key} in ["{name}"] {problem}{self.lines.of(f"{name}.{key}")}')
+        return UserError(f'{self.file}: {key} in ["{table}.{self.cluster}"] {problem}')
 
     def text(self, table: str, key: str) -> str | None:
+        """A value with its variables expanded. None if it is missing or empty."""
         try:
             value = Key(key, "str", None).convert(self.tables.get(table, {}).get(key, ""))
             return expand(value) or None
@@ -67,30 +66,41 @@ class ClusterPaths:
             raise self.error(table, key, str(error)) from None
 
     def path(self, table: str, key: str) -> Path | None:
-        """A relative one starts from the workspace."""
+        """A value as a path. A relative one starts from the workspace, which is the folder around user/."""
         text = self.text(table, key)
-        folder = self.file.parent if self.file.parent.name == "user" else self.file.parents[1]
-        return folder.parent / text if text else None
+        if not text:
+            return None
+        user = self.file.parent
+        if user.name != "user":  # The file lies in user/$TITAN_USER/.
+            user = user.parent
+        return user.parent / text
 
     def job_variables(self) -> dict[str, str]:
+        """The environment variables that place a job's caches."""
         base = self.path("cluster", "cache_base")
-        folders = {name: self.path("cluster", key) or (base and base / sub) for key, (name, sub) in _CACHES.items()}
+        folders = {}
+        for key, (variable, below_base) in _CACHES.items():
+            folders[variable] = self.path("cluster", key)
+            if base and not folders[variable]:
+                folders[variable] = base / below_base
         folders["DATA_DIR"] = self.path("cluster", "data_dir")
-        return {name: str(folder) for name, folder in folders.items() if folder}
+        return {variable: str(folder) for variable, folder in folders.items() if folder}
 
     def build_variables(self) -> dict[str, str]:
         """Apptainer's folders under both programs' names. What the user has exported wins.
 
         The temporary one is not under `cache_base`: unprivileged builds fail on Lustre, GPFS and NFS.
         """
-        variables, base = dict[str, str](), self.path("cluster", "cache_base")
+        base = self.path("cluster", "cache_base")
+        variables: dict[str, str] = {}
         for key, suffix in _FOR_BUILDS.items():
-            names = [f"APPTAINER_{suffix}", f"SINGULARITY_{suffix}"]
-            folder = next(filter(None, map(os.environ.get, names)), None) or self.path("cluster", key)
+            ours = f"APPTAINER_{suffix}"
+            older = f"SINGULARITY_{suffix}"
+            folder = os.environ.get(ours) or os.environ.get(older) or self.path("cluster", key)
             if not folder and base and suffix == "CACHEDIR":  # Layers of base images would fill a home's quota.
                 folder = base / "apptainer"
             if folder:
-                variables |= {name: os.environ.get(name) or str(folder) for name in names}
+                variables |= {name: os.environ.get(name) or str(folder) for name in (ours, older)}
         return variables
 
     def as_far_as_known_here(self) -> ClusterPaths:
@@ -116,12 +126,14 @@ class ClusterPaths:
         os.environ.update(keeping_login(variables))
 
     def names(self, kind: str) -> list[str]:
+        """The names of this cluster's tokenizers, datasets or benchmarks."""
         return [name.removeprefix(f"{kind}.") for name in self.tables if name.startswith(f"{kind}.")]
 
     def tokenizer(self, name: str) -> str:
-        """A folder, or a hub name."""
+        """The tokenizer's folder, or its name on the hub."""
         table = self._require("tokenizer", name)
-        path, text = self.path(table, "path"), self.text(table, "path")
+        path = self.path(table, "path")
+        text = self.text(table, "path")
         if not path or not text:
             raise UserError(f'{self.file}: ["{table}.{self.cluster}"] needs the key path.')
         return str(path) if os.path.exists(path) else text
@@ -144,14 +156,22 @@ class ClusterPaths:
     def dataset(self, name: str, tokenizer: str) -> dict[str, Any]:
         """The job keys that the dataset's table sets."""
         table = self._require("dataset", f"{name}.{tokenizer}")
-        prefix, chunks = self.path(table, "train_prefix"), self.path(table, "train_chunks")
+        prefix = self.path(table, "train_prefix")
+        chunks = self.path(table, "train_chunks")
         if not prefix and not chunks:
             raise UserError(f'{self.file}: ["{table}.{self.cluster}"] needs train_chunks or train_prefix.')
-        loader, shortest = (self._job_value(table, key) for key in ("dataloader", "min_doc_len"))
-        if prefix and chunks:  # As in Titan-OELLM, the loader's name picks one.
-            prefix, chunks = (prefix, None) if loader == "MMapDataset" else (None, chunks)
-        keys = {"data.data_prefix": prefix or "", "data.chunks_dir": chunks or "", "data.dataloader": loader}
-        keys["data.min_doc_len"] = shortest
+        loader = self._job_value(table, "dataloader")
+        # Of two paths, the loader's name picks one, as in Titan-OELLM.
+        if prefix and loader == "MMapDataset":
+            chunks = None
+        elif chunks:
+            prefix = None
+        keys = {
+            "data.data_prefix": prefix or "",
+            "data.chunks_dir": chunks or "",
+            "data.dataloader": loader,
+            "data.min_doc_len": self._job_value(table, "min_doc_len"),
+        }
         return {key: value for key, value in keys.items() if value is not None}
 
     def validation(self, name: str, tokenizer: str) -> Path | None:
@@ -159,22 +179,30 @@ class ClusterPaths:
 
     def benchmarks(self, tokenizer: str | None) -> Path | None:
         """Prepared benchmarks are text, so where the tokenizer has no table, another's serves."""
-        names = sorted(self.names("benchmarks"), key=lambda name: name != tokenizer)
-        return self.path(f"benchmarks.{names[0]}", "path") if names else None
+        names = self.names("benchmarks")
+        if not names:
+            return None
+        name = tokenizer if tokenizer in names else names[0]
+        return self.path(f"benchmarks.{name}", "path")
 
     def _job_value(self, table: str, key: str) -> Any:
         """Checked here, so that a mistake names this file and not the job's."""
         value = self.tables[table].get(key, "")
+        if value == "":
+            return None
         try:
-            return None if value == "" else ALL_KEYS[f"data.{key}"].convert(value)
+            return ALL_KEYS[f"data.{key}"].convert(value)
         except ValueError as error:
             raise self.error(table, key, str(error)) from None
 
     def _require(self, kind: str, name: str) -> str:
-        if f"{kind}.{name}" not in self.tables:
-            known = f" It has: {', '.join(self.names(kind))}." if self.names(kind) else " `oellm init` shows the form."
-            raise UserError(f'{self.file} has no table ["{kind}.{name}.{self.cluster}"].{known}')
-        return f"{kind}.{name}"
+        table = f"{kind}.{name}"
+        if table in self.tables:
+            return table
+        advice = "`oellm init` shows the form."
+        if self.names(kind):
+            advice = f"It has: {', '.join(self.names(kind))}."
+        raise UserError(f'{self.file} has no table ["{table}.{self.cluster}"]. {advice}')
 
 
 def paths_file() -> Path:
@@ -182,24 +210,23 @@ def paths_file() -> Path:
 
 
 def read_cluster_paths(cluster: str, is_being_set_up: bool = False) -> ClusterPaths:
-    """Empty where there is no file."""
-    file = paths_file()
-    document, lines = read_settings(file) if file.exists() else ({}, Lines())
-    paths, strays = ClusterPaths(file, cluster, {}, lines), []
-    for name, keys in _tables(document):
+    """The tables of `cluster`. There are none where there is no file."""
+    paths = ClusterPaths(paths_file(), cluster, {})
+    if not paths.file.exists():
+        return paths
+    strays = []
+    for name, keys in _tables(read_toml(paths.file)):
         kind, *rest = (part.strip() for part in name.split("."))
-        kind, spelling = kind.lower(), ".".join([kind.lower(), *rest])
+        kind = kind.lower()
         if kind not in _KEYS or not rest:
-            if keys:
-                key, forms = next(iter(keys)), " or ".join(_FORMS.values())
-                line = lines.of(f"{name}.{key}".removeprefix("."))
-                raise UserError(f"{file}: {key} stands in [{name}], and belongs in {forms}.{line}")
+            _refuse_keys_outside_tables(paths, name, keys)
             continue
         try:
             require_filled_in(name)
         except ValueError as error:  # Such a table is nobody's yet, so the others stay usable.
-            console.warn(f'{file}: ["{name}"] {error}{lines.of(name)}')
+            console.warn(f'{paths.file}: ["{name}"] {error}')
             continue
+        spelling = ".".join([kind, *rest])
         if _is_of(spelling, cluster):
             table = spelling[: -len(f".{cluster}")]
             _require_form(paths, table, name)
@@ -211,6 +238,12 @@ def read_cluster_paths(cluster: str, is_being_set_up: bool = False) -> ClusterPa
     return paths
 
 
+def _refuse_keys_outside_tables(paths: ClusterPaths, name: str, keys: dict[str, Any]) -> None:
+    if keys:
+        first = next(iter(keys))
+        raise UserError(f"{paths.file}: {first} stands in [{name}], and belongs in {' or '.join(_FORMS.values())}.")
+
+
 def _is_of(table: str, cluster: str) -> bool:
     return table.lower().endswith(f".{cluster.lower()}")
 
@@ -219,7 +252,7 @@ def _require_form(paths: ClusterPaths, table: str, name: str) -> None:
     kind, *names = table.split(".")
     fewest = _FORMS[kind].count(".") - 1
     if len(names) < fewest or (names and kind == "cluster"):
-        raise UserError(f'{paths.file}: ["{name}"] must have the form {_FORMS[kind]}.{paths.lines.of(name)}')
+        raise UserError(f'{paths.file}: ["{name}"] must have the form {_FORMS[kind]}.')
 
 
 def _judge_stray(paths: ClusterPaths, name: str, is_being_set_up: bool) -> None:
@@ -234,12 +267,12 @@ def _judge_stray(paths: ClusterPaths, name: str, is_being_set_up: bool) -> None:
         raise UserError(
             f'{paths.file}: ["{name}"] ends in no known cluster. For this one, write '
             f"{_FORMS[kind].replace('CLUSTER', paths.cluster)}. Another takes a profile in user/clusters/."
-            f"{paths.lines.of(name)}"
         )
 
 
 def _add_keys(paths: ClusterPaths, table: str, keys: dict[str, Any]) -> None:
-    known, found = _KEYS[table.split(".")[0]], paths.tables.setdefault(table, {})
+    known = _KEYS[table.split(".")[0]]
+    found = paths.tables.setdefault(table, {})
     for spelling, value in keys.items():
         key = spelling.lower().replace("-", "_")
         if key not in known:
@@ -250,10 +283,10 @@ def _add_keys(paths: ClusterPaths, table: str, keys: dict[str, Any]) -> None:
 
 
 def _tables(table: dict[str, Any], name: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-    """`["cluster.juwels"]` and `[cluster.juwels]` are the same table."""
+    """Each table's dotted name and keys. `["cluster.juwels"]` and `[cluster.juwels]` are the same table."""
     keys = {key: value for key, value in table.items() if not isinstance(value, dict)}
     if keys or not table:
         yield name, keys
     for key, value in table.items():
         if isinstance(value, dict):
-            yield from _tables(value, f"{name}.{key}" if name else key)
+            yield from _tables(value, f"{name}.{key}".removeprefix("."))

@@ -1,36 +1,24 @@
-"""Named model shapes, and the job keys that override them."""
+"""The flavors: named model shapes that a job starts from."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import fields
-from typing import Any, NamedTuple
+from typing import Any
 
-from oellm.config.idle import settle_idle_key
-from oellm.config.job import Job
-from oellm.config.key import show, spelt_as
-from oellm.config.schema import GPT_PLUS_KEYS, KEYS, LLAMA3_ROPE_KEYS
-from oellm.config.wired import QWEN3_DEFAULTS
-from oellm.errors import suggestion
+from oellm.config.key import spelt_as
+from oellm.config.schema import KEYS
 from oellm.models.shape import DENSE, FULL, SLIDING, SPARSE, Shape
 
 SHAPE_KEYS = tuple(field.name for field in fields(Shape))
-_MOE_KEYS = tuple(name for name in SHAPE_KEYS if name.startswith("moe_") and name != "moe_enabled")
-_GATE_KEYS = tuple(name for name in SHAPE_KEYS if name.startswith("attn_gate_") and name != "attn_gate_type")
-_LLAMA3_KEYS = ("rope_low_freq_factor", "rope_high_freq_factor")
-_YARN_KEYS = ("rope_beta_slow", "rope_beta_fast", "rope_truncate", "rope_attention_factor")
-_FACTOR, _ORIGINAL_LENGTH = "rope_scaling_factor", "rope_original_max_position_embeddings"
-_OWN_KEYS = {
-    "qwen3_custom": ("qk_norm", "moe_enabled", *_MOE_KEYS),
-    "gpt_plus": tuple(key.removeprefix("model.") for key in GPT_PLUS_KEYS),
-}
-TITAN_BIAS_RATE = 1e-3  # How both TorchTitan and Titan-OELLM balance experts.
-# By depth, the matrices of width x width and of width x dim, as Titan-OELLM counts them: for four SiLU layers one more.
+# How many matrices of width x width, and of width x dim, an MLP of that activation and depth has. The counts are
+# Titan-OELLM's, which has one too many for four SiLU layers.
 _MLP_MATRICES = {"swiglu": {3: (2, 3), 4: (4, 3)}, "silu": {2: (0, 2), 3: (1, 2), 4: (2, 3)}}
 _TIED = {"enable_weight_tying": True}
 
 
 def _qwen3(*sizes: int, **others: Any) -> dict[str, Any]:
+    """A flavor of qwen3_custom. `sizes` are in the order of `names`."""
     names = ("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "hidden_dim")
     common = {"vocab_size": 151936, "rope_theta": 1e6, "norm_eps": 1e-6, "qk_norm": True}
     return {**common, **dict(zip(names, sizes)), **others}
@@ -43,9 +31,11 @@ def _experts(number: int, width: int) -> dict[str, Any]:
 
 
 def _gpt_plus(*sizes: int, multiple: int = 128, **others: Any) -> dict[str, Any]:
+    """A flavor of gpt_plus. `sizes` are in the order of `names`, and the MLP's width is rounded to `multiple`."""
+    names = ("dim", "n_layers", "n_heads", "n_kv_heads")
     common = {"vocab_size": 50432, "rope_theta": 5e5, "norm_eps": 1e-5, "multiple": multiple}
-    switches = {name: KEYS[f"model.{name}"].default for name in _OWN_KEYS["gpt_plus"]}
-    return {**common, **switches, **dict(zip(("dim", "n_layers", "n_heads", "n_kv_heads"), sizes)), **others}
+    defaults = {name.removeprefix("model."): key.default for name, key in KEYS.items() if key.model == "gpt_plus"}
+    return {**common, **defaults, **dict(zip(names, sizes)), **others}
 
 
 FLAVORS = {
@@ -101,6 +91,7 @@ FLAVORS = {
 
 
 def flavor_shape(name: str, flavor: str, **overrides: Any) -> Shape:
+    """The shape of a flavor of the architecture `name`, with these fields overridden."""
     values = {**FLAVORS[name][flavor], **overrides}
     if name == "gpt_plus":
         width = _mlp_width(values["dim"], values.pop("multiple"), values["mlp_layers"], values["mlp_activation"])
@@ -119,182 +110,12 @@ def _mlp_width(dim: int, multiple: int, layers: int, activation: str) -> int:
     if (layers, activation) == (2, "swiglu"):
         return plain
     inner, outer = _MLP_MATRICES[activation][layers]
-    a, b, c = inner, outer * dim, 3 * dim * plain  # a * width**2 + b * width = c
-    width = int((math.sqrt(b * b + 4 * a * c) - b) / (2 * a) if a else c / b)
+    # Solve inner * width**2 + linear * width = parameters.
+    linear = outer * dim
+    parameters = 3 * dim * plain
+    if inner:
+        width = int((math.sqrt(linear * linear + 4 * inner * parameters) - linear) / (2 * inner))
+    else:
+        width = int(parameters / linear)
     multiple = 128 if dim > 2048 else 64
     return math.ceil(width / multiple) * multiple
-
-
-def resolve_shape(job: Job, tokenizer_vocab_size: int) -> Shape:
-    """The flavor under the keys that the user wrote. Fills the other shape keys of `job` in."""
-    name, flavor = job["model.name"], _settle_flavor(job)
-    (other,) = FLAVORS.keys() - {name}
-    foreign = _keys_of_other_model(name, job["model.rope_scaling_type"])
-    for key in foreign:
-        _refuse_key_of(other, job, f"model.{key}")
-    _settle_scaling(job, foreign)
-    own = [key for key in SHAPE_KEYS if key != "name" and key not in foreign]
-    given = {key: job[f"model.{key}"] for key in own if job[f"model.{key}"] is not None}
-    given["vocab_size"] = _vocab_size(job, tokenizer_vocab_size)
-    shape = flavor_shape(name, flavor, **given)
-    if shape.moe_enabled:
-        shape = flavor_shape(name, flavor, **{**given, **_routing_defaults(job, shape)})
-    _check(job, shape)
-
-    for idle in _idle_groups(shape):
-        for key in idle.keys:
-            if key in own:
-                own.remove(key)
-                _clear_idle_key(job, f"model.{key}", idle)
-    for key in own:
-        job[f"model.{key}"] = shape.setting(key)
-    return shape
-
-
-def _keys_of_other_model(name: str, rope_scaling_type: str | None) -> list[str]:
-    (other,) = FLAVORS.keys() - {name}
-    shared = LLAMA3_ROPE_KEYS if rope_scaling_type else ()
-    return [key for key in _OWN_KEYS[other] if f"model.{key}" not in shared]
-
-
-def _settle_flavor(job: Job) -> str:
-    name = job["model.name"]
-    flavor = spelt_as(job["model.flavor"], FLAVORS[name])
-    if flavor not in FLAVORS[name]:
-        known, hint = ", ".join(FLAVORS[name]), suggestion(flavor, FLAVORS[name])
-        raise job.error("model.flavor", f'must be one of {known} for {name}, not "{flavor}".{hint}')
-    job["model.flavor"] = flavor
-    return flavor
-
-
-def _refuse_key_of(other: str, job: Job, key: str) -> None:
-    """A key of the other architecture asks for something, at whichever value."""
-    if not job.wrote(key) or job[key] is None or _is_only_listed(job, key):
-        return
-    problem = f"is a key of {other}, not of {job['model.name']}. Remove it."
-    if key in LLAMA3_ROPE_KEYS:
-        problem = f"is a key of {other}, and of {job['model.name']} only beside model.rope_scaling_type."
-        problem += " Set that, or remove the key."
-    if not job.has_begun:
-        raise job.error(key, problem)
-    job.warn(key, problem)
-
-
-def _settle_scaling(job: Job, foreign: list[str]) -> None:
-    """The defaults of the factor and the original length are Llama 3's, and would be a guess for another type."""
-    if job.has_begun:
-        return
-    kind = job["model.rope_scaling_type"]
-    needs = {"yarn": (_FACTOR, _ORIGINAL_LENGTH), "dynamic": (_FACTOR, _ORIGINAL_LENGTH), "linear": (_FACTOR,)}
-    if job.wrote("model.rope_scaling_type") and kind != job.stored.get("model.rope_scaling_type"):
-        for key in (f"model.{name}" for name in needs.get(kind, ())):
-            if not job.wrote(key) and job[key] == KEYS[key].default:
-                raise job.error("model.rope_scaling_type", f"= {show(kind)} needs {key}. Set it too.")
-    for key in LLAMA3_ROPE_KEYS:
-        if key.removeprefix("model.") in foreign:  # A branch may have given up its parent's scaling.
-            job[key] = KEYS[key].default
-
-
-def _is_only_listed(job: Job, key: str) -> bool:
-    """A run's config.toml and Titan-OELLM's files list keys at their defaults, whether they apply or not."""
-    lists_keys = (job.is_resolved or job.is_titan_oellms) and not job.is_flag(key)
-    return lists_keys and job[key] in (KEYS[key].default, QWEN3_DEFAULTS.get(key.removeprefix("model.")))
-
-
-def _vocab_size(job: Job, tokenizer_vocab_size: int) -> int:
-    key = "model.vocab_size"
-    if job[key] is None:
-        return tokenizer_vocab_size
-    if not job.is_open(key) or not (job.is_titan_oellms or job.is_stock):
-        return job[key]
-    # The value is that project's default, unless weights have brought their own. A larger tokenizer crashes there.
-    if job["checkpoint.initial_load_path"]:
-        return job.stored.get(key, job[key])
-    return max(job[key], tokenizer_vocab_size)
-
-
-def _routing_defaults(job: Job, shape: Shape) -> dict[str, Any]:
-    defaults: dict[str, Any] = {}
-    # Normalised, a single expert's weight is always 1, so the loss cannot train the router.
-    is_newly_single = job["model.moe_route_norm"] is None or job.stored.get("model.moe_top_k", 1) != 1
-    if shape.moe_top_k == 1 and is_newly_single and not job.wrote("model.moe_route_norm"):
-        defaults["moe_route_norm"] = False
-    is_balance_open = job.is_open("model.moe_bias_rate") and job.is_open("model.moe_aux_loss_coeff")
-    if is_balance_open and (job.is_titan_oellms or job.is_stock):
-        # The bias is among the weights, so a branch has one only if its parent has.
-        defaults["moe_bias_rate"] = job.stored.get("model.moe_bias_rate", TITAN_BIAS_RATE) or 0.0
-    return defaults
-
-
-class _Idle(NamedTuple):
-    keys: tuple[str, ...]
-    switch: str  # The key that decides whether they count.
-    reason: str
-
-
-def _idle_groups(shape: Shape) -> list[_Idle]:
-    groups = []
-    if set(shape.mlps) == {SPARSE}:
-        groups.append(_Idle(("hidden_dim",), "moe_inter_dim", "on experts, whose width is model.moe_inter_dim"))
-    if not shape.moe_enabled:
-        groups.append(_Idle(_MOE_KEYS, "moe_enabled", "on a model without experts"))
-    if shape.attn_gate_type == "none":
-        groups.append(_Idle(_GATE_KEYS, "attn_gate_type", "without an attention gate"))
-    elif shape.attn_gate_type != "elementwise_lowrank":
-        groups.append(_Idle(("attn_gate_lowrank_dim",), "attn_gate_type", "on a full-rank gate"))
-    if SLIDING not in shape.token_mixers:
-        groups.append(_Idle(("sliding_window",), "layer_types", f"without a {SLIDING} layer"))
-    if shape.rope_scaling is None:
-        keys: tuple[str, ...] = (*_LLAMA3_KEYS, _ORIGINAL_LENGTH)
-        groups.append(_Idle(keys, "rope_scaling_factor", "while model.rope_scaling_factor is 1"))
-    elif shape.rope_scaling != "llama3":
-        keys = (*_LLAMA3_KEYS, _ORIGINAL_LENGTH) if shape.rope_scaling == "linear" else _LLAMA3_KEYS
-        groups.append(_Idle(keys, "rope_scaling_type", f"on {shape.rope_scaling} RoPE scaling"))
-    if shape.rope_scaling != "yarn":
-        groups.append(_Idle(_YARN_KEYS, "rope_scaling_type", "without YaRN"))
-    return groups
-
-
-def _clear_idle_key(job: Job, key: str, idle: _Idle) -> None:
-    if key == "model.hidden_dim" and job.wrote("model.moe_enabled"):  # The job has replaced its MLP on purpose.
-        idle = idle._replace(switch="moe_enabled")
-    if not _is_only_listed(job, key):
-        settle_idle_key(job, key, [f"model.{idle.switch}"], idle.reason)
-    job[key] = KEYS[key].default
-
-
-def idle_keys(shape: Shape) -> set[str]:
-    """The fields that do not count in this shape."""
-    foreign = _keys_of_other_model(shape.name, shape.rope_scaling_type)
-    return {*foreign, *(key for idle in _idle_groups(shape) for key in idle.keys)}
-
-
-def _check(job: Job, shape: Shape) -> None:
-    if shape.n_heads % shape.n_kv_heads:
-        raise job.error(
-            "model.n_heads", f"= {shape.n_heads} must be a multiple of model.n_kv_heads = {shape.n_kv_heads}."
-        )
-    if shape.head_dim % 2 or not shape.head_dim:
-        raise job.error("model.head_dim", f"= {shape.head_dim} must be even and above 0: RoPE rotates pairs.")
-    if shape.rope_high_freq_factor <= shape.rope_low_freq_factor:
-        raise job.error("model.rope_high_freq_factor", "must be above model.rope_low_freq_factor.")
-    if shape.rope_scaling == "yarn" and shape.rope_theta <= 1:
-        raise job.error("model.rope_theta", "must be above 1 for YaRN.")
-    if shape.rope_scaling == "dynamic" and shape.head_dim == 2:
-        raise job.error("model.head_dim", "must be above 2 for dynamic RoPE scaling.")
-    for key, pattern in (("model.layer_types", shape.layer_types), ("model.mlp_layer_types", shape.mlp_layer_types)):
-        if set(pattern) != set(pattern[: shape.n_layers]) and not job.has_begun:
-            raise job.error(key, f"names a layer that none of the {shape.n_layers} block(s) gets.")
-    if shape.moe_enabled != (SPARSE in shape.mlps):
-        raise job.error("model.mlp_layer_types", f"must give a block {SPARSE} exactly if model.moe_enabled is true.")
-    if not shape.moe_enabled:
-        return
-    for key in ("model.mlp_bias", "model.hidden_act"):
-        if job[key] != KEYS[key].default:
-            raise job.error(key, "cannot be set for experts, which have SiLU and no biases. Remove the key.")
-    if shape.moe_top_k > shape.moe_num_experts:
-        raise job.error(
-            "model.moe_top_k", f"= {shape.moe_top_k} must be at most model.moe_num_experts = {shape.moe_num_experts}."
-        )
-    if shape.moe_top_k == 1 and shape.moe_route_norm:
-        job.warn("model.moe_route_norm", "gives a single expert the weight 1, so the loss cannot train the router.")

@@ -18,7 +18,6 @@ import tomli_w
 from oellm.config.key import NONE, Key
 from oellm.config.placeholders import require_filled_in, require_plain_path
 from oellm.config.schema import DECLARED_LATER, KEYS
-from oellm.config.toml_lines import Lines
 from oellm.errors import UserError
 from oellm.files import FORMAT_VERSION
 from oellm.hub.cache import folder_to_bind
@@ -41,6 +40,7 @@ class Source:
 
     project: Project = Project.OELLM
     has_stock_model: bool = False  # It names a model of TorchTitan, as a file of Titan-OELLM may too.
+    is_dump: bool = False  # A run of Titan-OELLM wrote it, so it means what ran.
     lists_every_key: bool = False  # oellm wrote it, so that a key stands in it says nothing of what the user wants.
     lies_in_a_run: bool = False  # It is a run's config.toml or its submitted job, so it may be anybody's.
 
@@ -97,10 +97,14 @@ class Job:
     source: Source = Source()
     inherited: Inherited = Inherited()
     notes: tuple[str, ...] = ()  # The warnings that loading gave.
+    refused_unless_begun: tuple[UserError, ...] = ()  # Mistakes that a run may already have begun with.
     unsettled: Collection[str] | None = None  # After the plan, the open keys that only the image can settle.
-    lines: Lines = field(default_factory=Lines)
-    differences: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, path: Path, values: Mapping[str, Any], origins: Mapping[str, str], **fields: Any) -> Job:
+        """The job that has these values, and the schema's defaults for all other keys."""
+        return cls(path, origins=dict(origins), **fields)._with(values)
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
@@ -286,8 +290,7 @@ class Job:
         return list(dict.fromkeys(path.parent if Path(f"{path}.idx").exists() else path for path in paths))
 
     def error(self, name: str, problem: str) -> UserError:
-        is_in_file = name in self.lines.numbers and not self.is_flag(name)
-        return UserError(self.about(name, problem) + (self.lines.of(name) if is_in_file else ""))
+        return UserError(self.about(name, problem))
 
     def warn(self, name: str, problem: str) -> None:
         self.warnings.append(self.about(name, problem))

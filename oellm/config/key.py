@@ -6,7 +6,7 @@ import enum
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,14 +32,6 @@ _WANTED = {
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # The second kind stands for bytes of an argument that are not UTF-8.
 
 
-class EntryError(ValueError):
-    """A mistake in an array of tables. `place` is the table's number from 1, and then its key."""
-
-    def __init__(self, place: str, problem: str) -> None:
-        super().__init__(problem)
-        self.place = place
-
-
 def show(value: Any) -> str:
     """A value as the user would type it."""
     if value is None:
@@ -47,8 +39,14 @@ def show(value: Any) -> str:
     return json.dumps(value, default=str, ensure_ascii=False)
 
 
-def spelt_as(word: str, names: Iterable[str]) -> str:
+def show_keys(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} = {show(value)}" for name, value in values.items())
+
+
+def spelt_as(word: str, names: Collection[str]) -> str:
     """The name that `word` is but for its letter case, or else `word`."""
+    if word in names:
+        return word
     for name in names:
         if name.casefold() == word.casefold():
             return name
@@ -92,8 +90,11 @@ class Switch:
     reason: str  # It ends the sentence "... has no effect".
     on: tuple[Any, ...] = ()  # The values that turn it on. Empty: any that is true, and not in `off`.
     off: tuple[Any, ...] = ()
+    set_by: tuple[str, ...] = ()  # The keys with which a user decides it, where they are not just `key`.
 
     def is_on(self, value: Any) -> bool:
+        if isinstance(value, list):
+            return any(self.is_on(item) for item in value)
         if self.on:
             return value in self.on
         return bool(value) and value not in self.off
@@ -121,7 +122,6 @@ class Key:
     below: float | None = None
     path: bool = False  # It names files or folders.
     columns: tuple[Key, ...] = ()  # The keys of each table, for the kind "tables".
-    refused: dict[str, str] = field(default_factory=dict, compare=False)  # Another project's choices, with remedies.
 
     # Its default.
     is_chosen_later: bool = False  # Unset, it gets its value from the flavor, the device or the number of ranks.
@@ -132,7 +132,8 @@ class Key:
     model: str | None = None  # The only `model.name` that has it.
     shared_by: str | None = None  # The other model has it too, once that key is set.
     needs: tuple[Switch, ...] = ()
-    is_demand: bool = False  # Writing it asks for its feature, so a job that forgets the switch is refused.
+    # Writing it asks for its feature, so a job that forgets the switch is refused. A field of `Shape` always does.
+    is_demand: bool = False
 
     # What it does to a run.
     affects: Affects = Affects.RESULT
@@ -160,8 +161,6 @@ class Key:
             raise ValueError(f"must be {_WANTED[self.kind]}, not {show(value):.200}.{self._advice(value)}") from None
         if self.columns:
             return [self._convert_table(number, table) for number, table in enumerate(converted, 1)]
-        if self.refused and converted in self.refused:
-            raise ValueError(f"= {show(value)} is not supported. {self.refused[converted]}")
         if self.choices:
             return self._choose(converted)
         if self.kind in ("int", "float"):
@@ -216,19 +215,18 @@ class Key:
         converted = {}
         for spelling, value in table.items():
             name = spelling.replace("-", "_")
-            place = f"{number}.{name}"
             entry = f"entry {number}"
             if name not in columns:
-                raise EntryError(place, f"{entry} has the unknown key {name}. Its keys are {', '.join(columns)}.")
+                raise ValueError(f"{entry} has the unknown key {name}. Its keys are {', '.join(columns)}.")
             if name in converted:
-                raise EntryError(place, f"{entry}: {name} is set twice, in two spellings. Remove one.")
+                raise ValueError(f"{entry}: {name} is set twice, in two spellings. Remove one.")
             try:
                 converted[name] = columns[name].convert(value)
             except ValueError as error:
-                raise EntryError(place, f"{entry}: {name} {error}") from None
+                raise ValueError(f"{entry}: {name} {error}") from None
         for name, column in columns.items():
             if name not in converted and not column.optional:
-                raise EntryError(str(number), f"entry {number} needs the key {name}.")
+                raise ValueError(f"entry {number} needs the key {name}.")
         return {name: converted[name] for name in columns if converted.get(name) is not None}
 
 

@@ -1,23 +1,26 @@
-"""A job file and its overrides, read into a `Job`. Flags beat the file."""
+"""Reading a job file and the flags that override it into a `Job`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from oellm.config.foreign import absorb
-from oellm.config.job import COMMAND_LINE, MARKS, Job
-from oellm.config.key import EntryError, Key
-from oellm.config.known_keys import ALL_KEYS, SECTIONS, find_key
+from oellm.config.foreign.keys import ALL_KEYS
+from oellm.config.foreign.translate import translate
+from oellm.config.job import COMMAND_LINE, Job, Project, Source
+from oellm.config.key import Key
+from oellm.config.known_keys import SECTIONS, find_key
 from oellm.config.overrides import split_arguments
-from oellm.config.run_place import settle_run_folder
-from oellm.config.schema import DECLARED_LATER
-from oellm.config.toml_file import read_settings
+from oellm.config.run_place import with_run_folder
+from oellm.config.toml_file import read_toml
 from oellm.errors import UserError
 from oellm.files import require_known_format
 
-_OF_A_FROZEN_JOB = ("open_keys", *MARKS)
+# What `Job.to_toml` writes above the tables.
+_HEADER = ("format_version", "open_keys", "is_titan_oellms", "is_stock", "lies_in_a_run")
+_DEEPEST_TABLE = 8
 
 
 def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
@@ -28,62 +31,88 @@ def job_from_arguments(arguments: Sequence[str]) -> Job:
     """`arguments` are one job file and any overrides, in any order."""
     paths, flags = split_arguments(arguments)
     if len(paths) != 1:
-        found = f"got {', '.join(paths)}" if paths else "got none"
-        raise UserError(f"Give one job file, and overrides as --section.key=value; {found}.")
-    job = Job(Path(paths[0]))
-    document, job.lines = read_settings(job.path)
-    job.is_resolved = "format_version" in document
-    frozen = {name: document.pop(name) for name in _OF_A_FROZEN_JOB if job.is_resolved and name in document}
-    written = _checked_values(job, document)
-    job.origins = {**dict.fromkeys(written, str(job.path)), **dict.fromkeys(flags, COMMAND_LINE)}
-    written.update(flags)
-    ours = {name: value for name, value in written.items() if name in job.keys or name.startswith(DECLARED_LATER)}
-    job.values.update(ours)
-    absorb(job, {name: value for name, value in written.items() if name not in ours})
-    _reopen(job, frozen)
-    settle_run_folder(job)
-    job.notes = tuple(job.warnings)
+        found = ", ".join(paths) or "none"
+        raise UserError(f"Give one job file, and overrides as --section.key=value; got {found}.")
+    path = Path(paths[0])
+    document = read_toml(path)
+    header = _take_header(path, document)
+    translation = translate(path, _checked_values(path, document), flags)
+
+    origins = dict(translation.origins)
+    for name in _open_keys(path, header):
+        if origins.get(name) != COMMAND_LINE:
+            origins.pop(name, None)
+    job = Job.of(
+        path,
+        translation.values,
+        origins,
+        source=_source_of_copy(header, translation.source),
+        notes=tuple(translation.notes),
+        refused_unless_begun=tuple(translation.refused_unless_begun),
+    )
+    job = with_run_folder(job)
+    job.warnings = list(job.notes)
     return job
 
 
-def _reopen(job: Job, frozen: dict[str, Any]) -> None:
-    """A frozen job lists every key. It also says which ones its user left open, and where it came from."""
+def _take_header(path: Path, document: dict[str, Any]) -> dict[str, Any]:
+    """Remove and return the header of a file that oellm wrote. Any other file has none."""
+    if "format_version" not in document:
+        return {}
+    require_known_format(path, document["format_version"])
+    return {name: document.pop(name) for name in _HEADER if name in document}
+
+
+def _open_keys(path: Path, header: dict[str, Any]) -> list[str]:
+    """A file that oellm wrote lists every key, so its header names those that the user left open."""
     try:
-        open_keys = Key("open_keys", "list[str]", []).convert(frozen.get("open_keys", []))
+        return Key("open_keys", "list[str]", []).convert(header.get("open_keys", []))
     except ValueError as error:
-        raise UserError(f"{job.path}: open_keys {error}") from None
-    for name in open_keys:
-        if not job.is_flag(name):
-            job.origins.pop(name, None)
-    for mark in MARKS:
-        if frozen.get(mark):
-            setattr(job, mark, True)
+        raise UserError(f"{path}: open_keys {error}") from None
 
 
-def _checked_values(job: Job, document: dict[str, Any]) -> dict[str, Any]:
-    def mistake(name: str, problem: str, within: str = "") -> UserError:
-        return UserError(f"{job.path}: {name} {problem}{job.lines.of(f'{name}.{within}')}")
+def _source_of_copy(header: dict[str, Any], source: Source) -> Source:
+    """The header also says what kind of file the job first came from."""
+    if not header:
+        return source
+    if header.get("is_stock"):
+        source = replace(source, project=Project.TORCHTITAN, has_stock_model=True)
+    if header.get("is_titan_oellms"):
+        source = replace(source, project=Project.TITAN_OELLM)
+    return replace(source, lists_every_key=True, lies_in_a_run=bool(header.get("lies_in_a_run")))
 
-    if "format_version" in document:
-        require_known_format(job.path, document.pop("format_version"))
+
+def _checked_values(path: Path, document: dict[str, Any]) -> dict[str, Any]:
+    """The file's values by dotted name, each of its key's kind."""
     values: dict[str, Any] = {}
     for name, value in _flatten(document):
         if name in values:
-            raise mistake(name, "is set twice, in two spellings. Remove one.")
+            raise UserError(f"{path}: {name} is set twice, in two spellings. Remove one.")
         if name in SECTIONS and name not in ALL_KEYS:
-            raise mistake(name, f"must be a table, headed [{name}].")
+            raise UserError(f"{path}: {name} must be a table, headed [{name}].")
         try:
-            values[name] = find_key(name, str(job.path), job.lines.of(name)).convert(value)
+            values[name] = find_key(name, str(path)).convert(value)
         except ValueError as error:
-            raise mistake(name, str(error), error.place if isinstance(error, EntryError) else "") from None
+            raise UserError(f"{path}: {name} {error}") from None
     return values
 
 
-def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(table: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
+    pairs = []
     for leaf, value in table.items():
         name = prefix + leaf.replace("-", "_")
-        # `validation.dataloader` is a table to TorchTitan, and a loader's name to Titan-OELLM.
-        if isinstance(value, dict) and (name in SECTIONS or (value and name not in ALL_KEYS)):
-            yield from _flatten(value, f"{name}.")
+        if _is_table(name, value):
+            pairs += _flatten(value, f"{name}.")
         else:
-            yield name, value
+            pairs.append((name, value))
+    return pairs
+
+
+def _is_table(name: str, value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    # `validation.dataloader` is a table to TorchTitan, and a loader's name to Titan-OELLM.
+    if name in SECTIONS:
+        return True
+    # An unknown table is entered too, so that the message names a key.
+    return bool(value) and name not in ALL_KEYS and name.count(".") < _DEEPEST_TABLE

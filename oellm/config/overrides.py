@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from oellm.config.foreign.keys import ALL_KEYS
 from oellm.config.job import COMMAND_LINE
 from oellm.config.key import NONE, Key, show
-from oellm.config.known_keys import ALL_KEYS, find_key
+from oellm.config.known_keys import find_key
 from oellm.errors import UserError
 
 _COUNTS = re.compile(r"[0-9][0-9,._eE+]*")
@@ -26,8 +27,10 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]
         if not argument.startswith("--"):
             paths.append(argument)
         elif argument != "--":
-            flags.update([_read_flag(argument[2:], waiting)])
-    if named := flags.pop("job.config_file", None):
+            name, value = _read_flag(argument.removeprefix("--"), waiting)
+            flags[name] = value
+    named = flags.pop("job.config_file", None)
+    if named:
         paths.append(named)
     return paths, flags
 
@@ -40,18 +43,22 @@ def as_words(value: Any) -> str:
     """A value as a flag takes it."""
     if isinstance(value, list):
         return ",".join(map(as_words, value))
-    return str(value) if isinstance(value, (str, Path)) else show(value)
+    if isinstance(value, (str, Path)):
+        return str(value)
+    return show(value)
 
 
 def _read_flag(flag: str, waiting: deque[str]) -> tuple[str, Any]:
+    """The key and the value of a flag. A value that follows the flag is taken from `waiting`."""
     name, equals, text = flag.partition("=")
     name = name.replace("-", "_")
     affirmed = name.replace(".no_", ".")
     if not equals and affirmed != name and affirmed in ALL_KEYS and ALL_KEYS[affirmed].kind == "bool":
         return affirmed, False
     key = find_key(name, COMMAND_LINE)
+    words = [text] if equals else []
     try:
-        return name, key.parse(_take_words(key, [text] if equals else [], waiting))
+        return name, key.parse(_take_words(key, words, waiting))
     except ValueError as error:
         raise UserError(f"{COMMAND_LINE}: {name} {error}") from None
 
@@ -62,11 +69,11 @@ def _take_words(key: Key, words: list[str], waiting: deque[str]) -> list[str]:
         while waiting and _COUNTS.fullmatch(waiting[0]):
             words.append(waiting.popleft())
     elif key.kind == "bool" and not words:
-        has_value = waiting and (waiting[0].lower() in ("true", "false") or waiting[0] == NONE)
-        words.append(waiting.popleft() if has_value else "true")
+        if waiting and (waiting[0].lower() in ("true", "false") or waiting[0] == NONE):
+            words.append(waiting.popleft())
     elif not words and waiting and not waiting[0].startswith("--"):
         words.append(waiting.popleft())
-    if not words and key.kind == "any":
+    if not words and key.kind in ("bool", "any"):
         words.append("true")
     if not words:
         raise ValueError(f"needs a value, as in --{key.name}=VALUE.")

@@ -1,4 +1,7 @@
-"""What a template leaves for its user to fill in, and the shell's spellings in a path."""
+"""What a template leaves for its user to fill in, and the shell's variables in a path.
+
+Every function here raises ValueError with the rest of a sentence that starts with the key.
+"""
 
 from __future__ import annotations
 
@@ -29,19 +32,21 @@ class UnsetVariableError(ValueError):
 
 
 def require_filled_in(text: str) -> None:
-    """Like all here, raises ValueError with the rest of a sentence that starts with the key."""
-    if placeholder := _PLACEHOLDER.search(text):
+    """Refuse a text that still has a placeholder, such as <YOUR_PROJECT>."""
+    placeholder = _PLACEHOLDER.search(text)
+    if placeholder:
         raise ValueError(f"still has the placeholder {placeholder[0]}. Fill it in.")
 
 
 def expand(text: str) -> str:
-    """Variables, their defaults, the user's name and `~`. No command is run."""
+    """Expand variables, their defaults, the user's name and `~`. No command is run."""
     require_filled_in(text)
     return _with_home(_substitute(text.strip()))
 
 
 def _substitute(text: str) -> str:
-    if (rest := _NOT_EXPANDED.search(_EXPANDED.sub("", text))) and not os.path.lexists(text):
+    rest = _NOT_EXPANDED.search(_EXPANDED.sub("", text))
+    if rest and not os.path.lexists(text):
         raise ValueError(
             f"has {rest[0]}, which oellm does not expand. It knows $NAME, ${{NAME:-default}}, $(whoami) and ~."
         )
@@ -52,13 +57,15 @@ def _value_of(match: re.Match[str]) -> str:
     name = match["bare"] or match["braced"]
     if name is None:
         return _own_name()
-    if value := os.environ.get(name):
-        return value
+    if os.environ.get(name):
+        return os.environ[name]
     if match["default"] is not None:
         return _substitute(match["default"])
     if name == "USER":
         return _own_name()
-    hint = " (at JSC, `jutil env activate -p PROJECT` sets it)" if name in ("SCRATCH", "PROJECT") else ""
+    hint = ""
+    if name in ("SCRATCH", "PROJECT"):
+        hint = " (at JSC, `jutil env activate -p PROJECT` sets it)"
     raise UnsetVariableError(f"uses ${name}, which is not set{hint}.")
 
 
@@ -70,7 +77,7 @@ def _own_name() -> str:
 
 
 def require_plain_path(text: str) -> None:
-    """For a path whose variables are not expanded: a run must not end up in a folder named `$SCRATCH`."""
+    """Check a path whose variables are not expanded: a run must not end up in a folder named `$SCRATCH`."""
     path = _with_home(text)
     if any(len(os.fsencode(part)) > _MAX_NAME_BYTES for part in path.split("/")):
         raise ValueError(f"has a name of more than {_MAX_NAME_BYTES} bytes, which no file can have.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,40 +16,45 @@ FOLDER = "job.dump_folder"
 OUTPUTS = "./outputs"
 
 
-def settle_run_folder(job: Job) -> None:
-    if run := _run_around(job):
-        job.lies_in_a_run = True
-        _follow_move(job, run)
-    elif not job.wrote(FOLDER) and job[FOLDER] == KEYS[FOLDER].default:
-        job[FOLDER] = _folder_by_name(job)
+def with_run_folder(job: Job) -> Job:
+    """The job with the run folder that its file means."""
+    run = _run_around(job.path)
+    if run:
+        job = replace(job, source=replace(job.source, lies_in_a_run=True))
+        return _following_a_move(job, run)
+    if not job.wrote(FOLDER) and job[FOLDER] == KEYS[FOLDER].default:
+        return _with_folder_by_name(job)
+    return job
 
 
 def _allocations(run: Path) -> list[dict[str, Any]]:
     provenance = run / "provenance.json"
-    return read_record(provenance)["allocations"] if provenance.is_file() else []
+    if not provenance.is_file():
+        return []
+    return read_record(provenance)["allocations"]
 
 
-def _run_around(job: Job) -> Path | None:
-    """The run whose config.toml the job file is, or whose frozen job in slurm/<time>/."""
-    folder = job.path.resolve().parent
-    if job.path.resolve().name == "config.toml" and (folder / "provenance.json").is_file():
+def _run_around(job_file: Path) -> Path | None:
+    """The run whose config.toml the job file is, or whose submitted job in slurm/<time>/."""
+    file = job_file.resolve()
+    folder = file.parent
+    if file.name == "config.toml" and (folder / "provenance.json").is_file():
         return folder
     if folder.parent.name == "slurm" and (folder / "submission.json").is_file():
         return folder.parents[1]
     return None
 
 
-def _follow_move(job: Job, run: Path) -> None:
+def _following_a_move(job: Job, run: Path) -> Job:
     """The file names the place where the run was. Moved or copied, it means the run that it lies in."""
     was = Path(job[FOLDER])
-    is_edited = job.path.name == "config.toml" and all(
-        allocation["settings"][FOLDER] != job[FOLDER] for allocation in _allocations(run)
-    )
-    if job.is_flag(FOLDER) or is_edited or was.resolve() == run:
-        return
-    for name in job.keys:
-        if not job.is_flag(name):
-            job[name] = _moved(job[name], was, run)
+    if job.is_flag(FOLDER) or was.resolve() == run:
+        return job
+    if job.path.name == "config.toml":
+        recorded = [allocation["settings"][FOLDER] for allocation in _allocations(run)]
+        if job[FOLDER] not in recorded:  # The user has edited it.
+            return job
+    return job.with_values({name: _moved(job[name], was, run) for name in job.keys if not job.is_flag(name)})
 
 
 def _moved(value: Any, was: Path, now: Path) -> Any:
@@ -62,27 +68,42 @@ def _moved(value: Any, was: Path, now: Path) -> Any:
     return value
 
 
-def _folder_by_name(job: Job) -> str:
-    """Two job files must not resume each other's run."""
+def _with_folder_by_name(job: Job) -> Job:
+    """Two job files must not resume each other's run. But a run that lies in outputs/ itself may be this job's."""
     own = f"{OUTPUTS}/{job.path.stem}"
-    if allocations := _allocations(Path(own)):
-        _refuse_namesake(job, own, allocations[-1])
-        return own
+    _refuse_namesake(job, own)
+    in_own_folder = job.with_values({FOLDER: own})
     allocations = _allocations(Path(OUTPUTS))
     if not allocations or os.path.exists(own):
-        return own
-    settings = allocations[-1]["settings"]
-    after_a_move = _moved(settings, Path(settings[FOLDER]).parent, Path.cwd())  # Of the folder that holds outputs/.
-    changed = [name for name in changed_keys(job, settings) if name in set(changed_keys(job, after_a_move))]
-    changed = [name for name in changed if job.wrote(name) or _was_chosen(name, settings)]
-    if not changed:
-        return OUTPUTS
-    job.warn(
+        return in_own_folder
+
+    differing = _differing_keys(job, allocations[-1]["settings"])
+    if not differing:
+        return job
+    note = job.about(
         FOLDER,
-        f"is unset, and the run in {OUTPUTS} has another {changed[0]}, so this job starts a run of its own in {own}. "
-        f"To go on with the other run, give --{FOLDER}={OUTPUTS}.",
+        f"is unset, and the run in {OUTPUTS} has another {differing[0]}, so this job starts a run of its own in {own}. "
+        f"To resume the other run, give --{FOLDER}={OUTPUTS}.",
     )
-    return own
+    return replace(in_own_folder, notes=(*job.notes, note))
+
+
+def _refuse_namesake(job: Job, folder: str) -> None:
+    allocations = _allocations(Path(folder))
+    if not allocations:
+        return
+    other = Path(allocations[-1].get("job_file") or job.path)
+    if other.is_file() and not other.samefile(job.path):
+        problem = f"is unset, and {folder} holds the run of {other}. Name a new folder, or that one to resume its run."
+        raise job.error(FOLDER, problem)
+
+
+def _differing_keys(job: Job, settings: dict[str, Any]) -> list[str]:
+    """The keys that show the run with `settings` to be another job's. The folder around it may have moved."""
+    after_a_move = _moved(settings, Path(settings[FOLDER]).parent, Path.cwd())
+    changed_anyway = changed_keys(job, after_a_move)
+    changed = [name for name in changed_keys(job, settings) if name in changed_anyway]
+    return [name for name in changed if job.wrote(name) or _was_chosen(name, settings)]
 
 
 def _was_chosen(name: str, settings: dict[str, Any]) -> bool:
@@ -91,12 +112,3 @@ def _was_chosen(name: str, settings: dict[str, Any]) -> bool:
         return True
     has_one_default = KEYS[name].first_default is None and name != "lr_scheduler.warm_steps"
     return has_one_default and settings[name] != KEYS[name].default
-
-
-def _refuse_namesake(job: Job, folder: str, allocation: dict[str, Any]) -> None:
-    other = Path(allocation.get("job_file") or job.path)
-    if other.is_file() and not other.samefile(job.path):
-        raise job.error(
-            FOLDER,
-            f"is unset, and {folder} holds the run of {other}. Name a new folder, or that one to go on with its run.",
-        )

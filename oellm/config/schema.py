@@ -46,6 +46,9 @@ _JOB = (
     _record("job.print_config", "bool", False, "Print the resolved job at the start.", kept=Kept.NEVER),
 )
 
+_DENSE = Switch("model.mlp_layer_types", "on experts, whose width is model.moe_inter_dim", off=("sparse",),
+                set_by=("model.moe_inter_dim", "model.moe_enabled"))
+_SLIDING = Switch("model.layer_types", "without a sliding_attention layer", on=("sliding_attention",))
 _MODEL = (
     _key("model.name", "str", "qwen3_custom",
          "The architecture. `qwen3` and `llama3` mark [TorchTitan's files](titan-oellm.md#stock-torchtitan).",
@@ -59,7 +62,7 @@ _MODEL = (
     _shape("model.n_heads", "int", None, "Query heads.", minimum=1),
     _shape("model.n_kv_heads", "int", None, "Key and value heads.", minimum=1),
     _shape("model.head_dim", "int", None, "Width of a head.", minimum=2),
-    _shape("model.hidden_dim", "int", None, "Width of the MLP.", minimum=1),
+    _shape("model.hidden_dim", "int", None, "Width of the MLP.", minimum=1, needs=(_DENSE,)),
     _shape("model.vocab_size", "int", None, "Size of the vocabulary. Unset: the tokenizer's.", minimum=1),
     _shape("model.enable_weight_tying", "bool", None, "One matrix for the embedding and the output."),
     _branch_shape("model.rope_theta", "float", None, "Base of the rotary embedding (RoPE).", above=0),
@@ -80,7 +83,8 @@ _MODEL = (
            "The MLP of each block: `dense`, `sparse` or a registered name. The list repeats. "
            "Empty: as `moe_enabled` says.", optional=True),
     _branch_shape("model.sliding_window", "int", 4096,
-                  "Tokens that a `sliding_attention` block sees, counting the query's own.", minimum=1),
+                  "Tokens that a `sliding_attention` block sees, counting the query's own.",
+                  minimum=1, needs=(_SLIDING,)),
     _shape("model.attention_bias", "bool", False, "Attention's four projections have biases."),
     _shape("model.mlp_bias", "bool", False, "The MLP's projections have biases. Not for experts."),
     _shape("model.hidden_act", "str", "silu", "The MLP's activation, by Transformers' name. Experts have `silu`.",
@@ -89,71 +93,76 @@ _MODEL = (
                 f'`["{FLOAT8}"]` runs the linear layers of the blocks in float8.'),
 )
 
-_QWEN3 = "qwen3_custom"
+_qwen3 = partial(_shape, model="qwen3_custom")
+_moe = partial(_qwen3, needs=(Switch("model.moe_enabled", "on a model without experts"),))
 _QWEN3_MODEL = (
-    _shape("model.qk_norm", "bool", None, "RMSNorm on queries and keys, before RoPE.", model=_QWEN3),
-    _shape("model.moe_enabled", "bool", None, "A mixture of experts in place of every MLP.", model=_QWEN3),
-    _shape("model.moe_num_experts", "int", None, "Routed experts in a block.", minimum=1, model=_QWEN3),
-    _shape("model.moe_inter_dim", "int", None, "Width of an expert.", minimum=1, model=_QWEN3),
-    _branch_shape("model.moe_top_k", "int", None, "Routed experts for each token.", minimum=1, model=_QWEN3),
-    _shape("model.moe_num_shared_experts", "int", None, "Experts that every token goes through.",
-           minimum=0, model=_QWEN3),
-    _shape("model.moe_score_func", "str", None, "Turns the router's logits into scores.",
-           choices=("softmax", "sigmoid"), model=_QWEN3),
-    _shape("model.moe_score_before_experts", "bool", None, "Scores scale an expert's input, not its output.",
-           model=_QWEN3),
-    _branch_shape("model.moe_route_norm", "bool", None,
-                  "The chosen experts' scores sum to 1. Unset: false if `moe_top_k` is 1.", model=_QWEN3),
-    _branch_shape("model.moe_route_scale", "float", None, "Factor on those scores.", above=0, model=_QWEN3),
-    _free_shape("model.moe_aux_loss_coeff", "float", None,
-                "Weight of each block's load-balancing loss. Unset: 0.001, or 0 beside `moe_bias_rate`.",
-                minimum=0, model=_QWEN3),
-    _free_shape("model.moe_bias_rate", "float", None,
-                "Balance the load by a router bias that moves this far each step. Unset or 0: no bias.",
-                minimum=0, model=_QWEN3),
+    _qwen3("model.qk_norm", "bool", None, "RMSNorm on queries and keys, before RoPE."),
+    _qwen3("model.moe_enabled", "bool", None, "A mixture of experts in place of every MLP."),
+    _moe("model.moe_num_experts", "int", None, "Routed experts in a block.", minimum=1),
+    _moe("model.moe_inter_dim", "int", None, "Width of an expert.", minimum=1),
+    _moe("model.moe_top_k", "int", None, "Routed experts for each token.", minimum=1, may_change=MayChange.IN_A_BRANCH),
+    _moe("model.moe_num_shared_experts", "int", None, "Experts that every token goes through.", minimum=0),
+    _moe("model.moe_score_func", "str", None, "Turns the router's logits into scores.", choices=("softmax", "sigmoid")),
+    _moe("model.moe_score_before_experts", "bool", None, "Scores scale an expert's input, not its output."),
+    _moe("model.moe_route_norm", "bool", None, "The chosen experts' scores sum to 1. Unset: false if `moe_top_k` is 1.",
+         may_change=MayChange.IN_A_BRANCH),
+    _moe("model.moe_route_scale", "float", None, "Factor on those scores.", above=0, may_change=MayChange.IN_A_BRANCH),
+    _moe("model.moe_aux_loss_coeff", "float", None,
+         "Weight of each block's load-balancing loss. Unset: 0.001, or 0 beside `moe_bias_rate`.",
+         minimum=0, may_change=MayChange.ON_RESUME),
+    _moe("model.moe_bias_rate", "float", None,
+         "Balance the load by a router bias that moves this far each step. Unset or 0: no bias.",
+         minimum=0, may_change=MayChange.ON_RESUME),
     _planned("model.moe_use_grouped_mm", "bool", None,
              "One grouped bf16 matmul for all experts. Unset: on GPUs in bf16.",
              needs=(Switch("model.moe_enabled", "without model.moe_enabled"),)),
 )
 
-_GPT_PLUS = "gpt_plus"
+_GATED = Switch("model.attn_gate_type", "without an attention gate", off=("none",))
+_LOW_RANK = Switch("model.attn_gate_type", "on a full-rank gate", on=("elementwise_lowrank",))
+_gpt_plus = partial(_shape, model="gpt_plus")
 _GPT_PLUS_MODEL = (
-    _shape("model.qk_norm_type", "str", "QKNormPlus", "The norm of queries and keys, after RoPE.",
-           choices=("QKNormPlus", "RMSNorm", "None"), model=_GPT_PLUS),
-    _shape("model.mlp_layers", "int", 2, "Depth of the MLP. Its width keeps the parameter count about equal.",
-           minimum=2, maximum=4, model=_GPT_PLUS),
-    _shape("model.mlp_activation", "str", "swiglu", "The MLP with or without a gate.",
-           choices=("swiglu", "silu"), model=_GPT_PLUS),
-    _shape("model.attn_gate_type", "str", "none", "A gate on each head, or each channel, before `wo`.",
-           choices=("none", "scalar", "elementwise_dense", "elementwise_lowrank"), model=_GPT_PLUS),
-    _shape("model.attn_gate_input", "str", "x", "The gate reads the block's input, or the values.",
-           choices=("x", "xv"), model=_GPT_PLUS),
-    _shape("model.attn_gate_activation", "str", "sigmoid", "The gate's activation.",
-           choices=("sigmoid", "tanh_sq"), model=_GPT_PLUS),
-    _shape("model.attn_gate_lowrank_dim", "int", 64, "Rank of a low-rank gate.", minimum=1, model=_GPT_PLUS),
-    _shape("model.attn_gate_bias", "bool", True, "The gate has a bias.", model=_GPT_PLUS),
+    _gpt_plus("model.qk_norm_type", "str", "QKNormPlus", "The norm of queries and keys, after RoPE.",
+              choices=("QKNormPlus", "RMSNorm", "None")),
+    _gpt_plus("model.mlp_layers", "int", 2, "Depth of the MLP. Its width keeps the parameter count about equal.",
+              minimum=2, maximum=4),
+    _gpt_plus("model.mlp_activation", "str", "swiglu", "The MLP with or without a gate.", choices=("swiglu", "silu")),
+    _gpt_plus("model.attn_gate_type", "str", "none", "A gate on each head, or each channel, before `wo`.",
+              choices=("none", "scalar", "elementwise_dense", "elementwise_lowrank")),
+    _gpt_plus("model.attn_gate_input", "str", "x", "The gate reads the block's input, or the values.",
+              choices=("x", "xv"), needs=(_GATED,)),
+    _gpt_plus("model.attn_gate_activation", "str", "sigmoid", "The gate's activation.",
+              choices=("sigmoid", "tanh_sq"), needs=(_GATED,)),
+    _gpt_plus("model.attn_gate_lowrank_dim", "int", 64, "Rank of a low-rank gate.",
+              minimum=1, needs=(_GATED, _LOW_RANK)),
+    _gpt_plus("model.attn_gate_bias", "bool", True, "The gate has a bias.", needs=(_GATED,)),
 )
 
-_llama3_rope = partial(_branch_shape, model=_GPT_PLUS, shared_by="model.rope_scaling_type")
+_SCALED = Switch("model.rope_scaling_type", "while model.rope_scaling_factor is 1",
+                 set_by=("model.rope_scaling_factor",))
+_LLAMA3 = Switch("model.rope_scaling_type", "without llama3 RoPE scaling", on=("llama3",))
+_NOT_LINEAR = Switch("model.rope_scaling_type", "on linear RoPE scaling", off=("linear",))
+_scaling = partial(_branch_shape, model="gpt_plus", shared_by="model.rope_scaling_type")
+_yarn = partial(_branch_shape, needs=(Switch("model.rope_scaling_type", "without YaRN", on=("yarn",)),))
 _ROPE_SCALING = (
     _branch_shape("model.rope_scaling_type", "str", None,
                   "[How RoPE is scaled](models.md#rope-scaling). Unset: `llama3` for gpt_plus, none for qwen3_custom.",
                   choices=("llama3", "linear", "yarn", "dynamic")),
-    _llama3_rope("model.rope_scaling_factor", "float", 8.0, "How far RoPE is scaled. 1 without a type: no scaling.",
-                 above=0),
-    _llama3_rope("model.rope_low_freq_factor", "float", 1.0,
-                 "llama3: frequencies with fewer rotations than this over the original length are scaled.", above=0),
-    _llama3_rope("model.rope_high_freq_factor", "float", 4.0, "llama3: those with more rotations than this are kept.",
-                 above=0),
-    _llama3_rope("model.rope_original_max_position_embeddings", "int", 8192, "The context length before scaling.",
-                 minimum=1),
-    _branch_shape("model.rope_beta_slow", "float", 1.0, "yarn: frequencies with fewer rotations than this are scaled.",
-                  above=0),
-    _branch_shape("model.rope_beta_fast", "float", 32.0, "yarn: those with more rotations than this are kept.",
-                  above=0),
-    _branch_shape("model.rope_truncate", "bool", True, "yarn: round those two bounds outwards to whole channels."),
-    _branch_shape("model.rope_attention_factor", "float", None,
-                  "yarn: factor on queries and keys. Unset: 1 + 0.1 ln(factor).", above=0),
+    _scaling("model.rope_scaling_factor", "float", 8.0, "How far RoPE is scaled. 1 without a type: no scaling.",
+             above=0),
+    _scaling("model.rope_low_freq_factor", "float", 1.0,
+             "llama3: frequencies with fewer rotations than this over the original length are scaled.",
+             above=0, needs=(_SCALED, _LLAMA3)),
+    _scaling("model.rope_high_freq_factor", "float", 4.0, "llama3: those with more rotations than this are kept.",
+             above=0, needs=(_SCALED, _LLAMA3)),
+    _scaling("model.rope_original_max_position_embeddings", "int", 8192, "The context length before scaling.",
+             minimum=1, needs=(_SCALED, _NOT_LINEAR)),
+    _yarn("model.rope_beta_slow", "float", 1.0, "yarn: frequencies with fewer rotations than this are scaled.",
+          above=0),
+    _yarn("model.rope_beta_fast", "float", 32.0, "yarn: those with more rotations than this are kept.", above=0),
+    _yarn("model.rope_truncate", "bool", True, "yarn: round those two bounds outwards to whole channels."),
+    _yarn("model.rope_attention_factor", "float", None, "yarn: factor on queries and keys. Unset: 1 + 0.1 ln(factor).",
+          above=0),
 )
 
 _NAME_THE_DATA = ("data.chunks_dir", "data.data_prefix", "data.sources")
@@ -346,7 +355,7 @@ _CHECKPOINT = (
             optional=True, above=0, needs=_SAVING),
     _record("checkpoint.async_mode", "str", "disabled",
             "`async` copies to the host's memory, and writes while training continues.",
-            choices=("disabled", "async", "async_with_pinned_mem"), needs=_SAVING),
+            choices=("disabled", "async"), needs=_SAVING),
     _record("checkpoint.keep_latest_k", "int", 10, "Checkpoints to keep. 0: all.", minimum=0),
     _record("checkpoint.extra_steps", "list[int]", [], "Further steps to save. They are never removed.",
             kept=Kept.ON_RESUME, needs=_SAVING),
@@ -456,8 +465,6 @@ _ALL = (
 # fmt: on
 
 KEYS = {key.name: key for key in _ALL}
-GPT_PLUS_KEYS = tuple(key.name for key in _ALL if key.model == _GPT_PLUS)
-LLAMA3_ROPE_KEYS = tuple(key.name for key in _ALL if key.shared_by)
 
 
 def key_of(name: str) -> Key:

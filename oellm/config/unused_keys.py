@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from oellm.config.flavors import SHAPE_KEYS
 from oellm.config.job import Job
 
 
@@ -26,6 +27,8 @@ def check_switches(job: Job) -> list[str]:
     """Refuse or warn of every key that the job writes while a switch that it `needs` is off."""
     warnings = []
     for name, key in job.keys.items():
+        if name.removeprefix("model.") in SHAPE_KEYS:  # `resolve_shape` has checked it against the model.
+            continue
         off = [switch for switch in key.needs if not switch.is_on(job[switch.key])]
         if not off or not job.wrote(name):
             continue

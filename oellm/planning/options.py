@@ -11,17 +11,14 @@ from oellm.config.unused_keys import check_switches
 from oellm.models.shape import Shape
 
 _AC_OPTION = "activation_checkpoint.selective_ac_option"
-_ASYNC_MODE = "checkpoint.async_mode"
 
 
-def resolve_options(job: Job, shape: Shape, warnings: list[str]) -> Job:
+def check_options(job: Job, shape: Shape) -> list[str]:
+    if job.refused_unless_begun and not job.inherited.is_resuming:
+        raise job.refused_unless_begun[0]
     _check_values(job, shape)
     _check_float8(job)
-    if job[_ASYNC_MODE] == "async_with_pinned_mem":
-        warnings.append(job.about(_ASYNC_MODE, 'is read as "async": the copy goes to ordinary memory.'))
-        job = job.with_values({_ASYNC_MODE: "async"})
-    warnings += check_switches(job)
-    return job
+    return [*map(str, job.refused_unless_begun), *check_switches(job)]
 
 
 def _check_values(job: Job, shape: Shape) -> None:

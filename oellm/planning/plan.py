@@ -9,12 +9,12 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from oellm.config.flavors import resolve_shape
 from oellm.config.job import Job
+from oellm.config.model_shape import resolve_shape
 from oellm.data.loading.dataset import Dataset
 from oellm.data.loading.mixing import Cursor, Timeline
 from oellm.data.tokenizer.tokenizer import Tokenizer
@@ -31,7 +31,7 @@ from oellm.planning.data.position import REPLAYED
 from oellm.planning.degrees import Degrees, check_split
 from oellm.planning.extending import check_finished
 from oellm.planning.length import tokens_per_step
-from oellm.planning.options import resolve_options
+from oellm.planning.options import check_options
 from oellm.planning.origin.compatibility import check_same_model
 from oellm.planning.origin.imported import check_import
 from oellm.planning.origin.origin import Origin
@@ -187,11 +187,12 @@ class _Model:
 
 def _resolve_model(job: Job, tokenizer_vocab_size: int, outline: Outline, warnings: list[str]) -> tuple[Job, _Model]:
     """Resolve the model, and the keys that can be checked only beside it."""
-    job = replace(job.with_values({}), warnings=[])  # The next two calls still change the job.
-    shape = resolve_shape(job, tokenizer_vocab_size)
-    if job.source.is_titan_oellm and not outline.start.parent:
-        warn_of_other_shape(job, shape)
-    warnings += job.warnings
+    resolved = resolve_shape(job, tokenizer_vocab_size)
+    job = resolved.job
+    shape = resolved.shape
+    warnings += resolved.warnings
+    if not outline.start.parent:
+        warnings += warn_of_other_shape(job, shape)
     warnings += check_split(job, shape, outline.degrees)
 
     plugin = read_plugin(job)
@@ -199,7 +200,8 @@ def _resolve_model(job: Job, tokenizer_vocab_size: int, outline: Outline, warnin
     warnings += checked.warnings
     sizes = checked.description.sizes
 
-    job = resolve_options(checked.job, shape, warnings)
+    job = checked.job
+    warnings += check_options(job, shape)
     if checked.is_exact:
         check_groups(job, sizes)
     if not outline.origin.restores_optimizer and REPLAYED not in os.environ:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from oellm.config.comparison import changed_keys
-from oellm.config.flavors import resolve_shape
 from oellm.config.job import Job
 from oellm.config.key import show
+from oellm.config.model_shape import resolve_shape
 from oellm.data.loading.dataset import SOLE_SOURCE
 from oellm.data.loading.mixing import Cursor
 from oellm.data.store.corpus import open_corpus
@@ -125,5 +125,5 @@ def _as_a_new_run(job: Job, allocation: dict[str, Any]) -> Job:
     with contextlib.suppress(UserError):  # An edited key may not suit that length. It is then named as changed.
         start = allocation["schedule_start"]
         fresh, _ = resolve_learning_rates(fresh, Progress(Cursor(start), schedule_start=start), warnings=[])
-        resolve_shape(fresh, settings["model.vocab_size"])
+        fresh = resolve_shape(fresh, settings["model.vocab_size"]).job
     return fresh

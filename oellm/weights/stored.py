@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from oellm import console
-from oellm.config.flavors import FLAVORS, flavor_shape, resolve_shape
+from oellm.config.flavors import FLAVORS, flavor_shape
 from oellm.config.job import Job
+from oellm.config.model_shape import resolve_shape
 from oellm.config.schema import KEYS
 from oellm.config.toml_file import read_toml
 from oellm.data.store.corpus import Corpus
@@ -214,7 +215,7 @@ def describe_saved(saved: Saved) -> StoredModel:
     tokenizer = job["model.tokenizer_path"]
     if run and any((run.tokenizer / name).is_file() for name in VOCABULARY_FILES):
         tokenizer = str(run.tokenizer)
-    shape = resolve_shape(job, job["model.vocab_size"])
+    shape = resolve_shape(job, job["model.vocab_size"]).shape
     if usage := saved.identity.get("usage"):
         inherited = usage["context"]
     elif parent := _parent_of(saved):

@@ -4,7 +4,7 @@ import runpy
 import pytest
 import tomli
 
-from oellm.config.foreign_keys import FOREIGN_KEYS
+from oellm.config.foreign.keys import FOREIGN_KEYS
 from oellm.config.load import load_job
 from oellm.config.schema import KEYS
 from tests.support.commands import ROOT

@@ -1,16 +1,13 @@
 import os
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
-from oellm.config.foreign_keys import FOREIGN_KEYS
+from oellm.config.foreign.keys import FOREIGN_KEYS
 from oellm.config.load import job_from_arguments, load_job
 from oellm.config.schema import KEYS
 from oellm.config.titan_keys import TITAN_KEYS
 from oellm.errors import UserError
-from oellm.planning.origin.imported import imported_progress
-from oellm.weights.stored import HUGGING_FACE, StoredModel
 from tests.support.jobs import write_job
 from tests.support.ranks import plan_for
 from tests.training.cases import GPT_PLUS, MOE
@@ -62,8 +59,8 @@ def test_a_faulty_file_is_refused(job_file, text, message):
 def test_a_resolved_job_reads_back_as_itself(tiny_job, tmp_path, settings):
     job = plan_for(tiny_job(settings)).job
     (tmp_path / "frozen.toml").write_text(job.to_toml())
-    again = plan_for(tmp_path / "frozen.toml").job
-    assert (again.values, again.warnings) == (job.values, [])
+    again = plan_for(tmp_path / "frozen.toml")
+    assert (again.job.values, again.warnings) == (job.values, [])
 
 
 def test_a_planned_job_lists_its_paths_and_all_are_absolute(tiny_job, tmp_path, byte_tokenizer, tokens, monkeypatch):
@@ -92,10 +89,10 @@ def test_a_bypassed_key_of_torchtitan_is_inert_at_its_default_and_reported_other
     for name in TITAN_KEYS.keys() - KEYS.keys() - read_as_ours:
         key = FOREIGN_KEYS[name]
         job = load_job(write_job(tmp_path / "job.toml", {name: key.default}))
-        assert (job.values, job.warnings) == (defaults, []), name
+        assert (job.values, job.notes) == (defaults, ()), name
         if name not in asks_for_what_we_do and len(key.choices) != 1:
             try:
-                told = " ".join(load_job(write_job(tmp_path / "job.toml", {name: other_value(key)})).warnings)
+                told = " ".join(load_job(write_job(tmp_path / "job.toml", {name: other_value(key)})).notes)
             except UserError as error:
                 told = str(error)
             assert name in told
@@ -107,7 +104,5 @@ def test_a_bypassed_key_of_torchtitan_is_inert_at_its_default_and_reported_other
 )
 def test_imported_weights_name_the_model_in_place_of_a_flavor(tiny_job, path, title):
     plan = plan_for(tiny_job())
-    imported = replace(
-        plan, start=imported_progress(plan.job, StoredModel(HUGGING_FACE, Path(path), plan.shape, 8, ""))
-    )
+    imported = replace(plan, start=replace(plan.start, parent={"path": path, "model": {}}))
     assert (plan.model_title, imported.model_title) == ("qwen3_custom debugmodel", f"qwen3_custom from {title}")

@@ -7,7 +7,6 @@ import pytest
 from oellm.cluster.sites.profile import read_profile
 from oellm.config.cluster_paths import read_cluster_paths
 from oellm.config.load import load_job
-from oellm.config.toml_lines import find_lines
 from oellm.errors import UserError
 from tests.support.ranks import plan_for
 
@@ -55,6 +54,8 @@ SAME = {
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
     "joined files": lambda text: "".join(f"\ufeff{line}" for line in text.splitlines(keepends=True)),
     "UTF-16 with its mark": lambda text: text.encode("utf-16"),
+    "UTF-16": lambda text: text.encode("utf-16-le"),
+    "UTF-32": lambda text: text.encode("utf-32"),
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "CR": lambda text: text.replace("\n", "\r"),
     "dashes": lambda text: text.replace("_", "-"),
@@ -63,21 +64,20 @@ SAME = {
     "quoted parts": lambda text: re.sub(r"(?m)^\[(\w+)\.", r"[ '\1' . ", text),
 }
 UNCLEAR = {
-    "1.5": (lambda text: text.replace("10000", "1.5"), r"whole number, not 1\.5.*line 4"),
-    "both spellings": (lambda text: text + text.splitlines()[3].replace("_", "-"), "twice.*lines 4 and 5"),
-    "twice": (lambda text: text + text.splitlines()[3] + "\n", "line 5.*twice"),
-    "both headers": (lambda text: text + SAME["quoted tables"](text).split("\n[")[0], "twice.*lines 2 and 6"),
-    "UTF-16": (lambda text: text.encode("utf-16-le"), "line 1.*UTF-16"),
+    "1.5": (lambda text: text.replace("10000", "1.5"), r"whole number, not 1\.5"),
+    "both spellings": (lambda text: text + text.splitlines()[3].replace("_", "-"), "twice"),
+    "twice": (lambda text: text + text.splitlines()[3] + "\n", "line 5.*stands once"),
+    "both headers": (lambda text: text + SAME["quoted tables"](text).split("\n[")[0], "twice"),
     "Latin-1": (lambda text: text.replace("a-b", "é").encode("latin-1"), "line 2.*not UTF-8"),
-    "placeholder": (lambda text: text.replace("a-b", "/p/<YOUR_PROJECT>"), "placeholder <YOUR_PROJECT>.*line 2"),
-    "small placeholder": (lambda text: text.replace("a-b", "<user name>"), "placeholder <user name>.*line 2"),
-    "bare placeholder": (lambda text: text.replace("10000", "<N>"), "line 4.*placeholder"),
+    "placeholder": (lambda text: text.replace("a-b", "/p/<YOUR_PROJECT>"), "placeholder <YOUR_PROJECT>"),
+    "small placeholder": (lambda text: text.replace("a-b", "<user name>"), "placeholder <user name>"),
+    "bare placeholder": (lambda text: text.replace("10000", "<N>"), "line 4"),
     "curly quotes": (lambda text: text.replace('"a-b"', "“a-b”"), "line 2.*straight quotes"),
     "thousands": (lambda text: text.replace("10000", "10,000"), "line 4.*10_000"),
-    "no quotes": (lambda text: text.replace("10000", "many"), "line 4.*in quotes"),
-    "quoted count": (lambda text: text.replace("10000", '"10000"'), "quotes out.*line 4"),
-    "Markdown": (lambda text: f"```toml\n{text}```", "line 1.*Markdown"),
-    "open bracket": (lambda text: text.replace("10000", "[1,\n2,"), "begins on line 4"),
+    "no quotes": (lambda text: text.replace("10000", "many"), "line 4.*in straight quotes"),
+    "quoted count": (lambda text: text.replace("10000", '"10000"'), "quotes out"),
+    "Markdown": (lambda text: f"```toml\n{text}```", "line 1"),
+    "open bracket": (lambda text: text.replace("10000", "[1,\n2,"), "end of document"),
 }
 
 
@@ -87,29 +87,10 @@ def test_the_meaning_is_the_same(read_changed, change):
 
 
 @pytest.mark.parametrize("case", UNCLEAR)
-def test_what_is_unclear_is_refused_by_file_line_and_cause(read_changed, case):
+def test_what_is_unclear_is_refused_with_the_file_and_the_cause(read_changed, case):
     change, message = UNCLEAR[case]
     with pytest.raises(UserError, match=rf"user/cluster_paths\.toml.*{message}"):
         read_changed(change)
-
-
-def test_lines_are_found_past_what_only_looks_like_a_key():
-    text = """a = '''
-[b]
-c = 1'''  # it's [
-d = [  # "
-  "]\\"", \"\"\"
-x = "\"\"\",
-]
-[[e]]
-f-g = {h = 1, i = 2}
-[[e]]
-"f_g".h = 2
-[e.j]
-k = 3"""
-    lines = find_lines(text)
-    names = ["a", "b.c", "d", "x", "e.1.f_g.i", "e.2.f-g.h", "e.2.other", "e.2.j.k"]
-    assert [lines.of(name) for name in names] == [f" (line {n})" if n else "" for n in (1, 0, 4, 0, 9, 11, 10, 13)]
 
 
 def test_arrays_of_tables(tmp_path):
@@ -117,7 +98,7 @@ def test_arrays_of_tables(tmp_path):
     path.write_text(f"{text}lr-factor = 2")
     assert load_job(path)["optimizer.groups"][1] == {"match": ["b"], "lr_factor": 2}
     path.write_text(f"{text}lr-factor = 2\nlr_factor = 3")
-    with pytest.raises(UserError, match=r"entry 2: lr_factor is set twice.*lines 5 and 6"):
+    with pytest.raises(UserError, match=r"entry 2: lr_factor is set twice"):
         load_job(path)
 
 
@@ -132,7 +113,7 @@ def test_arrays_of_tables(tmp_path):
     ],
 )
 def test_a_job_that_is_still_a_template_does_not_run(tiny_job, settings, message):
-    with pytest.raises(UserError, match=rf"run\.toml: .*{message}.*line \d"):
+    with pytest.raises(UserError, match=rf"run\.toml: .*{message}"):
         plan_for(tiny_job(settings))
 
 
@@ -146,7 +127,7 @@ def test_placeholders_in_the_names_of_tables(tmp_path, monkeypatch, capsys):
     (tmp_path / "user").mkdir()
     (tmp_path / "user/cluster_paths.toml").write_text('["cluster.site"]\n["cluster.<YOUR_CLUSTER>"]\naccount = "a"')
     assert read_cluster_paths("site").tables == {"cluster": {}}
-    assert "placeholder <YOUR_CLUSTER>. Fill it in. (line 2)" in capsys.readouterr().err
+    assert "placeholder <YOUR_CLUSTER>. Fill it in." in capsys.readouterr().err
     (tmp_path / "site.toml").write_text('hostnames = ["(?P<n>a)"]\n[partitions."<PARTITION>"]')
-    with pytest.raises(UserError, match=r"placeholder <PARTITION>.*line 2"):
+    with pytest.raises(UserError, match=r"placeholder <PARTITION>"):
         read_profile(tmp_path / "site.toml")

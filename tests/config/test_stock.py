@@ -7,19 +7,23 @@ import torch
 from click.testing import CliRunner
 
 from oellm.cli import check
-from oellm.config import stock
-from oellm.config.flavors import resolve_shape
+from oellm.config.foreign import torchtitan as stock
 from oellm.config.load import load_job
+from oellm.config.model_shape import resolve_shape
 from oellm.config.schema import FLOAT8
 from oellm.errors import UserError
 from oellm.models import torch_free
 from oellm.models.decoder import Decoder
+from oellm.parallel.titan import api  # noqa: F401
 from oellm.planning.plan import make_plan
+from oellm.planning.schedule import resolve_learning_rates
+from oellm.run.checkpoint_folder import Progress
 from tests.support.jobs import schedule_of, write_job
+from tests.support.ranks import plan_for
 from tests.support.token_files import write_pair
 
 # isort: split
-# TorchTitan can be imported without Triton only after our package has been.
+# TorchTitan can be imported without Triton only after `titan.api` has been.
 from torchtitan.components.lr_scheduler import build_lr_schedulers
 from torchtitan.config import JobConfig
 from torchtitan.models import llama3, qwen3
@@ -47,7 +51,7 @@ def their_model(name, flavor, **changes):
 
 @pytest.mark.parametrize(("name", "flavor"), EVERY_FLAVOR)
 def test_a_flavor_has_its_stock_shape(stock_job, name, flavor):
-    shape, theirs = resolve_shape(stock_job(name, flavor), 257), SPECS[name].model_args[flavor]
+    shape, theirs = resolve_shape(stock_job(name, flavor), 257).shape, SPECS[name].model_args[flavor]
     with torch.device("meta"):
         sizes = {key: tuple(weight.shape) for key, weight in their_model(name, flavor, n_layers=1).named_parameters()}
     assert torch_free.describe(replace(shape, n_layers=1)).sizes == sizes
@@ -61,7 +65,7 @@ def test_a_flavor_has_its_stock_shape(stock_job, name, flavor):
 
 @pytest.mark.parametrize("name", SPECS)
 def test_a_model_starts_and_computes_as_torchtitans(stock_job, name):
-    ours = Decoder(resolve_shape(stock_job(name, model={"n_layers": 2}), 257), 64)
+    ours = Decoder(resolve_shape(stock_job(name, model={"n_layers": 2}), 257).shape, 64)
     ours.init_weights()
     torch.manual_seed(0)
     theirs = their_model(name, "debugmodel", n_layers=2)
@@ -106,8 +110,8 @@ def test_the_rates_are_torchtitans_also_from_the_runs_own_file(stock_job, tmp_pa
     job = stock_job(training={"steps": steps}, optimizer={"lr": 1.0}, lr_scheduler=keys)
     schedule = schedule_of(job)
     assert [schedule.lr_at(step) for step in range(steps)] == pytest.approx(their_rates(steps, keys), abs=1e-12)
-    job.unsettled = set()  # As the plan leaves it.
-    (tmp_path / "config.toml").write_text(job.to_toml())
+    planned, _ = resolve_learning_rates(job.as_planned(), Progress(), warnings=[])
+    (tmp_path / "config.toml").write_text(planned.to_toml())
     assert schedule_of(load_job(tmp_path / "config.toml")) == schedule
 
 
@@ -116,7 +120,8 @@ def test_a_job_that_is_frozen_before_its_plan_keeps_its_stock_defaults(stock_job
     job = stock_job("qwen3", flavor, lr_scheduler={"decay_type": "cosine"})
     (tmp_path / "frozen.toml").write_text(job.to_toml())
     frozen = load_job(tmp_path / "frozen.toml")
-    assert (resolve_shape(frozen, 257), schedule_of(frozen)) == (resolve_shape(job, 257), schedule_of(job))
+    assert resolve_shape(frozen, 257).shape == resolve_shape(job, 257).shape
+    assert schedule_of(frozen) == schedule_of(job)
     assert frozen.values == job.values
 
 
@@ -128,7 +133,7 @@ def test_our_keys_replace_a_stock_phase(stock_job):
 def test_open_keys_have_torchtitans_defaults(stock_job):
     job = stock_job()
     assert job["optimizer.decay_norms"] and job["validation.freq"] == JobConfig().validation.freq
-    assert resolve_shape(job, 50_000).vocab_size == 50_000  # TorchTitan's 2,048 would crash.
+    assert resolve_shape(job, 50_000).shape.vocab_size == 50_000  # TorchTitan's 2,048 would crash.
 
 
 def test_an_unknown_flavor_is_refused_with_the_stock_ones(stock_job):
@@ -146,9 +151,10 @@ def test_the_folder_of_torchtitans_test_tokenizer_is_a_path_like_any(stock_job):
     assert stock_job(model={"hf_assets_path": path})["model.tokenizer_path"] == path
 
 
-def test_validation_at_another_length_is_refused(stock_job):
-    with pytest.raises(UserError, match=r"validation\.seq_len must equal training\.seq_len = 8192"):
-        stock_job(training={"seq_len": 8192}, validation={"enable": True, "seq_len": 2048})
+def test_validation_at_another_length_is_refused(tiny_job):
+    split = {"validation.enable": True, "validation.data_source": "split", "validation.split_samples": 20}
+    with pytest.raises(UserError, match=r"validation\.seq_len must equal training\.seq_len = 32"):
+        plan_for(tiny_job({"model.name": "qwen3", **split, "validation.seq_len": 2048}))
 
 
 def test_the_largest_preset_needs_only_its_paths_and_its_run_reads_back(tmp_path, byte_tokenizer, tokens):
@@ -171,7 +177,7 @@ def test_the_largest_preset_needs_only_its_paths_and_its_run_reads_back(tmp_path
     }
     path = write_job(tmp_path / "stock.toml", settings)
     text = CliRunner().invoke(check.command, [str(path)], catch_exceptions=False).output
-    assert "405,853,388,800 parameters" in text and "llama3 405B is built as gpt_plus" in text
+    assert "405,853,388,800 parameters" in text and "titan-oellm.md#stock-torchtitan" in text
 
     plan = make_plan(load_job(path))
     assert plan.job["model.converters"] == [FLOAT8]

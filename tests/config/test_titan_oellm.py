@@ -1,20 +1,27 @@
 """Titan-OELLM's job files, dumps and command lines."""
 
+import copy
 import json
 import math
 import re
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 from oellm.cli import check
-from oellm.config.flavors import resolve_shape
-from oellm.config.foreign_keys import FOREIGN_KEYS
+from oellm.config.foreign.keys import FOREIGN_KEYS
+from oellm.config.foreign.translate import translate
 from oellm.config.load import job_from_arguments, load_job
+from oellm.config.model_shape import resolve_shape
+from oellm.config.overrides import as_flags
+from oellm.config.schema import KEYS
 from oellm.config.titan_keys import TITAN_KEYS
 from oellm.errors import UserError
 from oellm.models import torch_free
+from oellm.planning.schedule import resolve_learning_rates
 from oellm.planning.titan_oellm import warn_of_other_shape
+from oellm.run.checkpoint_folder import Progress
 from tests.support.jobs import losses, metrics, schedule_of, write_job
 from tests.support.ranks import plan_for, train
 from tests.support.token_files import write_pair
@@ -98,14 +105,6 @@ cooldown_steps = 0
 cooldown_ratio = 0.0
 cooldown_type = "cosine"
 stable_decay_ratio = 0.0
-use_ou_process = false
-ou_theta = 0.008
-ou_sigma = 0.1
-ou_max_change = 0.05
-ema_alpha = 0.99
-ou_seed = 1
-ou_decay_type = "const"
-ou_min_ratio = 0.2
 [model]
 hf_assets_path = "./tests/assets/tokenizer"
 tokenizer_path = ""
@@ -133,21 +132,13 @@ attn_gate_activation = "sigmoid"
 attn_gate_lowrank_dim = 64
 attn_gate_bias = true
 qk_norm_scale_mode = "scalar"
-fp8_activations = false
-attn_type = ""
-sliding_window = 4096
-eos_id = 100257
-rope_old_context_len = 8192
-rope_beta_fast = 32
-rope_beta_slow = 1
-use_liger_kernels = false
 [experimental]
 custom_import = "titan_oellm.models"
 """
 # Old keys, and our keys' values that follow from them.
 TRANSLATED = [
     ({"model.hf_assets_path": "neox"}, {"model.tokenizer_path": "neox"}),
-    ({"model.hf_assets_path": "old", "model.tokenizer_path": "neox"}, {"model.tokenizer_path": "neox"}),
+    ({"model.hf_assets_path": "neox", "model.tokenizer_path": "neox"}, {"model.tokenizer_path": "neox"}),
     ({"model.hf_assets_path": "neox", "model.tokenizer_path": ""}, {"model.tokenizer_path": "neox"}),
     ({"data.tokenizer_path": "neox"}, {"model.tokenizer_path": "neox"}),
     ({"data.bfp_cache_dir": "plans"}, {"data.cache_dir": "plans"}),
@@ -157,7 +148,7 @@ TRANSLATED = [
     ({"job.experiment_folder": "first", "job.dump_folder": "./runs/"}, {"job.dump_folder": "./runs/first"}),
     ({"job.experiment_folder": "/first", "job.dump_folder": "runs"}, {"job.dump_folder": "/first"}),
     ({"training.dataset_path": "tokens"}, {"data.chunks_dir": ["tokens"]}),
-    ({"training.dataset_path": "c4", "data.data_prefix": "a"}, {"data.chunks_dir": [], "data.data_prefix": ["a"]}),
+    ({"checkpoint.async_mode": "async_with_pinned_mem"}, {"checkpoint.async_mode": "async"}),
     ({"data.seq_len": 512, "data.local_batch_size": 2}, {"training.seq_len": 512, "training.local_batch_size": 2}),
     ({"data.seq_len": 512, "training.seq_len": 64}, {"training.seq_len": 64}),
     ({"training.compile": False}, {"compile.enable": False}),
@@ -177,7 +168,6 @@ TRANSLATED = [
 # Keys of [lr_scheduler], and the rates of five steps at a peak of 1.
 SCHEDULES = [
     ({"warmup_steps": 3}, [0, 0.5, 1, 1, 1]),
-    ({"warmup_steps": 3, "warm_steps": 2}, [0, 1, 1, 1, 1]),
     ({"warmup_steps": 3, "lr_min_ratio": 0.5}, [0.5, 0.75, 1, 1, 1]),
     ({"warmdown_steps": 3, "warmdown_ratio": 5.0, "warmdown_decay_type": "exp"}, [5, 2, 1, 1, 1]),
     ({"decay_ratio": 0.8, "decay_type": "cosine", "cooldown_steps": 2}, [1, 1, 1, 1, 0]),
@@ -203,27 +193,15 @@ WARNED = [
     ("parallelism.enable_compiled_autograd", True, "compile.enable"),
     ("compile.mode", "max-autotune", "default mode"),
     ("data.best_fit_buffer_size", 500, "whole corpus"),
-    ("data.dataset_split", "test", "--split"),
-    ("data.hf_dataset_name", "a/b", "oellm tokenize"),
-    ("data.hf_dataset_config", "en", "oellm tokenize"),
-    ("data.text_field", "body", "--text-key"),
-    ("data.sequential_index_cache_path", "cache", "data.cache_dir"),
     ("parameter_logging.log_gates", True, "every other"),
     ("sci_tokenizer.default_add_bos", False, "--bos"),
     *((f"sci_tokenizer.{key}", True, "--bos") for key in ("default_add_eos", "override_hf_bos_behavior")),
     ("sci_tokenizer.override_hf_eos_behavior", True, "--bos"),
     ("model.use_flex_attn", True, "attn_mask_type"),
     ("model.use_flash_attn", False, "attn_mask_type"),
-    ("model.attn_type", "flex", "attn_mask_type"),
     ("model.use_complex_rope", True, "model.name"),
-    ("model.use_liger_kernels", True, "fused"),
     ("model.max_seq_len", 4096, "training.seq_len"),
-    ("model.eos_id", 0, "data.eos_id"),
     *((f"normalizer.{key}", True, "job.plugin") for key in ("out_norm_dim_0", "bounded", "normalize_full_tensor")),
-    *((f"lr_scheduler.{key}", 0.5, "noise") for key in ("ou_theta", "ou_sigma", "ou_max_change", "ou_min_ratio")),
-    ("lr_scheduler.ema_alpha", 0.5, "noise"),
-    ("lr_scheduler.ou_seed", 2, "noise"),
-    ("lr_scheduler.ou_decay_type", "cosine", "noise"),
     ("checkpoint.folder", "checkpoints", "job.dump_folder"),
     ("fault_tolerance.group_size", 2, "oellm submit"),
 ]
@@ -233,18 +211,11 @@ REFUSED = [
     ("model.name", "olmo3_custom", "qwen3_custom"),
     ("model.tie_embedding", True, "model.enable_weight_tying"),
     ("model.qk_norm_scale_mode", "matrix", "model.qk_norm_type"),
-    ("model.fp8_activations", True, "model.converters"),
-    ("model.rope_old_context_len", 7, "olmo3_custom"),
     ("optimizer.name", "muon", "plain Muon"),
-    ("optimizer.name", "adam_cpr", "plug-in"),
+    ("optimizer.name", "adam_cpr", "AdamW"),
     ("training.debug_moe_force_load_balance", True, "model.moe_bias_rate"),
-    ("training.mask_prompt", False, "oellm tokenize"),
-    ("data.instruction_format", "alpaca", "oellm tokenize"),
-    ("data.prepacked_dataset", True, "oellm tokenize"),
-    ("data.packing_strategy", "obfd", "best_fit"),
     ("data.dataloader", "SynthPregenDataset", "MMapDataset"),
     ("lr_scheduler.scheduler_type", "doud", "universal"),
-    ("lr_scheduler.use_ou_process", True, "main_decay_type"),
     ("checkpoint.exclude_from_loading", ["lr_scheduler"], "checkpoint.initial_load_path"),
 ]
 
@@ -275,8 +246,9 @@ def checked(*arguments):
     ],
 )
 def test_every_key_is_inert_at_its_default(dump, flags, head_dim, hidden_dim, norm_eps):
-    job = plan_for(*dump, *flags).job
-    assert job.warnings == []
+    plan = plan_for(*dump, *flags)
+    job = plan.job
+    assert plan.warnings == []
     assert [job[f"model.{key}"] for key in ("head_dim", "hidden_dim", "norm_eps")] == [head_dim, hidden_dim, norm_eps]
     assert job["lr_scheduler.warm_steps"] == 0
 
@@ -290,35 +262,72 @@ def test_an_old_key_takes_its_intended_effect(old_job, settings, expected):
 @pytest.mark.parametrize(("keys", "rates"), SCHEDULES)
 def test_older_schedules(old_job, keys, rates):
     job = old_job({"optimizer.lr": 1.0, "training.steps": 5, **{f"lr_scheduler.{k}": v for k, v in keys.items()}})
-    assert next(iter(keys)) in " ".join(job.warnings)
+    assert next(iter(keys)) in " ".join(job.notes)
     assert [schedule_of(job).lr_at(step) for step in range(5)] == pytest.approx(rates, abs=1e-7)
 
 
 @pytest.mark.parametrize(("key", "value", "replacement"), WARNED)
 def test_a_dead_key_draws_one_line(old_job, key, value, replacement):
     job = old_job({key: value})
-    (line,) = job.warnings
+    (line,) = job.notes
     assert f"old.toml: {key} has no effect" in line and replacement in line
     assert job.values == old_job({}).values
 
 
 @pytest.mark.parametrize(("key", "value", "replacement"), REFUSED)
 def test_what_is_missing_here_is_refused_in_one_line(old_job, key, value, replacement):
-    with pytest.raises(UserError, match=rf"^.*old\.toml: {key} .*{replacement}.* \(line \d+\)$"):
+    with pytest.raises(UserError, match=rf"^.*old\.toml: {key} .*{replacement}.*$"):
         old_job({key: value})
 
 
 def test_all_refusals_come_at_once(old_job):
-    with pytest.raises(UserError, match=r"fp8_activations.*\n.*use_ou_process"):
-        old_job({"model.fp8_activations": True, "lr_scheduler.use_ou_process": True})
+    with pytest.raises(UserError, match=r"training\.dtype.*\n.*load_only"):
+        old_job({"training.dtype": "bfloat16", "checkpoint.load_only": True})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model.hf_assets_path": "old", "model.tokenizer_path": "neox"},
+        {"training.seed": 1, "debug.seed": 2},
+        {"training.seed": 1, "debug.seed": 42},
+        {"training.compile": True, "compile.enable": False},
+        {"checkpoint.enable_checkpoint": False, "checkpoint.enable": True},
+        {"training.dataset_path": "c4", "data.data_prefix": "a"},
+        {"data.dataloader": "BestFitPackedDataset", "data.packing": "concat"},
+        {"lr_scheduler.warmup_steps": 3, "lr_scheduler.warm_steps": 2},
+        {"lr_scheduler.warmup_steps": 3, "lr_scheduler.warm_ratio": 0.1},
+        {"lr_scheduler.lr_min_ratio": 0.1, "lr_scheduler.min_lr_factor": 0.2},
+    ],
+)
+def test_both_spellings_in_one_place_are_refused_and_a_flag_overrides_either(old_job, settings):
+    theirs, ours = settings
+    with pytest.raises(UserError, match=rf"old\.toml: {theirs} = .* contradicts {ours} = "):
+        old_job(settings)
+    with pytest.raises(UserError, match=rf"command line: {theirs} = .* contradicts {ours} = "):
+        old_job({}, *as_flags(settings))
+    flag = as_flags({theirs: settings[theirs]})
+    assert old_job({ours: settings[ours]}, *flag).values == old_job({}, *flag).values
+
+
+def test_translating_changes_neither_the_file_nor_the_flags():
+    file = {**WIRING, "model.converters": ["float8"], "validation.datasets": [{"dataloader": "MMapDataset"}]}
+    flags = {"training.seed": 3}
+    before = copy.deepcopy((file, flags))
+    values = translate(Path("old.toml"), file, flags).values
+    assert (file, flags) == before
+    assert values.keys() <= KEYS.keys() and (values["validation.datasets"], values["debug.seed"]) == ([{}], 3)
+
+
+def test_a_key_of_a_side_branch_is_unknown(old_job):
+    with pytest.raises(UserError, match=r"unknown key lr_scheduler\.use_ou_process"):
+        old_job({"lr_scheduler.use_ou_process": True})
 
 
 def test_keys_that_count_only_beside_others(old_job):
-    assert not old_job({"job.continue_training": True}).warnings
-    assert "checkpoint.enable" in old_job({"job.continue_training": True, "checkpoint.enable": False}).warnings[0]
-    assert not old_job({"model.use_flex_attn": True, "model.attn_mask_type": "block_causal"}).warnings
-    (line,) = old_job({"bounded_muon.max_norm": 1.0, "bounded_muon.momentum": 0.9}).warnings
-    assert "bounded_muon has no effect on AdamW" in line
+    assert not old_job({"job.continue_training": True}).notes
+    assert "checkpoint.enable" in old_job({"job.continue_training": True, "checkpoint.enable": False}).notes[0]
+    assert not old_job({"model.use_flex_attn": True, "model.attn_mask_type": "block_causal"}).notes
 
 
 def test_no_old_key_is_left_out():
@@ -350,7 +359,7 @@ def test_no_old_key_is_left_out():
 )
 def test_flags_in_every_spelling_beat_the_file(old_job, settings, flags, key, value):
     job = old_job(settings, *flags.split())
-    assert (job[key], job.warnings) == (value, [])
+    assert (job[key], job.notes) == (value, ())
 
 
 def test_a_flag_names_the_job_file(tmp_path):
@@ -369,9 +378,9 @@ def test_a_flag_names_the_job_file(tmp_path):
 def test_both_sizes_are_told_and_the_keys_for_the_old_one_build_it(old_job, flavor, declared, built):
     def told(settings, *flags):
         job = old_job({"model.flavor": flavor, "model.vocab_size": 151936, **settings}, *flags)
-        shape = resolve_shape(job, 257)
-        warn_of_other_shape(job, shape)
-        return round(torch_free.describe(shape).parameter_count / 1e6, 1), " ".join(job.warnings)
+        resolved = resolve_shape(job, 257)
+        warnings = resolved.warnings + warn_of_other_shape(resolved.job, resolved.shape)
+        return round(torch_free.describe(resolved.shape).parameter_count / 1e6, 1), " ".join(warnings)
 
     def sizes(warning):
         return [round(int(size.replace(",", "")) / 1e6, 1) for size in re.findall(r"\d+(?:,\d{3}){2,}", warning)]
@@ -391,8 +400,7 @@ def test_open_keys_have_titan_oellms_defaults(tmp_path, wiring):
 
     def settled(settings, vocabulary=257):
         job = load_job(write_job(tmp_path / "job.toml", {"model.flavor": "debugmodel_moe", **settings}))
-        resolve_shape(job, vocabulary)
-        schedule_of(job)
+        job, _ = resolve_learning_rates(resolve_shape(job, vocabulary).job, Progress(), warnings=[])
         return [job[key] for key in keys], [key for key in keys if job.wrote(key)]
 
     assert settled(wiring) == ([10, True, 50432, 0, 0.001, 0], [])
@@ -403,8 +411,8 @@ def test_open_keys_have_titan_oellms_defaults(tmp_path, wiring):
 
 def test_a_branch_has_the_vocabulary_and_the_balancing_of_its_parents_weights(old_job):
     job = old_job({"model.flavor": "debugmodel_moe", "checkpoint.initial_load_path": "parent"})
-    job.stored = {"model.vocab_size": 257, "model.moe_bias_rate": 0.0}
-    shape = resolve_shape(job, 257)
+    job = job.with_checkpoint(Path("parent"), {"model.vocab_size": 257, "model.moe_bias_rate": 0.0}, is_resuming=False)
+    shape = resolve_shape(job, 257).shape
     assert (shape.vocab_size, shape.moe_bias_rate) == (257, 0)
 
 
@@ -416,7 +424,7 @@ def test_a_translated_key_counts_as_written(old_job):
 
 def test_the_flag_of_the_run_folder_is_not_added_to(old_job):
     job = old_job({"job.experiment_folder": "first"}, "--job.dump_folder=elsewhere")
-    assert job["job.dump_folder"] == "elsewhere" and "experiment_folder" in job.warnings[0]
+    assert job["job.dump_folder"] == "elsewhere" and "experiment_folder" in job.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -441,7 +449,7 @@ def test_the_flag_of_the_run_folder_is_not_added_to(old_job):
 def test_a_dump_leaves_out_what_its_run_ignored_and_says_so(old_job, name, key, value):
     dumped = {"job.config_file": "old.toml", "model.name": name}
     job = old_job({**dumped, key: value})
-    (line,) = job.warnings
+    (line,) = job.notes
     assert f"{key} = " in line and "Titan-OELLM ignored it" in line
     assert job.values == old_job(dumped).values
 
@@ -451,17 +459,15 @@ def test_a_dump_of_gpt_plus_builds_the_model_that_ran_and_flags_still_count(old_
     listed |= {"name": "gpt_plus", "attn_mask_type": "block_causal", "use_flex_attn": True}
     dumped = {"job.config_file": "old.toml", **{f"model.{key}": value for key, value in listed.items()}}
     job = old_job(dumped)
-    shape = resolve_shape(job, 257)
+    shape = resolve_shape(job, 257).shape
     assert (shape.head_dim, shape.hidden_dim, shape.norm_eps, shape.rope_theta) == (16, 512, 1e-5, 5e5)
-    assert (shape.attn_mask_type, job.warnings) == ("block_causal", [])
+    assert (shape.attn_mask_type, job.notes) == ("block_causal", ())
     job = old_job(dumped, "--model.head_dim=128", "--lr_scheduler.warmup_steps=7")
-    assert (resolve_shape(job, 257).head_dim, job["lr_scheduler.warm_steps"]) == (128, 7)
+    assert (resolve_shape(job, 257).shape.head_dim, job["lr_scheduler.warm_steps"]) == (128, 7)
 
 
-def test_check_names_the_differences_of_an_old_job_only(dump, tiny_job):
-    text = checked(*dump, "--model.attn_mask_type=block_causal")
-    assert all(topic in text for topic in ("data order", "benchmarks", "document masks"))
-    assert "validation:" not in text and "flavor shapes" not in text
+def test_check_links_to_the_differences_for_an_old_job_only(dump, tiny_job):
+    assert "docs/titan-oellm.md#where-we-differ" in checked(*dump)
     assert "Titan-OELLM" not in checked(tiny_job())
 
 

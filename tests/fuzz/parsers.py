@@ -14,7 +14,7 @@ from oellm.cluster.slurm import commands as slurm
 from oellm.cluster.slurm.capacity import parse_nodes
 from oellm.cluster.slurm.durations import for_slurm, in_words, parse_duration
 from oellm.config.cluster_paths import read_cluster_paths
-from oellm.config.known_keys import ALL_KEYS
+from oellm.config.foreign.keys import ALL_KEYS
 from oellm.config.load import load_job
 from oellm.config.schema import KEYS
 from oellm.data.store.corpus import verify_files

@@ -55,10 +55,10 @@ def test_flags_that_were_found(tiny_job, flag, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (f"training.steps = 0x{'f' * 5000}", "hundreds of digits"),
-        (f"[a{'.a' * 900}]", "deep"),
-        (f"[a{'.a' * 9000}]", "deep"),
-        (f"plugin.a = {'[' * 300}{']' * 300}", "deep"),
+        (f"training.steps = 0x{'f' * 5000}", "training.steps"),
+        (f"[a{'.a' * 900}]", "unknown key"),
+        (f"[a{'.a' * 9000}]", "unknown key|not valid TOML"),
+        (f"plugin.a = {'[' * 3000}{']' * 3000}", "not valid TOML"),
     ],
     ids=range(4),
 )

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from oellm.config.flavors import FLAVORS, flavor_shape, resolve_shape
+from oellm.config.flavors import FLAVORS, flavor_shape
 from oellm.config.load import load_job
-from oellm.config.schema import GPT_PLUS_KEYS, KEYS
+from oellm.config.model_shape import resolve_shape
+from oellm.config.schema import KEYS
 from oellm.errors import UserError
 from oellm.models import torch_free
 from oellm.models.decoder import Decoder
@@ -40,7 +41,8 @@ MILLIONS = {
 
 def resolved(folder, **keys):
     job = load_job(write_job(folder / "job.toml", {f"model.{key}": value for key, value in keys.items()}))
-    return resolve_shape(job, 1000), job
+    result = resolve_shape(job, 1000)
+    return result.shape, result
 
 
 def test_flavors_have_their_declared_sizes():
@@ -77,14 +79,14 @@ def test_only_written_keys_override_a_flavor(tmp_path):
 
 
 def test_a_flavor_and_a_choice_may_have_any_letter_case(tmp_path):
-    shape, job = resolved(tmp_path, name="GPT_plus", flavor="1.8b", mlp_activation="SiLU")
-    assert (job["model.flavor"], shape.name, shape.mlp_activation) == ("1.8B", "gpt_plus", "silu")
+    shape, result = resolved(tmp_path, name="GPT_plus", flavor="1.8b", mlp_activation="SiLU")
+    assert (result.job["model.flavor"], shape.name, shape.mlp_activation) == ("1.8B", "gpt_plus", "silu")
 
 
 @pytest.mark.parametrize(
     "keys",
     [
-        *({key.removeprefix("model."): KEYS[key].default} for key in GPT_PLUS_KEYS),
+        *({name.removeprefix("model."): key.default} for name, key in KEYS.items() if key.model == "gpt_plus"),
         {"mlp_layers": 3},
         {"tie_embedding": True},
         {"name": "gpt_plus", "moe_enabled": False},
@@ -97,22 +99,21 @@ def test_a_key_of_the_other_model_is_refused_at_any_value(tmp_path, keys):
 
 
 def test_a_resolved_job_lists_keys_of_the_other_model_and_a_flag_asks_for_them(tmp_path):
-    shape, job = resolved(tmp_path)
-    job.unsettled = set()  # As the plan leaves it.
-    (tmp_path / "config.toml").write_text(job.to_toml())
+    shape, result = resolved(tmp_path)
+    (tmp_path / "config.toml").write_text(result.job.as_planned().to_toml())
     again = load_job(tmp_path / "config.toml")
     assert again.wrote("model.rope_scaling_factor")
-    assert (resolve_shape(again, 1000), again.warnings) == (shape, [])
+    assert (resolve_shape(again, 1000).shape, resolve_shape(again, 1000).warnings) == (shape, [])
     with pytest.raises(UserError, match="rope_scaling_factor is a key of gpt_plus"):
         resolve_shape(load_job(tmp_path / "config.toml", ["--model.rope_scaling_factor=8"]), 1000)
 
 
 @pytest.mark.parametrize("keys", [{"model.rope_scaling_factor": 8}, {"model.moe_top_k": 2}])
-def test_a_run_that_began_with_an_idle_key_goes_on(tmp_path, keys):
+def test_a_run_that_began_with_an_unused_key_resumes(tmp_path, keys):
     job = load_job(write_job(tmp_path / "job.toml", keys))
-    job.has_begun = True
-    assert torch_free.describe(resolve_shape(job, 1000)).sizes == torch_free.describe(resolved(tmp_path)[0]).sizes
-    assert next(iter(keys)) in job.warnings[0]
+    result = resolve_shape(job.with_checkpoint(tmp_path, {}, is_resuming=True), 1000)
+    assert torch_free.describe(result.shape).sizes == torch_free.describe(resolved(tmp_path)[0]).sizes
+    assert next(iter(keys)) in result.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -124,7 +125,7 @@ def test_a_run_that_began_with_an_idle_key_goes_on(tmp_path, keys):
         ({"name": "gpt_plus", "attn_gate_lowrank_dim": 8}, {"attn_gate_type": "scalar"}),
     ],
 )
-def test_an_idle_key_is_refused_unless_its_switch_is_written_too(tmp_path, keys, switch):
+def test_an_unused_key_is_refused_unless_its_switch_is_written_too(tmp_path, keys, switch):
     told = f"model.{list(keys)[-1]} has no effect"
     with pytest.raises(UserError, match=f"{told} .* Set model.{next(iter(switch))}"):
         resolved(tmp_path, **keys)
@@ -134,8 +135,8 @@ def test_an_idle_key_is_refused_unless_its_switch_is_written_too(tmp_path, keys,
 
 def test_the_loss_trains_the_router_of_a_single_expert(tmp_path):
     sizes = {"dim": 16, "n_layers": 1, "head_dim": 8, "moe_inter_dim": 8, "moe_num_experts": 4}
-    shape, job = resolved(tmp_path, flavor="debugmodel_moe", moe_top_k=1, moe_aux_loss_coeff=0, **sizes)
-    assert (job["model.moe_route_norm"], job.warnings) == (False, [])
+    shape, result = resolved(tmp_path, flavor="debugmodel_moe", moe_top_k=1, moe_aux_loss_coeff=0, **sizes)
+    assert (result.job["model.moe_route_norm"], result.warnings) == (False, [])
     model = Decoder(shape, 8)
     model.init_weights()
     model(*torch.arange(32).view(2, 2, 8)).loss.backward()
@@ -147,9 +148,9 @@ def test_the_loss_trains_the_router_of_a_single_expert(tmp_path):
 @pytest.mark.parametrize(("stored_top_k", "is_normalised"), [(1, True), (8, False)])
 def test_a_single_expert_stays_normalised_only_if_it_was_trained_so(tmp_path, stored_top_k, is_normalised):
     job = load_job(write_job(tmp_path / "job.toml", {"model.flavor": "debugmodel_moe", "model.moe_top_k": 1}))
-    job.stored = {"model.moe_top_k": stored_top_k, "model.moe_route_norm": True}
-    job.kept, job["model.moe_route_norm"] = {"model.moe_route_norm"}, True
-    assert resolve_shape(job, 1000).moe_route_norm == is_normalised
+    job = job.with_checkpoint(tmp_path, {"model.moe_top_k": stored_top_k, "model.moe_route_norm": True}, False)
+    job = job.with_inherited({"model.moe_route_norm": True})
+    assert resolve_shape(job, 1000).shape.moe_route_norm == is_normalised
 
 
 @pytest.mark.parametrize(("name", "tied"), [("qwen3_custom", False), ("qwen3_custom", True), ("gpt_plus", True)])

@@ -8,8 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from oellm.config.flavors import resolve_shape
 from oellm.config.load import load_job
+from oellm.config.model_shape import resolve_shape
 from oellm.models import torch_free
 from oellm.planning.choices import for_device
 from oellm.planning.degrees import check_split, resolve_degrees
@@ -34,7 +34,7 @@ def build(flavor, ranks):
     with tempfile.TemporaryDirectory() as folder:
         job = load_job(write_job(Path(folder) / "job.toml", {"model.flavor": flavor, **CASES[flavor]}))
     job = for_device(job, on_gpus=False)
-    shape, split = resolve_shape(job, 151936), resolve_degrees(job, ranks)
+    shape, split = resolve_shape(job, 151936).shape, resolve_degrees(job, ranks)
     check_split(job, shape, split)
     cpu.use_cpu()
     began, before = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

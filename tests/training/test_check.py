@@ -29,8 +29,7 @@ def test_the_advice_on_memory_keeps_an_unset_global_batch(tiny_job):
 
 def test_a_mistake_is_one_line_that_names_the_file_and_the_key(tiny_job):
     job = tiny_job({"training.stpes": 3})
-    line = job.read_text().splitlines().index("stpes = 3") + 1
-    expected = f"error: {job}: unknown key training.stpes. Did you mean training.steps? (line {line})\n"
+    expected = f"error: {job}: unknown key training.stpes. Did you mean training.steps?\n"
     assert refusal("check", job) == expected
 
 

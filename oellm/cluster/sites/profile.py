@@ -20,7 +20,7 @@ from oellm.cluster.sites.profile_keys import (
     in_one_spelling,
     over_its_base,
 )
-from oellm.config.toml_file import read_settings
+from oellm.config.toml_file import read_toml
 from oellm.errors import UserError, suggestion
 from oellm.places import profile_files
 from oellm.versions import image_record
@@ -192,12 +192,12 @@ def recognise(profiles: list[Profile], hostname: str, environment: Mapping[str, 
 def read_profile(path: Path) -> Profile:
     if not _WORD.fullmatch(path.stem):
         raise UserError(f"{path}: a profile's name may hold letters, digits, dots, dashes and underscores only.")
-    document, lines = read_settings(path)
+    document = read_toml(path)
     try:
         return _profile(path.stem, over_its_base(in_one_spelling(document)))
     except KeyMistake as mistake:
         shown = re.sub(r"^(storage|first_steps)\.\d+", r"\1", mistake.key)
-        raise UserError(f"{path}: {shown} {mistake.problem}{lines.of(mistake.key)}") from None
+        raise UserError(f"{path}: {shown} {mistake.problem}") from None
 
 
 def _profile(name: str, table: dict[str, Any]) -> Profile:

@@ -8,9 +8,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from oellm.config.flavors import FLAVORS, SHAPE_KEYS, idle_keys
+from oellm.config.flavors import FLAVORS, SHAPE_KEYS
 from oellm.config.job import Job
 from oellm.config.key import MayChange, show
+from oellm.config.model_shape import unused_fields
 from oellm.data.tokenizer.tokenizer import Tokenizer, find_tokenizer
 from oellm.errors import UserError
 from oellm.hub.cache import cached_folder, entry_name, is_hub_name
@@ -138,7 +139,7 @@ def _check_tokenizer(job: Job, tokenizer: Tokenizer, stored: StoredModel) -> lis
 
 def _keys_of(shape: Shape) -> dict[str, Any]:
     """Return the job keys that describe the weights of this shape."""
-    left_out = {*_TRAINING_ONLY, *idle_keys(shape)}
+    left_out = {*_TRAINING_ONLY, *unused_fields(shape)}
     if not shape.moe_bias_rate:
         left_out.add("moe_bias_rate")
     return {f"model.{name}": shape.setting(name) for name in SHAPE_KEYS if name not in left_out}

@@ -14,7 +14,6 @@ from typing import Any
 from oellm.config.job import Job
 from oellm.config.key import Kept
 from oellm.config.schema import DECLARED_LATER
-from oellm.config.wired import is_dump
 from oellm.hub.cache import is_hub_name
 from oellm.planning.origin.origin import Kind, Origin
 from oellm.run.allocations import allocation_of_step, read_allocations
@@ -39,7 +38,7 @@ def keep_settings(job: Job, origin: Origin, run: RunFolder, ranks: int | None, w
     # In a new run, the open keys of another project's file have that project's defaults.
     if origin.is_resume or not job.source.is_foreign:
         job = job.with_inherited(_kept_values(job, saved, origin.kind, ranks))
-    if origin.is_resume and is_dump(job):
+    if origin.is_resume and job.source.is_dump:
         job = _keep_schedule_of_dump(job, saved, warnings)
 
     # The checkpoint's run has copies of its plug-in and its tokenizer, which outlast the originals.

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from oellm.config.job import Job
+from oellm.config.foreign.draft import Draft
 from oellm.config.key import spelt_as
-from oellm.config.translation import set_defaults, translate
 from oellm.errors import suggestion
 
 ARCHITECTURES = {"qwen3": "qwen3_custom", "llama3": "gpt_plus"}
@@ -36,27 +35,31 @@ FLAVORS: dict[str, dict[str, dict[str, Any]]] = {
         "405B": {"flavor": "405B", "hidden_dim": 53248},
     },
 }
-# TorchTitan's defaults, where ours would give another result. Those of its schedule are in `older_schedules`.
+# TorchTitan's defaults, where ours would give another result. Those of its schedule are in schedules.py.
 _DEFAULTS = {"model.init_scheme": "torchtitan", "optimizer.decay_norms": True, "validation.freq": 10}
 
 
-def absorb_stock(job: Job) -> None:
-    name = job["model.name"]
-    flavor = spelt_as(job["model.flavor"], FLAVORS[name])
-    if flavor not in FLAVORS[name]:
-        known, hint = ", ".join(FLAVORS[name]), suggestion(flavor, FLAVORS[name])
-        raise job.error("model.flavor", f'must be one of {known} for {name}, not "{flavor}".{hint}')
+def read_model(draft: Draft) -> None:
+    """Replace TorchTitan's model and flavor by ours, and give the open keys its defaults."""
+    name = draft["model.name"]
+    flavors = FLAVORS[name]
+    flavor = spelt_as(draft["model.flavor"], flavors)
+    if flavor not in flavors:
+        hint = suggestion(flavor, flavors)
+        raise draft.error("model.flavor", f'must be one of {", ".join(flavors)} for {name}, not "{flavor}".{hint}')
 
-    keys = {f"model.{key}": value for key, value in FLAVORS[name][flavor].items()}
+    shape = {f"model.{key}": value for key, value in flavors[flavor].items()}
     if name == "llama3":
-        keys["model.qk_norm_type"] = "None"
-    job["model.name"], job["model.flavor"] = ARCHITECTURES[name], keys.pop("model.flavor")
-    keys = {key: value for key, value in keys.items() if not job.wrote(key)}
-    if job.wrote("model.flavor"):
-        translate(job, "model.flavor", keys)
+        shape["model.qk_norm_type"] = "None"
+    draft.written["model.name"] = ARCHITECTURES[name]
+    if "model.flavor" in draft:
+        draft.take("model.flavor")
+        draft.read_as("model.flavor", {key: value for key, value in shape.items() if key not in draft})
     else:  # Weights to start from may bring another shape.
-        set_defaults(job, keys)
+        draft.defaults |= shape
 
-    vocabulary = _DEBUG_VOCABULARY if flavor.startswith("debugmodel") else _VOCABULARIES[name]
-    set_defaults(job, {**_DEFAULTS, "model.vocab_size": vocabulary})
-    job.differences.append(f"model: {name} {flavor} is built as {job['model.name']}, with the same mathematics")
+    draft.defaults |= _DEFAULTS
+    if flavor.startswith("debugmodel"):
+        draft.defaults["model.vocab_size"] = _DEBUG_VOCABULARY
+    else:
+        draft.defaults["model.vocab_size"] = _VOCABULARIES[name]
