@@ -12,7 +12,7 @@ from tests.support.ranks import plan_for
 def test_check_describes_the_job_and_writes_no_run(tiny_job, tmp_path):
     facts = oellm_json("check", tiny_job(), "--nproc", 2, "--optimizer.lr=0.5")
     assert (facts["ranks"], facts["tokens"], facts["config"]["optimizer"]["lr"]) == (2, 6 * 12 * 32, 0.5)
-    assert "2 rank(s) x 3 micro-batch(es) x 2 rows" in oellm("check", tiny_job(), "--nproc", 2).stdout
+    assert "2 rank(s) x 3 micro-batch(es) x 2 sequences" in oellm("check", tiny_job(), "--nproc", 2).stdout
     assert not (tmp_path / "run").exists()
 
 
