@@ -13,7 +13,7 @@ class UserError(Exception):
 
 
 class NodeError(UserError):
-    """This machine is unfit for the job. A queued run goes on elsewhere, and anybody else must pick another machine."""
+    """This machine is unfit for the job. A submitted run then continues on other nodes."""
 
 
 class RunError(Exception):

@@ -111,8 +111,8 @@ def _facts(plan: Plan) -> dict[str, Any]:
     """The fields of `check --json` that need no estimate."""
     start = plan.start.cursor.step
     end = plan.timeline().cursor_after(max(plan.job["training.steps"], start))
-    rows = sequences_read(plan)
-    sources = {name: {**source.summary(), "rows": rows[name]} for name, source in plan.dataset.sources.items()}
+    sequences = sequences_read(plan)
+    sources = {name: {**source.summary(), "rows": sequences[name]} for name, source in plan.dataset.sources.items()}
     for source in sources.values():
         source["epochs"] = source["rows"] / source["rows_per_epoch"]
     return {

@@ -133,9 +133,9 @@ def _step_facts(arguments: Sequence[str], step: int, ranks: int | None) -> dict[
     if not (ranks or plan.origin.is_resume) and read_job(arguments)["training.global_batch_size"] == -1:
         job_ranks = f"These are the sequences of {plan.ranks} rank(s); for another number, give --ranks."
         console.warn(f"training.global_batch_size is not set, so a step grows with the ranks. {job_ranks}")
-    rows = describe_step(*_data_of_step(plan, step), step)
-    _add_texts(rows, "inputs", plan.tokenizer)
-    return {"step": step, "rows": rows}
+    sequences = describe_step(*_data_of_step(plan, step), step)
+    _add_texts(sequences, "inputs", plan.tokenizer)
+    return {"step": step, "rows": sequences}
 
 
 def _data_of_step(plan: Plan, step: int) -> tuple[Dataset, Timeline]:

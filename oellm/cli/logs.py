@@ -12,7 +12,7 @@ from oellm.cluster.monitoring.targets import find_target
 
 @click.command("logs")
 @click.argument("name", required=False, metavar="[RUN]")
-@click.option("-f", "--follow", is_flag=True, help="Go on printing, from job to job, until the run ends.")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing, from job to job, until the run ends.")
 @click.option("-n", "--lines", type=click.IntRange(min=0), default=50, show_default=True)
 def command(name: str | None, follow: bool, lines: int) -> None:
     """Print the end of a run's log. RUN is a run folder, its job file or a job id. Default: the latest.

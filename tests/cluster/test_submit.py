@@ -267,6 +267,19 @@ def test_a_slip_in_a_command_is_named_before_it_queues(words, complaint):
     assert complaint in in_process("submit", "--cluster=capella", "--dry-run", *words.split(), code=2).stderr
 
 
+def test_a_queued_command_needs_what_its_path_parameters_name(tmp_path, monkeypatch):
+    for name in ("model", "words"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "passages.jsonl").touch()
+    needed = []
+    monkeypatch.setattr("oellm.cli.submit.run_locally", lambda words, paths, *_: needed.append(set(paths)))
+    in_process("submit", "--local", "--dry-run", "generate", "model", "--prompt", "words", code=None)
+    scoring = ["benchmarks", "run", "model", "--lambada=passages.jsonl", "--items=new/items.jsonl"]
+    in_process("submit", "--local", "--dry-run", *scoring, code=None)
+    assert needed[0] == {tmp_path / "model"}
+    assert needed[1] == {tmp_path / "model", tmp_path / "passages.jsonl", tmp_path / "new/items.jsonl"}
+
+
 def test_a_run_in_the_output_dir_keeps_its_short_name(tiny_job, tmp_path):
     in_process("init", "--cluster=local", "--output-dir=output")
     (tmp_path / "output/runs/first").mkdir(parents=True)
