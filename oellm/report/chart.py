@@ -118,7 +118,7 @@ def _draw(axes: Axes, line: Line) -> None:
         if has_markers:
             axes.vlines(steps, lows, highs, color=colour, alpha=0.6)
         else:
-            axes.fill_between(steps, lows, highs, color=colour, alpha=0.22, linewidth=0)
+            axes.fill_between(steps, lows, highs, color=colour, alpha=0.22, linewidth=0.8)  # Its edge shows a spike.
     for step in set(line.restarts):
         axes.axvline(step, color=colour, linestyle="--", linewidth=0.8, alpha=0.7, gid=f"restart-{line.run}-{step}")
 
