@@ -28,6 +28,7 @@ def with_run_folder(job: Job) -> Job:
 
 
 def _allocations(run: Path) -> list[dict[str, Any]]:
+    """What the run folder records of each launch."""
     provenance = run / "provenance.json"
     if not provenance.is_file():
         return []
