@@ -14,6 +14,7 @@ _AC_OPTION = "activation_checkpoint.selective_ac_option"
 
 
 def check_options(job: Job, shape: Shape) -> list[str]:
+    # A run that began before these were refused only gets them as warnings.
     if job.refused_unless_begun and not job.inherited.is_resuming:
         raise job.refused_unless_begun[0]
     _check_values(job, shape)

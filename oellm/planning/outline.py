@@ -40,7 +40,7 @@ def make_outline(job: Job, ranks: int | None, will_train: bool = True, known_dam
     # Where the run starts, and the settings that it takes from there.
     job, origin = find_origin(job, run, known_damaged, warnings)
     start = starting_progress(job, origin)
-    job = keep_settings(job, origin, run, ranks, warnings)
+    job = keep_settings(job, origin, run, ranks)
     job = adopt_imported_model(job, origin, start, warnings)
 
     # The batch and the length.

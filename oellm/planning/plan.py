@@ -6,7 +6,6 @@ A stage refuses a mistake by raising. It returns its warnings, or appends them t
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
@@ -27,7 +26,7 @@ from oellm.optim.schedule import LearningRates, Schedule
 from oellm.planning.benchmarks import open_benchmarks
 from oellm.planning.dashboards import resolve_dashboards
 from oellm.planning.data.plan import plan_data
-from oellm.planning.data.position import REPLAYED
+from oellm.planning.data.position import is_replay
 from oellm.planning.degrees import Degrees, check_split
 from oellm.planning.extending import check_finished
 from oellm.planning.length import tokens_per_step
@@ -204,7 +203,7 @@ def _resolve_model(job: Job, tokenizer_vocab_size: int, outline: Outline, warnin
     warnings += check_options(job, shape)
     if checked.is_exact:
         check_groups(job, sizes)
-    if not outline.origin.restores_optimizer and REPLAYED not in os.environ:
+    if not outline.origin.restores_optimizer and not is_replay():  # A run that has begun keeps its optimizer.
         check_muon_roles(job, checked.description.parameters)
     job = resolve_dashboards(job, sizes, warnings)
     return job, _Model(shape, plugin, checked.description, sizes if checked.is_exact else None)

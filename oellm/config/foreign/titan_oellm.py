@@ -47,6 +47,10 @@ _NEVER_READ = (
     "model.qk_norm_scale_mode",
 )
 _OLDER_SCHEDULE = ("scheduler_type", "warmup_steps", "decay_ratio", "decay_type", "stable_decay_ratio", "lr_min_ratio")
+_ONCE_READ_AS = {
+    "lr_scheduler.warmup_steps": ("lr_scheduler.warm_steps", "lr_scheduler.warm_ratio"),
+    "lr_scheduler.lr_min_ratio": ("lr_scheduler.min_lr_factor", "lr_scheduler.lr_min_absolute"),
+}
 
 
 def import_keys(draft: Draft) -> list[str]:
@@ -57,6 +61,7 @@ def import_keys(draft: Draft) -> list[str]:
 def drop_unread_keys(file: Draft, whole: Draft, source: Source) -> None:
     """Take out of the file what it lists without meaning it. `whole` is the file with the flags."""
     if source.is_dump:
+        _reopen_keys_once_overridden(file)
         for name, neutral in _unread_in_the_run(whole, source).items():
             if name in file and file[name] not in (neutral, "universal"):
                 problem = "is left out: Titan-OELLM ignored it in the run that this dump records."
@@ -68,6 +73,14 @@ def drop_unread_keys(file: Draft, whole: Draft, source: Source) -> None:
     for name, default in _listed_in_vain(whole).items():
         if file[name] == default:
             file.forget(name)
+
+
+def _reopen_keys_once_overridden(dump: Draft) -> None:
+    """Leave open the keys that our first release set from older ones, so that a run which it began keeps its curve."""
+    for theirs, ours in _ONCE_READ_AS.items():
+        if dump.is_changed(theirs) and not any(dump.is_changed(name) for name in ours):
+            for name in ours:
+                dump.forget(name)
 
 
 def set_defaults(draft: Draft, source: Source) -> None:

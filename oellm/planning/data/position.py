@@ -119,6 +119,10 @@ def _position_in_allocation(allocation: Mapping[str, Any], step: int, eos_id: in
     return Position(_timeline(allocation).cursor_after(step), readings)
 
 
+def is_replay() -> bool:
+    return REPLAYED in os.environ
+
+
 def earlier_use(tokenizer: Tokenizer, origin: Origin) -> Earlier:
     """Return how the data was used so far. A replay must not fail on a check that its run did not have to pass."""
     replayed = os.environ.get(REPLAYED)

@@ -22,14 +22,9 @@ from oellm.run.folder import RunFolder
 
 _SPLITS = tuple(f"parallelism.{kind}_parallel_degree" for kind in ("tensor", "pipeline", "expert"))
 _VALIDATION_SETS = tuple(f"validation.{name}" for name in ("data_prefix", "data_source", "split_samples", "datasets"))
-# Titan-OELLM ignores the first of each pair. Our first release read it as the second, in a dump too.
-_ONCE_READ_AS = {
-    "lr_scheduler.warmup_steps": "lr_scheduler.warm_steps",
-    "lr_scheduler.lr_min_ratio": "lr_scheduler.min_lr_factor",
-}
 
 
-def keep_settings(job: Job, origin: Origin, run: RunFolder, ranks: int | None, warnings: list[str]) -> Job:
+def keep_settings(job: Job, origin: Origin, run: RunFolder, ranks: int | None) -> Job:
     """Return the job with the checkpoint's values for its open keys."""
     saved = origin.checkpoint
     if not saved:
@@ -38,8 +33,6 @@ def keep_settings(job: Job, origin: Origin, run: RunFolder, ranks: int | None, w
     # In a new run, the open keys of another project's file have that project's defaults.
     if origin.is_resume or not job.source.is_foreign:
         job = job.with_inherited(_kept_values(job, saved, origin.kind, ranks))
-    if origin.is_resume and job.source.is_dump:
-        job = _keep_schedule_of_dump(job, saved, warnings)
 
     # The checkpoint's run has copies of its plug-in and its tokenizer, which outlast the originals.
     if not origin.is_resume:
@@ -108,16 +101,6 @@ def _outdated(job: Job, saved: Saved, kind: Kind) -> list[str]:
     if job.wrote("model.flavor") and job["model.flavor"] != stored["model.flavor"]:
         names += [name for name in job.keys if name.startswith("model.") and name != "model.tokenizer_path"]
     return names
-
-
-def _keep_schedule_of_dump(job: Job, saved: Saved, warnings: list[str]) -> Job:
-    """A dump lists our keys at their defaults, which must not undo the schedule that its run began with."""
-    for theirs, ours in _ONCE_READ_AS.items():
-        is_only_listed = job[ours] == job.keys[ours].default and not job.is_flag(ours)
-        if job.wrote(theirs) and is_only_listed and job[ours] != saved.settings[ours]:
-            warnings.append(job.about(ours, f"stays {saved.settings[ours]}, as in {saved.path}. A flag changes it."))
-            job = job.with_inherited({ours: saved.settings[ours]})
-    return job
 
 
 def _keep_plugin(job: Job, saved: Saved, run: RunFolder) -> Job:
