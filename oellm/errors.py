@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class UserError(Exception):
     """A mistake that the user can correct. The message names the file, the key or line, and the remedy."""
 
     exit_code = 2
+
+
+class JobError(UserError):
+    """A mistake in one key of a job. `unreadable` has the paths or hub names that it gave, if opening them failed."""
+
+    def __init__(self, message: str, key: str = "", unreadable: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.key = key
+        self.unreadable = unreadable
 
 
 class NodeError(UserError):

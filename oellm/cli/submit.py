@@ -57,12 +57,12 @@ def _refuse_flags(flags: dict[str, Any], names: list[str], work: str) -> None:
 def _submit_job(arguments: list[str], setup: Setup, passed_on: Options, flags: dict[str, Any]) -> dict[str, Any]:
     job = load_launched_job(arguments, setup.paths, flags["dataset"])
     if flags["local"]:
+        warnings = list(job.notes)
         if flags["dry_run"]:
-            plan = plan_as_far_as_seen(job, flags["nproc"])
-            job.warnings = plan.warnings if plan else job.warnings
+            plan_as_far_as_seen(job, flags["nproc"], warnings)
         else:
             fetch_for_job(job, setup.profile)
-        for warning in job.warnings:
+        for warning in warnings:
             console.warn(warning)
         sys.exit(train_locally(job, setup, flags["nproc"], flags["dry_run"]))
     gpus = 0 if job["training.device"] == "cpu" else flags["nproc"]

@@ -8,7 +8,7 @@ import enum
 import functools
 import glob
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ import tomli_w
 from oellm.config.key import NONE, Key
 from oellm.config.placeholders import require_filled_in, require_plain_path
 from oellm.config.schema import DECLARED_LATER, KEYS
-from oellm.errors import UserError
+from oellm.errors import JobError, UserError
 from oellm.files import FORMAT_VERSION
 from oellm.hub.cache import folder_to_bind
 
@@ -289,8 +289,8 @@ class Job:
         paths = [_before_wildcards(_absolute(name)) for name in names]
         return list(dict.fromkeys(path.parent if Path(f"{path}.idx").exists() else path for path in paths))
 
-    def error(self, name: str, problem: str) -> UserError:
-        return UserError(self.about(name, problem))
+    def error(self, name: str, problem: str, unreadable: Sequence[str] = ()) -> JobError:
+        return JobError(self.about(name, problem), name, unreadable)
 
     def warn(self, name: str, problem: str) -> None:
         self.warnings.append(self.about(name, problem))

@@ -31,7 +31,7 @@ def open_benchmarks(job: Job, warnings: list[str]) -> tuple[Job, list[Task]]:
                 tasks.append(task)
             known.require_distinct(tasks)
         except UserError as error:
-            raise job.error(key, f"cannot be scored: {error}") from None
+            raise job.error(key, f"cannot be scored: {error}", unreadable=_paths_of(job, key)) from None
 
     if not tasks:
         for name in ("freq", "limit", "batch_size"):
@@ -39,6 +39,14 @@ def open_benchmarks(job: Job, warnings: list[str]) -> tuple[Job, list[Task]]:
     elif job["parallelism.pipeline_parallel_degree"] > 1:
         warnings += job.unused("benchmarks.batch_size", "in a pipeline, whose batches are those of training")
     return job, tasks
+
+
+def _paths_of(job: Job, key: str) -> list[str]:
+    if key == _OWN_QUESTIONS:
+        return job[key]
+    if key == _NAMED:
+        return [job[_FOLDER] or ""]
+    return [job[key]]
 
 
 def _tasks_of(job: Job, key: str) -> list[Task]:

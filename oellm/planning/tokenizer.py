@@ -23,7 +23,7 @@ def open_tokenizer(job: Job, origin: Origin) -> Tokenizer:
     try:
         tokenizer = find_tokenizer(job[TOKENIZER])
     except UserError as error:
-        raise job.error(TOKENIZER, f"cannot be read: {error}") from None
+        raise job.error(TOKENIZER, f"cannot be read: {error}", unreadable=[job[TOKENIZER]]) from None
     if origin.checkpoint:
         return tokenizer.as_recorded(origin.checkpoint.identity["tokenizer"])
     return tokenizer

@@ -74,7 +74,7 @@ def read_plugin(job: Job) -> Plugin | None:
     try:
         plugin = Plugin(path, path.read_bytes())
     except OSError as error:
-        raise job.error("job.plugin", f"cannot be read: {path}: {error.strerror}.") from None
+        raise job.error("job.plugin", f"cannot be read: {path}: {error.strerror}.", unreadable=[str(path)]) from None
     is_users_own = job.is_flag("job.plugin") or (job.wrote("job.plugin") and not job.source.lies_in_a_run)
     if not is_users_own:
         require_trust(path, plugin.digest)

@@ -138,7 +138,7 @@ def check_local_members(members: list[Member], processes: int | None) -> None:
     """Check every run that is due. The jobs stay open, since only the image knows how many ranks they get."""
     for member in due_members(members):
         try:
-            plan_as_far_as_seen(member.job, processes)
+            plan_as_far_as_seen(member.job, processes, warnings=[])
         except UserError as error:
             raise UserError(f"Nothing was trained, because of {member.run.path.name}: {error}") from None
 
@@ -146,7 +146,11 @@ def check_local_members(members: list[Member], processes: int | None) -> None:
 def warnings_of(members: list[Member]) -> list[str]:
     """The warnings of all runs. One that several have stands once."""
     folder = str(folder_of(members))
-    return list(dict.fromkeys(text.replace(str(m.run.path), folder) for m in members for text in m.job.warnings))
+    warnings = []
+    for member in members:
+        own = member.checked.warnings if member.checked else member.job.notes
+        warnings += [text.replace(str(member.run.path), folder) for text in own]
+    return list(dict.fromkeys(warnings))
 
 
 def folder_of(members: list[Member]) -> Path:

@@ -182,6 +182,19 @@ def test_a_dry_run_needs_neither_the_parent_nor_the_plugin(tiny_job):
     assert "nonsense" in dry_run(parent, "--model.flavor=nonsense", code=2)
 
 
+def test_a_dry_run_forgives_only_that_an_absent_input_cannot_be_opened(tiny_job, tmp_path):
+    def dry_run(settings, **options):
+        job = tiny_job({"training.global_batch_size": None, **settings})
+        return in_process("submit", job, "--cluster=juwels", "--dry-run", **options).stderr
+
+    assert "/p/held is not on this machine" in dry_run({"validation.data_prefix": "/p/held/part-*"})
+    assert "/p/own.jsonl is not on this machine" in dry_run({"benchmarks.lambada_path": "/p/own.jsonl"})
+    # The name of the absent file is part of this message, which is about a folder that is here.
+    (tmp_path / "tokens-empty").mkdir()
+    settings = {"data.chunks_dir": str(tmp_path / "tokens-empty"), "validation.data_prefix": str(tmp_path / "tokens-e")}
+    assert "data.chunks_dir cannot be read" in dry_run(settings, code=2)
+
+
 def test_on_the_cluster_itself_a_dry_run_refuses_a_missing_path(tiny_job, monkeypatch):
     job = tiny_job(FAR)
     assert "not on this machine" in in_process("submit", job, "--cluster=juwels", "--dry-run").stderr

@@ -9,17 +9,23 @@ from oellm.planning.plan import Plan
 
 
 def check_gpus(plan: Plan, partition: Partition) -> list[str]:
-    """For a job that is settled for this partition's GPUs. Too little memory is a warning, being an estimate."""
-    if plan.job["model.converters"] and not plan.job[f"{FLOAT8}.emulate"] and "A100" in (partition.gpu or ""):
-        raise plan.job.error("model.converters", f"needs float8, which the {partition.gpu} lacks. Remove it.")
-    memory, room = estimate_memory(plan), partition.gpu_memory_gib
+    """Check a plan that is resolved for GPUs. Too little memory gives only a warning, since it is an estimate."""
+    job = plan.job
+    if job["model.converters"] and not job[f"{FLOAT8}.emulate"] and "A100" in (partition.gpu or ""):
+        raise job.error("model.converters", f"needs float8, which the {partition.gpu} lacks. Remove it.")
+    memory = estimate_memory(plan)
+    room = partition.gpu_memory_gib
     if room is None or memory.on_gpu <= room:
         return []
-    job, remedies = plan.job, ["more nodes", "tensor, pipeline or expert parallelism"]
-    if GPU_SLACK * (memory.tensors - memory.activations) + GPU_RUNTIME_GIB < room:
-        remedies = remedies[1:]
-        remedies[:0] = ["a lower training.local_batch_size"] if job["training.local_batch_size"] > 1 else []
-        remedies[:0] = [f'{MODE} = "full"'] if job[MODE] != "full" else []
+    remedies = []
+    fits_without_activations = GPU_SLACK * (memory.tensors - memory.activations) + GPU_RUNTIME_GIB < room
+    if not fits_without_activations:
+        remedies.append("more nodes")
+    if fits_without_activations and job[MODE] != "full":
+        remedies.append(f'{MODE} = "full"')
+    if fits_without_activations and job["training.local_batch_size"] > 1:
+        remedies.append("a lower training.local_batch_size")
+    remedies.append("tensor, pipeline or expert parallelism")
     return [
         f"{job.path}: the job will probably not fit on {plan.ranks} GPU(s): each needs about {memory.on_gpu:.0f} GiB, "
         f"and has {room:g}. Try {', or '.join(remedies[:2])}, "

@@ -17,7 +17,8 @@ LABEL_PREFIX = "oellm."
 ANY_CLUSTER = f"titan_{TORCHTITAN}.def"  # Titan-OELLM's name for its one definition.
 SCRIPTS = ("containers/install.sh", "containers/bytecode.py")
 # Where `oellm build` puts its files and the image to start from, relative to where it runs Apptainer.
-STAGE, BELOW = "stage", "below"
+STAGE = "stage"
+BELOW = "below"
 
 _BUILD = "/opt/build"  # It is gone from the finished image.
 _INSTALL = f"sh {_BUILD}/install.sh"

@@ -15,7 +15,9 @@ VARIABLES = ("TMPDIR", "SLURM_TMPDIR", "LOCALSCRATCH")
 FOLDERS = ("/tmp", "/var/tmp", "/scratch_local", "/local", "/dev/shm")
 _IN_MEMORY = ("tmpfs", "ramfs")
 _NETWORKED = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "panfs", "wekafs", "cifs", "smb", "afs", "9p", "fuse")
-_CPU_GB, _CUDA_GB = 5, 16  # The unpacked image, its wheels, and the packed image.
+# Room for the unpacked image, its wheels, and the packed image.
+_CPU_GB = 5
+_CUDA_GB = 16
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import tempfile
 from dataclasses import dataclass, replace
@@ -17,7 +16,7 @@ from oellm.cluster.sites.storage import require_reachable, require_shared, stora
 from oellm.cluster.submitting.fetching import fetch_for_job
 from oellm.cluster.submitting.submission import DEFAULT_TRIES
 from oellm.config.job import Job
-from oellm.errors import UserError
+from oellm.errors import JobError, UserError
 from oellm.hub.cache import HUB_NAME
 from oellm.planning import estimate
 from oellm.planning.choices import for_device
@@ -26,12 +25,14 @@ from oellm.planning.epochs import check_epochs
 from oellm.planning.plan import Plan, check_settings, make_plan
 from oellm.run.folder import RunFolder
 
+_FOLDER = "job.dump_folder"
 _PARENT = "checkpoint.initial_load_path"
+_PLUGIN = "job.plugin"
 
 
 @dataclass(frozen=True)
 class Survival:
-    """None leaves the choice to the profile."""
+    """How the user wants a run to continue after its first job. None leaves the choice to the profile."""
 
     continue_by: str | None = None
     chain: int | None = None
@@ -40,9 +41,10 @@ class Survival:
 
 @dataclass(frozen=True)
 class CheckedJob:
-    """Its warnings are the job's."""
+    """A job that is ready to be queued."""
 
-    job: Job
+    job: Job  # Resolved as far as the login node can.
+    warnings: list[str]
     setup: Setup
     resources: Resources  # Of the first job.
     processes: int  # On each node.
@@ -64,56 +66,71 @@ class CheckedJob:
 def check_job(
     job: Job, setup: Setup, resources: Resources, survival: Survival, processes: int | None, dry_run: bool
 ) -> CheckedJob:
-    """Writes nothing but the data's index and, unless it is a dry run, what it takes from the hub into the cache."""
-    run = RunFolder(job["job.dump_folder"])
-    processes = _processes(job, setup, resources, processes)
+    """Check a job, and choose its time limits.
+
+    This writes nothing but the data's index and, unless it is a dry run, what it takes from the hub into the cache.
+    """
+    profile = setup.profile
+    warnings = list(job.notes)
+    processes = _processes(job, setup, resources, processes, warnings)
     ranks = resources.nodes * processes
-    plan = plan_as_far_as_seen(job, ranks, is_on_site(setup.profile)) if dry_run else _plan(job, ranks, setup)
+    if dry_run:
+        plan = plan_as_far_as_seen(job, ranks, warnings, sees_all=is_on_site(profile))
+    else:
+        fetch_for_job(job, profile)
+        plan = make_plan(job, ranks)
+        warnings += plan.warnings
     if plan:
-        job.warnings += [warning for warning in plan.warnings if warning not in job.warnings]
-        job = replace(plan.job, warnings=job.warnings)
-        if plan.run.path != run.path:  # A dry run has planned it in a temporary folder.
-            job = job.with_values({"job.dump_folder": str(run.path)})
-        plan = replace(plan, job=job)
-    if not setup.profile.job_network:
-        job = keep_wandb_offline(job, setup.profile.name, job.warnings)
-    paths = job.paths()
+        job = plan.job
+    if not profile.job_network:
+        job = keep_wandb_offline(job, profile.name, warnings)
+
     work = seconds_of_work(plan, resources) if plan else None
-    sizing = size_jobs(work, resources, _continuation(job, resources, survival), survival.chain)
+    sizing = size_jobs(work, resources, _continuation(job, resources, survival, warnings), survival.chain)
     if sizing.time_limits:
         resources = resources.lasting(sizing.time_limits[0])
     if warning := shortfall(sizing, work):
-        job.warnings.append(warning)
-    gpu_hours = _estimate(plan, resources) if plan else None
-    require_reachable(setup.profile, [*paths, setup.image.path, Path.cwd()])
-    require_shared(setup.profile, run.path, dry_run)
+        warnings.append(warning)
+    gpu_hours = _estimate(plan, resources, warnings) if plan else None
+
+    paths = job.paths()
+    output = RunFolder(job[_FOLDER]).path
+    require_reachable(profile, [*paths, setup.image.path, Path.cwd()])
+    require_shared(profile, output, dry_run)
+    warnings += storage_warnings(profile, output, [path for path in paths if path != output])
     if plan:
         check_epochs(plan, is_for_cluster=True, on_gpus=resources.gpus_per_node > 0 and job["training.device"] != "cpu")
-    job.warnings += storage_warnings(setup.profile, run.path, [path for path in paths if path != run.path])
-    paths += [plan.tokenizer.file] if plan else []
-    is_finished = plan is not None and plan.is_finished
-    return CheckedJob(job, setup, resources, processes, sizing, survival.max_tries, paths, gpu_hours, is_finished)
+        paths.append(plan.tokenizer.file)
+    return CheckedJob(
+        job=job,
+        warnings=list(dict.fromkeys(warnings)),
+        setup=setup,
+        resources=resources,
+        processes=processes,
+        sizing=sizing,
+        max_tries=survival.max_tries,
+        paths=paths,
+        gpu_hours=gpu_hours,
+        is_finished=plan is not None and plan.is_finished,
+    )
 
 
-def _draft_of(job: Job) -> Job:
-    """Its values are its own, and its warnings the job's."""
-    draft = copy.copy(job)
-    draft.values = copy.deepcopy(job.values)
-    return draft
-
-
-def _estimate(plan: Plan, resources: Resources) -> float | None:
-    """The GPU hours of the whole run. Also warns of a job that will not fit."""
+def _estimate(plan: Plan, resources: Resources, warnings: list[str]) -> float | None:
+    """Estimate the GPU hours of the steps that are left, and warn of a job that will not fit."""
     partition = resources.partition
     if not partition.gpu or plan.job["training.device"] == "cpu":
         return None
-    on_gpus = replace(plan, job=for_device(plan.job, on_gpus=True))  # The frozen job leaves the device to the node.
-    plan.job.warnings += check_gpus(on_gpus, partition)
-    return estimate.estimate_gpu_hours(on_gpus, partition.gpu_tflops) if partition.gpu_tflops else None
+    on_gpus = replace(plan, job=for_device(plan.job, on_gpus=True))  # The queued job leaves the device to the node.
+    warnings += check_gpus(on_gpus, partition)
+    if not partition.gpu_tflops:
+        return None
+    return estimate.estimate_gpu_hours(on_gpus, partition.gpu_tflops)
 
 
-def _processes(job: Job, setup: Setup, resources: Resources, asked: int | None) -> int:
-    gpus, device = resources.gpus_per_node, job["training.device"]
+def _processes(job: Job, setup: Setup, resources: Resources, asked: int | None, warnings: list[str]) -> int:
+    """Check the job's device against its GPUs and its image, and return the number of ranks on a node."""
+    gpus = resources.gpus_per_node
+    device = job["training.device"]
     if device == "cuda" and not gpus:
         raise job.error("training.device", 'is "cuda", and the job asks for no GPUs. Give --gpus-per-node.')
     if gpus and device != "cpu":
@@ -125,18 +142,22 @@ def _processes(job: Job, setup: Setup, resources: Resources, asked: int | None) 
         if asked and asked > gpus:
             raise UserError(f"--nproc is {asked}, and the job has {gpus} GPU(s) on a node.")
     elif gpus:
-        job.warn("training.device", 'is "cpu", so the GPUs of this job stay idle.')
+        warnings.append(job.about("training.device", 'is "cpu", so the GPUs of this job stay idle.'))
     elif device == "auto" and setup.has_cuda:
-        job.warn("training.device", 'is "auto", and the job asks for no GPUs. Give --gpus-per-node to use some.')
+        problem = 'is "auto", and the job asks for no GPUs. Give --gpus-per-node to use some.'
+        warnings.append(job.about("training.device", problem))
     return asked or gpus or 1
 
 
-def _continuation(job: Job, resources: Resources, survival: Survival) -> str:
-    continue_by = survival.continue_by or ("chain" if survival.chain else resources.profile.continue_by)
-    if survival.chain and continue_by != "chain":
-        raise UserError(f"--chain contradicts --continue-by={continue_by}. Keep one of them.")
+def _continuation(job: Job, resources: Resources, survival: Survival, warnings: list[str]) -> str:
+    continue_by = survival.continue_by or resources.profile.continue_by
+    if survival.chain:
+        if survival.continue_by not in (None, "chain"):
+            raise UserError(f"--chain contradicts --continue-by={continue_by}. Keep one of them.")
+        continue_by = "chain"
     if not job["checkpoint.enable"] and continue_by != "none":
-        job.warn("checkpoint.enable", "is false, so the job is not continued: it would start again from nothing.")
+        problem = "is false, so the job is not continued: it would start again from nothing."
+        warnings.append(job.about("checkpoint.enable", problem))
         continue_by = "none"
     most = resources.max_jobs
     if survival.chain and most and survival.chain > most:
@@ -144,62 +165,66 @@ def _continuation(job: Job, resources: Resources, survival: Survival) -> str:
     return continue_by
 
 
-def _plan(job: Job, ranks: int, setup: Setup) -> Plan:
-    fetch_for_job(job, setup.profile)
-    return make_plan(job, ranks)
+def plan_as_far_as_seen(job: Job, ranks: int | None, warnings: list[str], sees_all: bool = False) -> Plan | None:
+    """Plan a job for a dry run, and add what `warnings` lacks of the job's.
 
-
-def plan_as_far_as_seen(job: Job, ranks: int | None, sees_all: bool = False) -> Plan | None:
-    """For a dry run. What this machine lacks may exist on the cluster, and then all else is still checked."""
+    An input that this machine lacks may exist on the cluster. Then all else is checked, and there is no plan.
+    `sees_all` says that this machine is the cluster's.
+    """
     job.require_filled_in()
-    run, planned, absent = RunFolder(job["job.dump_folder"]), job, _absent_inputs(job, sees_all)
+    run = RunFolder(job[_FOLDER])
+    absent = _absent_inputs(job, sees_all)
+    obstacle = None if sees_all or os.path.lexists(run.path) else run.obstacle()
+    found = list(job.notes)
+    plan = None
     with tempfile.TemporaryDirectory() as stand_in:
-        if not sees_all and not os.path.lexists(run.path) and (obstacle := run.obstacle()):
-            job.warnings.append(f"{run.path} cannot be created from this machine: {obstacle}.")
-            planned = _draft_of(job)
-            planned["job.dump_folder"] = stand_in
-        unplanned = copy.deepcopy(planned)
+        if obstacle:
+            found.append(f"{run.path} cannot be created from this machine: {obstacle}.")
+            job = job.with_values({_FOLDER: stand_in})
         try:
-            return make_plan(planned, ranks)
-        except UserError as error:
-            missed = [name for name in absent if name in str(error)]
+            plan = make_plan(job, ranks)
+            found += plan.warnings
+        except JobError as error:
+            missed = [path for path in absent if any(_lies_in(name, path) for name in error.unreadable)]
             if not missed:
                 raise
-        _check_settings_alone(unplanned, ranks, absent)
-    job.warnings += [warning for warning in unplanned.warnings if warning not in job.warnings]
-    job.warnings.append(f"{missed[0]} is not on this machine, so the tokenizer and the data are unchecked.")
-    return None
+            found += _check_settings_alone(job, ranks, absent)
+            found.append(f"{missed[0]} is not on this machine, so the tokenizer and the data are unchecked.")
+    warnings += [warning for warning in dict.fromkeys(found) if warning not in warnings]
+    if plan and obstacle:
+        return replace(plan, job=plan.job.with_values({_FOLDER: str(run.path)}))
+    return plan
 
 
-def _check_settings_alone(job: Job, ranks: int | None, absent: list[str]) -> None:
-    """A parent or a plug-in that is absent would give settings, so without it few mistakes are certain."""
-    lacking = [key for key in (_PARENT, "job.plugin") if job[key] and any(_is_named(job[key], n) for n in absent)]
-    for key in lacking:
-        job[key] = job.keys[key].default
-    if "job.plugin" in lacking:
-        job.values = {name: value for name, value in job.values.items() if not name.startswith("plugin.")}
-    warnings = list(job.warnings)
+def _check_settings_alone(job: Job, ranks: int | None, absent: list[str]) -> list[str]:
+    """Check what needs no tokenizer and no data, and return the warnings."""
+    lacking = [key for key in (_PARENT, _PLUGIN) if job[key] and any(_lies_in(job[key], path) for path in absent)]
+    if not lacking:
+        return check_settings(job, ranks)
+    # The absent parent or plug-in would give settings, so without it no warning and few mistakes are certain.
+    job = job.with_defaults(lacking)
+    if _PLUGIN in lacking:
+        job = job.without([name for name in job.values if name.startswith("plugin.")])
     try:
-        job.warnings += check_settings(job, ranks)
+        check_settings(job, ranks)
     except UserError as error:
-        is_certain = not lacking or (
-            lacking == [_PARENT] and "model.flavor" in str(error) and job.wrote("model.flavor")
-        )
-        if is_certain:
+        is_about_flavor = isinstance(error, JobError) and error.key == "model.flavor"
+        if is_about_flavor and job.wrote("model.flavor") and _PLUGIN not in lacking:
             raise
-    if lacking:
-        job.warnings = warnings
+    return []
 
 
-def _is_named(value: str, path: str) -> bool:
-    return os.path.abspath(os.path.expanduser(value)) == os.path.abspath(path)
+def _lies_in(name: str, path: str) -> bool:
+    """Whether a job's input is `path`, or lies under it, as a pattern with wildcards does."""
+    return Path(os.path.abspath(os.path.expanduser(name))).is_relative_to(os.path.abspath(path))
 
 
 def _absent_inputs(job: Job, sees_all: bool) -> list[str]:
-    """A name on the hub may be downloaded later, even on the cluster itself."""
-    names = [job["model.tokenizer_path"], job[_PARENT]]
-    names = [name for name in names if name and (not sees_all or HUB_NAME.fullmatch(name))]
-    if not sees_all:
-        names += [str(path) for path in job.paths() if path != RunFolder(job["job.dump_folder"]).path]
-    paths = (os.path.normpath(os.path.expanduser(name)) for name in names)
+    """List the inputs that this machine lacks and the job may yet find."""
+    names = [name for name in (job["model.tokenizer_path"], job[_PARENT]) if name]
+    if sees_all:  # Only a name on the hub may still be downloaded.
+        names = [name for name in names if HUB_NAME.fullmatch(name)]
+    else:
+        names += [str(path) for path in job.paths() if path != RunFolder(job[_FOLDER]).path]
+    paths = [os.path.normpath(os.path.expanduser(name)) for name in names]
     return [path for path in paths if not os.path.lexists(path)]

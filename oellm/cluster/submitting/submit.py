@@ -27,7 +27,7 @@ def submit_training(
     job: Job, setup: Setup, resources: Resources, survival: Survival, processes: int | None, dry_run: bool
 ) -> dict[str, Any]:
     checked = check_job(job, setup, resources, survival, processes, dry_run)
-    for warning in job.warnings:
+    for warning in checked.warnings:
         console.warn(warning)
     if checked.is_finished:
         console.note(f"{checked.run.path} is finished. Nothing was queued: raise training.steps to continue it.")

@@ -190,12 +190,13 @@ def _queue(profile: Profile, request: Request, if_refused: str) -> Finding:
 
 
 def job(arguments: Sequence[str], profile: Profile, paths: ClusterPaths) -> Finding:
+    warnings: list[str] = []
     try:
         loaded = load_launched_job(arguments, paths)
         require_reachable(profile, loaded.paths())
-        plan = plan_as_far_as_seen(loaded, None, sees_all=True)
+        plan = plan_as_far_as_seen(loaded, None, warnings, sees_all=True)
     except UserError as error:
         return Finding("job", FAILED, str(error))
     if not plan:
-        return Finding("job", NOTE, f"{loaded.warnings[-1]} `oellm submit` downloads it")
+        return Finding("job", NOTE, f"{warnings[-1]} `oellm submit` downloads it")
     return Finding("job", OK, f"the settings, the tokenizer and the data of {loaded.path} agree")

@@ -29,10 +29,12 @@ def open_dataset(job: Job, tokenizer: Tokenizer, vocab_size: int, earlier: Earli
     _check_sources(job)
     paths = source_paths(job.values)
     _check_mix(job, list(paths), warnings)
-    try:
-        corpora = {name: open_corpus(paths[name], job["data.cache_dir"]) for name in paths}
-    except UserError as error:
-        raise job.error(key, f"cannot be read: {error}") from None
+    corpora = {}
+    for name in paths:
+        try:
+            corpora[name] = open_corpus(paths[name], job["data.cache_dir"])
+        except UserError as error:
+            raise job.error(key, f"cannot be read: {error}", unreadable=paths[name]) from None
     eos_ids = settle_sources(job, list(corpora.values()), tokenizer, vocab_size, earlier, warnings)
     settings = DataSettings(
         seq_len=job["training.seq_len"],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -64,11 +64,11 @@ def names_other_sets(job: Job, saved: Saved) -> bool:
     return any(job[key] != saved.settings[key] for key in (ENABLE, *_NAMING_KEYS))
 
 
-def set_error(job: Job, name: str, key: str, problem: str) -> UserError:
+def set_error(job: Job, name: str, key: str, problem: str, unreadable: Sequence[str] = ()) -> UserError:
     """Return the error about a key of the set `name`, wherever the job gives that key."""
     if job[DATASETS]:
-        return job.error(DATASETS, f'entry "{name}": {key} {problem}')
-    return job.error(f"validation.{key}", problem)
+        return job.error(DATASETS, f'entry "{name}": {key} {problem}', unreadable)
+    return job.error(f"validation.{key}", problem, unreadable)
 
 
 def split_error(job: Job, problem: str) -> UserError:

@@ -59,7 +59,7 @@ def _open_own_files(
     try:
         corpus = open_corpus(keys.data_prefix, job["data.cache_dir"], split="validation")
     except UserError as error:
-        raise set_error(job, keys.name, "data_prefix", f"cannot be read: {error}") from None
+        raise set_error(job, keys.name, "data_prefix", f"cannot be read: {error}", keys.data_prefix) from None
     training = [(source.corpus, source.eos_id) for source in dataset.sources.values()]
     eos_id = settle_validation(job, corpus, training, tokenizer, job["model.vocab_size"], earlier, warnings)
     return open_source(corpus, dataset.seq_len, eos_id, min_doc_len=job["data.min_doc_len"])

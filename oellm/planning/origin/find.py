@@ -91,7 +91,9 @@ def _find_parent(job: Job) -> Saved:
     if parent:
         return parent
     problem = f"has no sound {folder.DESCRIPTION}, nor checkpoints that have one" if path.exists() else "is missing"
-    raise job.error(LOAD_PATH, f"names {path}, which {problem}. Name a run folder, a checkpoint or a model.")
+    raise job.error(
+        LOAD_PATH, f"names {path}, which {problem}. Name a run folder, a checkpoint or a model.", [str(path)]
+    )
 
 
 def _check_parent(job: Job, parent: Saved) -> None:

@@ -44,7 +44,7 @@ def resolve_hub_name(job: Job, run: RunFolder) -> Job:
     if saved:
         return job
     problem = f"names {name}, which is neither a folder nor in the Hugging Face cache."
-    raise job.error(LOAD_PATH, f"{problem} {how_to_fetch(name)}")
+    raise job.error(LOAD_PATH, f"{problem} {how_to_fetch(name)}", unreadable=[name])
 
 
 def find_import(job: Job) -> StoredModel | None:
