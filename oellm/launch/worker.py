@@ -29,25 +29,36 @@ def no_room(error: OSError, folder: Path) -> str:
 
 
 def memory_advice(plan: Plan) -> str:
-    """None of it changes the experiment. An unset global batch would shrink with the local one."""
-    job, remedies = plan.job, []
+    """Remedies that leave the experiment as it is. An unset global batch would shrink with the local one."""
+    job = plan.job
+    remedies = []
     if job["training.local_batch_size"] > 1:
         remedies.append("lower training.local_batch_size")
     if job["activation_checkpoint.mode"] != "full":
         remedies.append('set activation_checkpoint.mode = "full"')
     remedies += ["use more GPUs", "ask `oellm tune`"]
-    advice, rows = ", or ".join(remedies), job["training.global_batch_size"]
-    return f"{advice[0].upper()}{advice[1:]}. Set training.global_batch_size = {rows} too, so that the batch stays."
+    advice = ", or ".join(remedies)
+    size = job["training.global_batch_size"]
+    return f"{advice[0].upper()}{advice[1:]}. Set training.global_batch_size = {size} too, so that the batch stays."
 
 
 def explain(error: BaseException, plan: Plan, rank: int) -> str:
+    """The message that the user gets for a rank's failure."""
     if isinstance(error, (UserError, RunError)):
         return str(error)
     if type(error).__name__ == "OutOfMemoryError":
-        return f"{'. '.join(str(error).split('. ')[:3])}. {memory_advice(plan)}"
+        first_sentences = ". ".join(str(error).split(". ")[:3])
+        return f"{first_sentences}. {memory_advice(plan)}"
     if isinstance(error, OSError) and is_full(error):
         return no_room(error, Path(error.filename).parent if error.filename else plan.run.path)
     return f"{type(error).__name__}: {str(error).strip()} (the traceback is in {plan.run.logs}/rank-{rank}.log)"
+
+
+def _belongs_on_screen(record: logging.LogRecord) -> bool:
+    """Our own messages and other libraries' logged warnings do. The launcher reports a failure by itself."""
+    if record.name in (log.name, "py.warnings"):
+        return False
+    return record.name.startswith("oellm") or record.levelno >= logging.WARNING
 
 
 def _start_logging(plan: Plan, rank: int) -> None:
@@ -55,42 +66,27 @@ def _start_logging(plan: Plan, rank: int) -> None:
     plan.run.logs.mkdir(parents=True, exist_ok=True)
     file = logging.FileHandler(plan.run.logs / f"rank-{rank}.log", encoding="utf-8", delay=True)
     file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    screen = logging.StreamHandler(sys.stdout)
-    screen.addFilter(
-        lambda record: (
-            rank == 0
-            and record.name != log.name
-            and (record.name.startswith("oellm") or record.levelno >= logging.WARNING)
-            and record.name != "py.warnings"
-        )
-    )
-    logging.basicConfig(level=logging.WARNING if rank else logging.INFO, handlers=[file, screen], format="%(message)s")
+    if rank == 0:
+        screen = logging.StreamHandler(sys.stdout)
+        screen.addFilter(_belongs_on_screen)
+        logging.basicConfig(level=logging.INFO, handlers=[file, screen], format="%(message)s")
+    else:
+        logging.basicConfig(level=logging.WARNING, handlers=[file])
     logging.captureWarnings(True)
     logging.raiseExceptions = False  # A log that cannot be written would print a traceback for each line.
 
 
 def _train(plan: Plan, layout: Layout, stop_watch: StopWatch) -> None:
     # These take seconds to import, and by now a signal is noted and a failure reported.
-    import torch.distributed as dist
-
+    from oellm.parallel.titan.log_filter import concerns_user
     from oellm.parallel.titan.unused_datasets import leave_loader_out
 
     leave_loader_out()
-    from oellm.parallel.titan import cpu, loop
-    from oellm.training.trainer import Trainer
+    from oellm.training import loop
 
-    for source in (None, "py.warnings"):
-        logging.getLogger(source).addFilter(loop.concerns_user)
-    loop.skip_closing_sleep()
-    if plan.job["training.device"] == "cpu":
-        cpu.use_cpu()
-    trainer = Trainer(plan, layout, stop_watch)
-    try:
-        trainer.train()
-        trainer.finish()
-    finally:
-        trainer.close()
-    dist.destroy_process_group()
+    logging.getLogger().addFilter(concerns_user)
+    logging.getLogger("py.warnings").addFilter(concerns_user)
+    loop.train(plan, layout, stop_watch)
 
 
 def main(private: Path) -> int:

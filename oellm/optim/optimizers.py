@@ -7,7 +7,7 @@ a setting that changes on resume takes effect.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +57,6 @@ class Optimizers:
         """Muon orthogonalizes in `compute_dtype`. `plugin` is needed where `settings.name` is "plugin"."""
         self._described = model.parameters
         self._settings = settings
-        self._after_step: Callable[[], None] = lambda: None
         self.parameters = _trainable_parameters(parts)
         self._optimized: Mapping[str, Tensor] = self.parameters  # The parameters as the torch optimizers hold them.
         self._views: DTensorViews | None = None
@@ -116,9 +115,6 @@ class Optimizers:
             for (group, _), member_names in members.items()
         ]
 
-    def register_step_post_hook(self, hook: Callable[[], None]) -> None:
-        self._after_step = hook
-
     def zero_grad(self) -> None:
         for parameter in (*self.parameters.values(), *self._optimized.values()):
             parameter.grad = None
@@ -155,7 +151,6 @@ class Optimizers:
                 optimizer.step()
             elif should_apply:  # The host waits for the device here.
                 optimizer.step()
-        self._after_step()
 
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]

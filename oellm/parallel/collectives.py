@@ -6,12 +6,17 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 
 def from_every_rank(value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
-    device = "cpu" if "gloo" in dist.get_backend(group) else torch.device("cuda", torch.cuda.current_device())
+    """Each rank's value, in the order of the ranks."""
+    device = torch.device("cpu")
+    if "gloo" not in dist.get_backend(group):
+        device = torch.device("cuda", torch.cuda.current_device())
     text = json.dumps(value).encode()
     longest = torch.tensor([len(text)], device=device)
     dist.all_reduce(longest, dist.ReduceOp.MAX, group)
@@ -23,5 +28,20 @@ def from_every_rank(value: Any, group: dist.ProcessGroup | None = None) -> list[
 
 
 def on_first_rank(action: Callable[[], Any]) -> Any:
-    """Every rank gets the result, and none goes on before it exists."""
-    return from_every_rank(action() if dist.get_rank() == 0 else None)[0]
+    """Run `action` on rank 0. Every rank gets the result, and none continues before it exists."""
+    result = None
+    if dist.get_rank() == 0:
+        result = action()
+    return from_every_rank(result)[0]
+
+
+def staged(array: np.ndarray, device: torch.device) -> Tensor:
+    """The array as a tensor on the host, from which a copy to `device` does not make the host wait."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    if device.type == "cuda":
+        return tensor.pin_memory()
+    return tensor
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    return staged(array, device).to(device, non_blocking=True)

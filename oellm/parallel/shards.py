@@ -17,8 +17,8 @@ from oellm.models.layer import local
 
 __all__ = ["TensorParallelSplit", "fill_shards", "gather_sequence", "local", "own_region", "plain_name"]
 
-# What compiling and activation checkpointing insert into a parameter's name.
-_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.")
+# What compiling, activation checkpointing and `reporting` insert into a parameter's name.
+_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_reporting_block.")
 
 
 def plain_name(name: str) -> str:

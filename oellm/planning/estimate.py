@@ -63,6 +63,13 @@ class _Activations:
     residual_stream: float  # Of one micro-batch.
 
 
+def uses_fsdp(plan: Plan) -> bool:
+    """Where no rank splits the model, each holds it as plain tensors, and FSDP is left out."""
+    if plan.ranks > 1 and plan.job["optimizer.name"] == "plugin":
+        return True  # Only DTensors on the ranks' common mesh show a checkpoint that its state is replicated.
+    return plan.ranks > plan.degrees.replicas
+
+
 def estimate_memory(plan: Plan) -> Memory:
     """For a job whose device is settled. A key that is still open counts at the value that needs least memory.
 
@@ -73,12 +80,15 @@ def estimate_memory(plan: Plan) -> Memory:
     parameters = _count_parameters(plan)
     activations = _count_activations(plan, parameters.blocks, value_bytes)
     accumulates = job["training.global_batch_size"] > job["training.local_batch_size"] * plan.degrees.data
-    gathered = _gathered_bytes(plan, parameters, value_bytes, accumulates)
-
+    loss = _loss_bytes(plan, parameters, activations, value_bytes)
     resting = FLOAT32 * (3 * parameters.own - parameters.own_under_muon)
     with_gradients = resting + FLOAT32 * parameters.own
+    if not uses_fsdp(plan):
+        return _without_fsdp(plan, parameters, activations, with_gradients, loss, value_bytes)
+
+    gathered = _gathered_bytes(plan, parameters, value_bytes, accumulates)
     early_state = with_gradients if accumulates else resting
-    in_head = _in_gib(early_state, gathered, activations.kept, _loss_bytes(plan, parameters, activations, value_bytes))
+    in_head = _in_gib(early_state, gathered, activations.kept, loss)
     back_in_last_block = _in_gib(
         state=early_state,
         gathered=gathered + (2 * value_bytes + FLOAT32) * parameters.block + FLOAT32 * parameters.table,
@@ -90,6 +100,20 @@ def estimate_memory(plan: Plan) -> Memory:
         activations=2 * activations.residual_stream,
     )
     return max(in_head, back_in_last_block, at_end_of_backward, key=lambda memory: memory.tensors)
+
+
+def _without_fsdp(
+    plan: Plan, parameters: _Parameters, activations: _Activations, state: float, loss: float, value_bytes: int
+) -> Memory:
+    """The gradients have fixed buffers. In mixed precision, all weights also have a copy to compute with."""
+    copies = value_bytes * parameters.own if value_bytes < FLOAT32 else 0
+    # The head's gradient of a tied matrix waits for the embedding's.
+    waiting = value_bytes * parameters.table if plan.shape.enable_weight_tying else 0
+    in_head = _in_gib(state, copies, activations.kept, loss)
+    back_in_last_block = _in_gib(
+        state, copies + waiting + value_bytes * parameters.block, activations.kept + activations.working
+    )
+    return max(in_head, back_in_last_block, key=lambda memory: memory.tensors)
 
 
 def _in_gib(state: float, gathered: float, activations: float, loss: float = 0) -> Memory:

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from oellm import console
-from oellm.config.job import Job
 from oellm.errors import NodeError, UserError
 
 GPUS_VARIABLE = "OELLM_GPUS_ON_NODE"  # A batch script sets it where Slurm does not count GPUs.
@@ -153,13 +152,3 @@ def ranks_on_node(gpus: int, asked: int | None) -> int:
             f"This job was given {counted} GPUs, but this node shows {gpus}. To use those, pass --nproc={gpus}."
         )
     return asked or gpus or 1
-
-
-def uses_grouped_product(job: Job) -> bool:
-    """For a job whose device and shape are settled. That product is always bf16, and needs aligned rows."""
-    if job["model.moe_use_grouped_mm"] is not None:
-        return job["model.moe_use_grouped_mm"]
-    is_aligned = not (
-        job["model.dim"] % 8 or job["model.moe_inter_dim"] // job["parallelism.tensor_parallel_degree"] % 8
-    )
-    return is_aligned and (job["training.device"], job["training.mixed_precision_param"]) == ("cuda", "bfloat16")

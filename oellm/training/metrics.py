@@ -1,196 +1,278 @@
-"""Every step's figures, held on the device until a logging step, so that no other step waits for it."""
+"""Logging each step's metrics. They stay on the device until a logging step, so that no other step waits for it."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import time
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from oellm.dashboards.dashboards import Dashboards, DashboardSettings
-from oellm.dashboards.tags import batch_tags
+from oellm.dashboards.tags import batch_tags, log_model
+from oellm.data.loading.dataset import Dataset
 from oellm.data.loading.loader import Batch
-from oellm.parallel.titan.api import NoColor, build_device_memory_monitor
-from oellm.planning.plan import Plan
-from oellm.run import evaluation_records
+from oellm.parallel.model import ParallelModel
+from oellm.parallel.titan import api as titan
 from oellm.run.device import peak_tflops
+from oellm.run.folder import RunFolder
 from oellm.training.guard import Guard
+from oellm.training.step import StepResult
+from oellm.training.sums import Sums
 
 log = logging.getLogger(__name__)
+Line = dict[str, Any]  # Of metrics.jsonl.
 
 
-class StepFigures(NamedTuple):
-    step: int
-    lr: float
-    tokens: int  # Of the whole run so far, padding included.
-    values: Tensor  # Loss, gradient norm, targets, z-loss, and whether the update applied.
-    own: Tensor  # This rank's targets and summed loss.
-    routing: Tensor | None  # (layers, experts + 1): the choices of each expert, then the summed balance loss.
+@dataclass(frozen=True)
+class MetricsSettings:
+    log_freq: int
+    steps: int
+    tokens_per_step: int
+    flops_per_token: int
+    has_z_loss: bool
+    skips_spikes: bool
+    is_plain_bf16: bool  # Otherwise the card's peak says nothing, and there is no MFU.
+    dashboards: DashboardSettings
 
 
 class Metrics:
-    """Stands where TorchTitan expects its `MetricsProcessor`."""
+    """Writes metrics.jsonl, the lines on the screen and the dashboards. Only rank 0 writes."""
 
-    color = NoColor()
-
-    def __init__(self, plan: Plan) -> None:
-        self.device_memory_monitor = build_device_memory_monitor()
-        self.data_seconds = 0.0
-        self._plan, self._writes = plan, dist.get_rank() == 0
-        self._pending: list[StepFigures] = []
-        self.last_batch: Batch | None = None
-        self.dashboards: Dashboards | None = None
+    def __init__(self, settings: MetricsSettings, run: RunFolder, dataset: Dataset, model: ParallelModel) -> None:
+        self._settings = settings
+        self._run = run
+        self._dataset = dataset
+        self._declared = model.declared
+        self._blocks_with_experts = model.blocks_with_experts
+        self._writes = dist.get_rank() == 0
+        self._memory_monitor = titan.build_device_memory_monitor()
+        self.device_name: str = self._memory_monitor.device_name
+        self._dashboards: Dashboards | None = None
+        # Of the steps since the last flush:
+        self._pending: list[tuple[StepResult, int]] = []
+        self._last_batch: Batch | None = None
         self._since = time.perf_counter()
+        self._data_seconds = 0.0
 
     def start(self, step: int) -> None:
-        """Whatever an earlier allocation logged after `step` gives way to what is logged now."""
-        plan = self._plan
+        """Begin to log. Whatever an earlier allocation logged after `step` gives way."""
         if self._writes:
-            plan.run.rewind_metrics(step)
-            self.dashboards = Dashboards(DashboardSettings.of(plan.job, plan.run.path), step)
+            self._run.rewind_metrics(step)
+            self._dashboards = Dashboards(self._settings.dashboards, step)
         self._since = time.perf_counter()
-
-    def add_aside(self, step: int, tags: dict[str, Any], line: dict[str, Any] | None = None) -> None:
-        """The results of work that follows a flush. Its time is not counted as training."""
-        if self._writes and line:
-            (kind,) = line.keys() & {"validation", "benchmarks"}
-            line = {
-                **line,
-                evaluation_records.SETTINGS: evaluation_records.digest_of_settings(kind, self._plan.job.values),
-            }
-            self._plan.run.append_metrics([line])
-        if self.dashboards:
-            self.dashboards.log_scalars(step, tags)
-        self._since = time.perf_counter()
-
-    def add(self, figures: StepFigures) -> None:
-        self._pending.append(figures)
-
-    def should_log(self, step: int) -> bool:
-        return step == 1 or step % self._plan.job["metrics.log_freq"] == 0
-
-    def flush(self, guard: Guard) -> None:
-        """All ranks call this together. It precedes every save, so no checkpoint follows a step that ends the run."""
-        steps, self._pending = self._pending, []
-        if not steps:
-            return
-        memory = self.device_memory_monitor.get_peak_stats()
-        self.device_memory_monitor.reset_peak_stats()
-        own_targets, own_loss = steps[-1].own
-        worst = torch.stack([own_loss / own_targets.clamp(min=1), own_loss.new_tensor(memory.max_reserved_gib)])
-        dist.all_reduce(worst, dist.ReduceOp.MAX)
-        worst_rank_loss, memory_gib = worst.tolist()
-        seconds = time.perf_counter() - self._since
-
-        lines: list[dict[str, Any]] = []
-        try:
-            for step, values in zip(steps, torch.stack([step.values for step in steps]).tolist()):
-                guard.review(step.step, *values[:3])
-                lines.append(self._line(step, *values))
-            lines[-1] |= {**self._speed(len(steps) / seconds), "memory_gib": memory_gib, "time": time.time()}
-        finally:
-            if self._writes:
-                self._plan.run.append_metrics([{k: _finite_or_none(v) for k, v in line.items()} for line in lines])
-        if self._writes:
-            self._show(lines)
-        if self.dashboards:
-            self._draw(lines, worst_rank_loss, seconds, memory)
-            if (routing := steps[-1].routing) is not None:
-                self._draw_experts(routing, steps[-1].step)
-        self._since, self.data_seconds = time.perf_counter(), 0.0
-
-    def _line(
-        self, step: StepFigures, loss: float, grad_norm: float, targets: float, z_loss: float, applied: float
-    ) -> dict[str, Any]:
-        line = {"step": step.step, "loss": loss, "lr": step.lr, "grad_norm": grad_norm, "tokens": step.tokens}
-        line["valid_tokens"] = int(targets)
-        if not applied:
-            line["skipped"] = True
-        if self._plan.job["training.z_loss"]:
-            line["z_loss"] = z_loss
-        if step.routing is not None and self._writes:
-            loads = _loads(step.routing)
-            line["balance_loss"] = step.routing[:, -1].sum().item() / max(targets, 1) / max(len(loads), 1)
-            line["max_expert_load"] = max((load.max().item() for load in loads.values()), default=0.0)
-        return line
-
-    def _speed(self, steps_per_second: float) -> dict[str, float]:
-        plan = self._plan
-        speed = {"tokens_per_second": steps_per_second * plan.tokens_per_step}
-        is_plain_bf16 = plan.job["training.mixed_precision_param"] == "bfloat16" and not plan.job["model.converters"]
-        peak = peak_tflops(self.device_memory_monitor.device_name)
-        if peak and is_plain_bf16:
-            speed["mfu"] = speed["tokens_per_second"] * plan.flops_per_token / (plan.ranks * peak * 1e12)
-        return speed
 
     def close(self) -> None:
-        if self.dashboards:
-            self.dashboards.close()
+        if self._dashboards:
+            self._dashboards.close()
 
-    def _show(self, lines: list[dict[str, Any]]) -> None:
-        line, total = lines[-1], self._plan.job["training.steps"]
-        if skipped := [str(line["step"]) for line in lines if line.get("skipped")]:
+    @contextlib.contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._data_seconds += time.perf_counter() - began
+
+    def add(self, result: StepResult, batch: Batch, tokens: int) -> None:
+        """Keep a step for the next flush. `tokens` are those of the whole run so far."""
+        self._pending.append((result, tokens))
+        self._last_batch = batch
+
+    def is_due(self, step: int) -> bool:
+        return step == 1 or step % self._settings.log_freq == 0
+
+    def log_model(self, step: int, sizes: Mapping[str, Sequence[int]], trainable: int) -> None:
+        if self._dashboards:
+            log_model(self._dashboards, step, sizes, trainable)
+
+    def log_aside(self, step: int, tags: dict[str, Any], line: Line | None = None) -> None:
+        """Log the results of work that follows a flush. Its time is not counted as training."""
+        if self._writes and line:
+            self._run.append_metrics([line])
+        if self._dashboards:
+            self._dashboards.log_scalars(step, tags)
+        self._since = time.perf_counter()
+
+    def flush(self, guard: Guard) -> None:
+        """Read the pending steps from the device, let the guard review them, and log them. All ranks call this."""
+        pending = self._pending
+        self._pending = []
+        results = [result for result, _ in pending]
+        memory = self._memory_monitor.get_peak_stats()
+        self._memory_monitor.reset_peak_stats()
+        worst_rank_loss, memory_gib = self._worst_of_ranks(results[-1], memory.max_reserved_gib)
+        seconds = time.perf_counter() - self._since
+
+        outcomes = torch.stack([torch.stack([each.loss, each.grad_norm, each.applied.double()]) for each in results])
+        vectors = torch.stack([result.sums for result in results]).cpu()
+        lines: list[Line] = []
+        try:
+            for (result, tokens), (loss, grad_norm, applied), vector in zip(pending, outcomes.tolist(), vectors):
+                sums = Sums.over(vector, self._declared)
+                guard.review(result.step, loss, grad_norm, sums.targets.item())
+                line = {"step": result.step, "loss": loss, "lr": result.learning_rate, "grad_norm": grad_norm}
+                line |= {"tokens": tokens, "valid_tokens": int(sums.targets)}
+                if not applied:
+                    line["skipped"] = True
+                if self._writes:
+                    line |= self._further_means(sums)
+                lines.append(line)
+            if "metrics" in line:
+                line["metrics_by_layer"] = self._by_layer(sums)
+            line |= {**self._speed(len(lines) / seconds), "memory_gib": memory_gib, "time": time.time()}
+        finally:  # The steps before one that fails the run are logged too.
+            if self._writes:
+                self._run.append_metrics([_without_non_finite(line) for line in lines])
+
+        if self._writes:
+            self._show(lines)
+        if self._dashboards:
+            tags = self._training_tags(lines, worst_rank_loss) | self._machine_tags(lines, seconds, memory)
+            self._dashboards.log_scalars(line["step"], tags | _layer_tags(line))
+            self._draw_experts(self._dashboards, sums, line["step"])
+        self._since = time.perf_counter()
+        self._data_seconds = 0.0
+
+    def _worst_of_ranks(self, result: StepResult, memory_gib: float) -> list[float]:
+        """The highest mean loss of any rank, and the most memory."""
+        own = Sums.over(result.own_sums, {})
+        worst = torch.stack([own.loss / own.targets.clamp(min=1), own.loss.new_tensor(memory_gib)])
+        dist.all_reduce(worst, dist.ReduceOp.MAX)
+        return worst.tolist()
+
+    def _further_means(self, sums: Sums) -> Line:
+        """The fields that only some jobs have."""
+        fields: Line = {}
+        targets = max(sums.targets.item(), 1)
+        if self._settings.has_z_loss:
+            fields["z_loss"] = sums.z_loss.item() / targets
+        if self._blocks_with_experts:
+            loads = self._expert_loads(sums)
+            balance = sum(sums.reported[block]["balance_loss"][0].item() for block in loads)
+            fields["balance_loss"] = balance / targets / max(len(loads), 1)
+            fields["max_expert_load"] = max((load.max().item() for load in loads.values()), default=0.0)
+        by_layer = self._by_layer(sums)
+        if by_layer:
+            fields["metrics"] = {name: _mean(list(by_block.values())) for name, by_block in by_layer.items()}
+        return fields
+
+    def _expert_loads(self, sums: Sums) -> dict[str, Tensor]:
+        """For each block with experts, their tokens over an even share."""
+        loads = {}
+        for block in self._blocks_with_experts:
+            choices = sums.reported[block]["expert_load"][:-1]
+            if choices.any():
+                loads[block] = choices / choices.mean()
+        return loads
+
+    def _by_layer(self, sums: Sums) -> dict[str, dict[str, float]]:
+        """The mean of each named scalar, by name and then by the blocks that reported it in this step."""
+        means: dict[str, dict[str, float]] = {}
+        for block, by_name in self._declared.items():
+            for name, metric in by_name.items():
+                has_own_field = block in self._blocks_with_experts and name in ("balance_loss", "expert_load")
+                if metric.size > 1 or has_own_field:
+                    continue
+                by_block = means.setdefault(name, {})
+                total, count = sums.reported[block][name].tolist()
+                if count:
+                    by_block[block] = total / count
+        return means
+
+    def _speed(self, steps_per_second: float) -> dict[str, float]:
+        tokens_per_second = steps_per_second * self._settings.tokens_per_step
+        speed = {"tokens_per_second": tokens_per_second}
+        peak = peak_tflops(self.device_name)
+        if peak and self._settings.is_plain_bf16:
+            speed["mfu"] = tokens_per_second * self._settings.flops_per_token / (dist.get_world_size() * peak * 1e12)
+        return speed
+
+    def _show(self, lines: list[Line]) -> None:
+        skipped = [str(line["step"]) for line in lines if line.get("skipped")]
+        if skipped:
             log.warning("Skipped the update of step %s.", ", ".join(skipped))
-        log.info(
+        line = lines[-1]
+        total = self._settings.steps
+        text = (
             f"step {line['step']:>{len(str(total))}}/{total}  loss {line['loss']:7.4f}  lr {line['lr']:.2e}  "
             f"grad_norm {line['grad_norm']:6.3f}  {line['tokens_per_second']:,.0f} tokens/s  "
-            f"{line['memory_gib']:.1f} GiB" + (f"  MFU {line['mfu']:.1%}" if "mfu" in line else "")
+            f"{line['memory_gib']:.1f} GiB"
         )
+        if "mfu" in line:
+            text += f"  MFU {line['mfu']:.1%}"
+        log.info(text)
 
-    def _draw(self, lines: list[dict[str, Any]], worst_rank_loss: float, seconds: float, memory: Any) -> None:
-        assert self.dashboards and self.last_batch
-        line, steps = lines[-1], len(lines)
-        skipped = sum(line.get("skipped", False) for line in lines)
-        rate_per_rank = line["tokens_per_second"] / self._plan.ranks
-        # TorchTitan's and Titan-OELLM's tags, which existing dashboards use.
+    def _training_tags(self, lines: list[Line], worst_rank_loss: float) -> dict[str, Any]:
+        """The tags are TorchTitan's and Titan-OELLM's, which existing dashboards use. None is not drawn."""
+        assert self._last_batch
+        line = lines[-1]
         tags = {
             "loss_metrics/global_avg_loss": line["loss"],
             "loss_metrics/global_max_loss": worst_rank_loss,
-            "loss_metrics/global/avg_ppl": math.exp(line["loss"]) if line["loss"] < 100 else None,
+            "loss_metrics/z_loss": line.get("z_loss"),
             "grad_norm": line["grad_norm"],
             "learning_rate": line["lr"],
             "lr": line["lr"],
             "n_tokens_seen": line["tokens"],
-            "throughput(tps)": rate_per_rank,
-            "tflops": rate_per_rank * self._plan.flops_per_token / 1e12,
-            "time_metrics/end_to_end(s)": seconds / steps,
-            "time_metrics/data_loading(s)": self.data_seconds / steps,
-            "time_metrics/data_loading(%)": 100 * self.data_seconds / seconds,
+            "moe/balance_loss": line.get("balance_loss"),
+            "moe/max_load": line.get("max_expert_load"),
+        }
+        if line["loss"] < 100:
+            tags["loss_metrics/global/avg_ppl"] = math.exp(line["loss"])
+        if self._settings.skips_spikes:
+            tags["skipped_steps"] = sum(line.get("skipped", False) for line in lines)
+        return tags | batch_tags(self._last_batch, self._dataset)
+
+    def _machine_tags(self, lines: list[Line], seconds: float, memory: titan.DeviceMemStats) -> dict[str, Any]:
+        line = lines[-1]
+        tokens_per_second_and_rank = line["tokens_per_second"] / dist.get_world_size()
+        tags = {
+            "throughput(tps)": tokens_per_second_and_rank,
+            "tflops": tokens_per_second_and_rank * self._settings.flops_per_token / 1e12,
+            "time_metrics/end_to_end(s)": seconds / len(lines),
+            "time_metrics/data_loading(s)": self._data_seconds / len(lines),
+            "time_metrics/data_loading(%)": 100 * self._data_seconds / seconds,
             "memory/max_active(GiB)": memory.max_active_gib,
             "memory/max_active(%)": memory.max_active_pct,
             "memory/max_reserved(GiB)": memory.max_reserved_gib,
             "memory/max_reserved(%)": memory.max_reserved_pct,
             "memory/num_alloc_retries": memory.num_alloc_retries,
             "memory/num_ooms": memory.num_ooms,
-            "mfu(%)": 100 * line["mfu"] if "mfu" in line else None,
-            "loss_metrics/z_loss": line.get("z_loss"),
-            "moe/balance_loss": line.get("balance_loss"),
-            "moe/max_load": line.get("max_expert_load"),
-            "skipped_steps": skipped if self._plan.job["training.skip_spikes"] else None,
         }
-        self.dashboards.log_scalars(line["step"], {**tags, **batch_tags(self.last_batch, self._plan.dataset)})
+        if "mfu" in line:
+            tags["mfu(%)"] = 100 * line["mfu"]
+        return tags
 
-    def _draw_experts(self, routing: Tensor, step: int) -> None:
-        assert self.dashboards
-        tags: dict[str, float] = {}
-        for number, load in _loads(routing).items():
-            tags |= {
-                f"moe/layer_{number}/max_load": load.max().item(),
-                f"moe/layer_{number}/min_load": load.min().item(),
-            }
-            self.dashboards.log_histogram(step, f"moe/layer_{number}/load", load, bins=16)
-        self.dashboards.log_scalars(step, tags)
-
-
-def _loads(routing: Tensor) -> dict[int, Tensor]:
-    """For each block that has experts, their tokens over an even share."""
-    return {number: choices / choices.mean() for number, choices in enumerate(routing[:, :-1].cpu()) if choices.any()}
+    def _draw_experts(self, dashboards: Dashboards, sums: Sums, step: int) -> None:
+        tags = {}
+        for block, load in self._expert_loads(sums).items():
+            tags[f"moe/layer_{block}/max_load"] = load.max().item()
+            tags[f"moe/layer_{block}/min_load"] = load.min().item()
+            dashboards.log_histogram(step, f"moe/layer_{block}/load", load, bins=16)
+        if tags:
+            dashboards.log_scalars(step, tags)
 
 
-def _finite_or_none(value: Any) -> Any:
-    """JSON has no NaN."""
-    return value if math.isfinite(value) else None
+def _layer_tags(line: Line) -> dict[str, Any]:
+    tags = {f"layers/{name}": mean for name, mean in line.get("metrics", {}).items()}
+    for name, by_block in line.get("metrics_by_layer", {}).items():
+        tags |= {f"layers/{name}/{block}": mean for block, mean in by_block.items()}
+    return tags
+
+
+def _mean(values: list[float]) -> float | None:
+    return sum(values) / len(values) if values else None
+
+
+def _without_non_finite(value: Any) -> Any:
+    """JSON has no NaN and no infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _without_non_finite(each) for key, each in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

@@ -1,4 +1,4 @@
-"""How a rank learns that the run should save and leave. The trainer makes the ranks agree."""
+"""How a rank learns that the run should save and leave. `ballot` makes the ranks agree."""
 
 from __future__ import annotations
 
@@ -33,8 +33,12 @@ def ask_to_stop(run: RunFolder, allocation: str | None, reason: str) -> None:
 
 
 class StopWatch:
+    """Watches for a signal, and for the file by which `oellm stop` and the launcher ask a run to stop."""
+
     def __init__(self, run: RunFolder, allocation: str, reads_file: bool) -> None:
-        self._run, self._allocation, self._reads_file = run, allocation, reads_file
+        self._run = run
+        self._allocation = allocation
+        self._reads_file = reads_file
         self._reason: str | None = None
         self._next_look = 0.0
         on_stop_signal(self._note)
@@ -43,10 +47,15 @@ class StopWatch:
         self._reason = self._reason or reason
 
     def reason(self) -> str | None:
+        """Why this rank wants to stop, or None. Asking also shows the launcher that the rank is alive."""
         if time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + LOOK_SECONDS
             beat()
-            stop = self._run.read_stop() if self._reads_file else None
-            if stop and stop["allocation"] in (None, self._allocation):
-                self._note(stop["reason"] if stop["reason"] in REASONS else "user")
+            if self._reads_file:
+                self._read_file()
         return self._reason
+
+    def _read_file(self) -> None:
+        stop = self._run.read_stop()
+        if stop and stop["allocation"] in (None, self._allocation):
+            self._note(stop["reason"] if stop["reason"] in REASONS else "user")

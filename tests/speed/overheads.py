@@ -17,9 +17,10 @@ LARGE |= {"model.vocab_size": 16384, "training.seq_len": 32, "training.local_bat
 
 def seconds_in_methods(plan):
     """By method, the time of each call."""
+    from oellm.training.trainer import Trainer
+
     from oellm.optim.optimizers import Optimizers
     from oellm.training.checkpoints import Checkpoints
-    from oellm.training.trainer import Trainer
 
     seconds = defaultdict(list)
 

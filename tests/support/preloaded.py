@@ -5,7 +5,7 @@ import importlib
 
 for name in (
     "pytest",
-    "oellm.training.trainer",
+    "oellm.training.loop",
     "oellm.launch.worker",
     "torch._dynamo",
     "torch.distributed.pipelining",

@@ -104,5 +104,5 @@ def test_torchtitan_sleeps_at_the_end_and_warns_of_what_we_do_not_use(tiny_job, 
 @pytest.mark.parametrize("cured", [False, True])
 def test_torchtitan_imports_datasets_for_a_loader_that_we_replace(cured):
     cure = "from oellm.parallel.titan.unused_datasets import leave_loader_out; leave_loader_out(); " * cured
-    script = f"import sys; {cure}import oellm.training.trainer; print('datasets' in sys.modules)"
+    script = f"import sys; {cure}import oellm.training.loop; print('datasets' in sys.modules)"
     assert run([sys.executable, "-c", script]).stdout.split() == [str(not cured)]

@@ -231,8 +231,9 @@ def test_an_asynchronous_save_holds_its_own_step_while_training_goes_on(tiny_job
 
 
 def with_steps_of_a_minute():
-    from oellm.training import checkpoints
     from oellm.training.trainer import Trainer
+
+    from oellm.training import checkpoints
 
     clock, step = [0], Trainer.train_step
 

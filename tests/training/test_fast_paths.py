@@ -62,9 +62,8 @@ def test_micro_batches_share_their_collectives(tiny_job, one_process, model, set
 def steps_that_read_tensors(plan):
     """On a GPU each such read would make the host wait. The votes on stopping are a tensor of the host's."""
     import torch
-    from torch.overrides import TorchFunctionMode
-
     from oellm.training.trainer import Trainer
+    from torch.overrides import TorchFunctionMode
 
     steps, train = set(), Trainer.train
     reads = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__float__", "__int__", "__index__", "bincount"}
@@ -96,9 +95,9 @@ def test_only_logging_steps_read_a_tensor_on_the_host(tiny_job, settings):
 
 def kept_and_gradients(plan):
     import torch
+    from oellm.parallel.sharding import apply_compile
 
     from oellm.models.decoder import Decoder
-    from oellm.parallel.sharding import apply_compile
 
     outcomes, tokens = [], torch.arange(256).view(8, 32)
     plan.job["compile.backend"] = "aot_eager_decomp_partition"  # Inductor's graphs, without its C++ compiler.

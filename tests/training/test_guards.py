@@ -14,8 +14,9 @@ from tests.training.cases import MOE, degrees, saved_steps
 
 def spoil_gradients(factors):
     """Multiplies one gradient of the last rank at these steps, and checks that skipped steps change nothing."""
-    from oellm.parallel.shards import local
     from oellm.training.trainer import Trainer
+
+    from oellm.parallel.shards import local
 
     update = Trainer._update
 
@@ -116,7 +117,6 @@ def test_a_failure_leaves_its_first_cause_with_the_rank_and_the_host(tiny_job, t
 
 def running_out_of_memory():
     import torch
-
     from oellm.training.trainer import Trainer
 
     def fail(*_):

@@ -249,9 +249,10 @@ def test_keys_of_the_optimiser_change_later_losses(tiny_job):
 
 
 def machinery(plan):
+    from oellm.training.trainer import Trainer
+
     from oellm.parallel.titan import cpu
     from oellm.run.layout import Layout
-    from oellm.training.trainer import Trainer
 
     cpu.use_cpu()
     trainer = Trainer(plan, Layout("test"), None)

@@ -114,10 +114,10 @@ def test_recomputation_counts_no_token_twice(tiny_job, one_process, options, ran
 
 def logits_of(plan):
     import torch
+    from oellm.training.trainer import Trainer
 
     from oellm.parallel.titan import cpu
     from oellm.run.layout import Layout
-    from oellm.training.trainer import Trainer
 
     cpu.use_cpu()
     (model,) = Trainer(plan, Layout("test"), None).model_parts

@@ -103,7 +103,7 @@ def _running_and_testing() -> str:
 %test
     set -e
     . /opt/oellm/entrypoints/environment
-    python -c 'import oellm.training.trainer, oellm.data.text.codec'
+    python -c 'import oellm.training.loop, oellm.data.text.codec'
     g++ --version >/dev/null
     PYTHONPATH=/opt/oellm/venv/transformers python -c 'from transformers import AutoTokenizer'
     if grep -q '^nvidia-nccl' /opt/oellm/requirements.txt; then

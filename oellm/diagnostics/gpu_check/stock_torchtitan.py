@@ -30,7 +30,7 @@ from oellm.models.decoder import Decoder
 from oellm.models.initial_weights import initial_rules
 from oellm.models.shape import Shape
 from oellm.parallel.shards import fill_shards
-from oellm.parallel.titan import cpu, loop
+from oellm.parallel.titan import cpu
 from oellm.run.folder import RunFolder
 
 _SHAPE = ("vocab_size", "dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "hidden_dim", "norm_eps", "rope_theta")
@@ -58,10 +58,10 @@ class _Lines:
 
 
 def _batches(file: Path, training: Any) -> Iterator[tuple[dict[str, Tensor], Tensor]]:
-    """The file is (2, all rows, length): inputs and labels."""
+    """The file is (2, sequences, length): inputs and labels."""
     inputs, labels = torch.from_numpy(np.fromfile(file, np.int32)).long().view(2, -1, training.seq_len)
-    rows = training.local_batch_size
-    return (({"input": given}, wanted) for given, wanted in zip(inputs.split(rows), labels.split(rows)))
+    size = training.local_batch_size
+    return (({"input": given}, wanted) for given, wanted in zip(inputs.split(size), labels.split(size)))
 
 
 def _give_our_weights(model: torch.nn.Module, shape: Shape, seed: int) -> None:
@@ -75,7 +75,6 @@ def main(folder: Path, flags: list[str]) -> None:
     case = json.loads((folder / "stock.json").read_text())
     shape = Shape(**case["shape"])
     init_logger()
-    loop.skip_closing_sleep()
     if case["device"] == "cpu":
         cpu.use_cpu()
     sizes = {name: getattr(shape, name) for name in _SHAPE}

@@ -1,4 +1,4 @@
-"""TorchTitan's selective recomputation by operation, under expert parallelism."""
+"""A workaround for selective activation checkpointing by operation, under expert parallelism."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from torch.utils.checkpoint import SAC_IGNORED_OPS
 
 
 def ignore_profiler_marks() -> None:
-    """The experts' FSDP hooks run inside the recomputed block, and mark more ranges the second time.
+    """The experts' FSDP hooks run inside the checkpointed block, and mark more ranges the second time.
 
     torch 2.13 takes that for a block that computed something else, and fails.
     """

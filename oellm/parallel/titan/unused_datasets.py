@@ -9,7 +9,7 @@ LOADER = "torchtitan.hf_datasets.text_datasets"
 
 
 def leave_loader_out() -> None:
-    """Call it before TorchTitan's models are imported. Their specs name the loader, and ours replaces it."""
+    """Call it before TorchTitan's models are imported. They import the loader, which we never call."""
 
     def refuse(*arguments: object, **options: object) -> None:
         raise NotImplementedError("oellm has its own loader.")
