@@ -150,21 +150,17 @@ def safetensors_entries(file: Path) -> list[Entry]:
     """List a file's tensors. The hub's client reads the header, since a login node does not have `safetensors`."""
     from huggingface_hub import errors, parse_local_safetensors_file_metadata
 
-    damaged = UserError(f"{file} is truncated, or is not safetensors (a Git LFS pointer?). Download it again.")
-    try:
+    with file.open("rb") as stream:
+        data_start = 8 + int.from_bytes(stream.read(8), "little")  # The header's length comes first, then the header.
+    with contextlib.suppress(errors.SafetensorsParsingError, ValueError, TypeError, AttributeError, LookupError):
         tensors = parse_local_safetensors_file_metadata(file).tensors
         data_bytes = max((tensor.data_offsets[1] for tensor in tensors.values()), default=0)
-    except (errors.SafetensorsParsingError, ValueError, TypeError, AttributeError, IndexError):
-        raise damaged from None
-    # The client does not notice a file that ends early. The data follow the header, whose length comes first.
-    with file.open("rb") as stream:
-        data_start = 8 + int.from_bytes(stream.read(8), "little")
-    if data_start + data_bytes != file.stat().st_size:
-        raise damaged
-    return [
-        Entry(file, name, tuple(tensor.shape), tensor.dtype, start=data_start + tensor.data_offsets[0])
-        for name, tensor in tensors.items()
-    ]
+        if data_start + data_bytes == file.stat().st_size:  # The client does not notice a file that ends early.
+            return [
+                Entry(file, name, tuple(tensor.shape), tensor.dtype, start=data_start + tensor.data_offsets[0])
+                for name, tensor in tensors.items()
+            ]
+    raise UserError(f"{file} is truncated, or is not safetensors (a Git LFS pointer?). Download it again.")
 
 
 def _without_stale_copies(folder: Path, entries: list[Entry]) -> list[Entry]:

@@ -24,10 +24,10 @@ NO_MODEL = {key: None for key in (*TINY, "model.tokenizer_path") if key.startswi
 LOAD = "checkpoint.initial_load_path"
 
 
-def first_loss(job, forward):
+def first_loss(job, logits_of):
     plan = plan_for(job)
     inputs, labels, _ = (torch.tensor(array).long() for array in Loader(plan.dataset, plan.timeline()).read(1))
-    return functional.cross_entropy(forward(inputs).flatten(0, 1), labels.flatten()).item()
+    return functional.cross_entropy(logits_of(inputs).flatten(0, 1), labels.flatten()).item()
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def first_loss(job, forward):
 def test_a_run_takes_shape_tokenizer_and_weights_from_a_model(trained, tiny_job, tmp_path, source, split):
     here("export", trained(*source), "--output", tmp_path / "model")
     settings = {**NO_MODEL, LOAD: tmp_path / "model", "training.steps": 1, "training.global_batch_size": 4}
-    expected = first_loss(tiny_job(settings), model_of(trained(*source)))
+    expected = first_loss(tiny_job(settings), lambda inputs: model_of(trained(*source))(inputs).logits)
     job = tiny_job({**settings, **split})
     assert plan_for(job, ranks=2).warnings == []
     assert losses(train(job, ranks=2)) == [pytest.approx(expected, rel=1e-5)] and expected < 4.5
@@ -132,5 +132,6 @@ def test_smollm2_starts_at_its_own_loss(tiny_job, tmp_path, public_data):
     tokens = tokenize(tmp_path, [(public_data / "wiki.test.raw").read_text()[:20_000]], SMOL)
     brief = {"training.steps": 2, "training.global_batch_size": 2, "optimizer.lr": 1e-5, "checkpoint.enable": False}
     job = tiny_job({**NO_MODEL, **brief, LOAD: SMOL, "data.chunks_dir": tokens})
-    expected, (first, second) = first_loss(job, model_of(SMOL)), losses(train(job))
+    expected = first_loss(job, lambda inputs: model_of(SMOL)(inputs).logits)
+    first, second = losses(train(job))
     assert first == pytest.approx(expected, rel=1e-5) and max(first, second) < 6  # A random model has 10.8.

@@ -5,6 +5,7 @@ import torch
 
 from oellm.errors import UserError
 from oellm.hub.transformers_process import run_with_transformers
+from oellm.weights.hub_model import safetensors_entries
 from oellm.weights.stored import find_model
 from tests.evaluation.support import here_json, model_of, refused
 from tests.support.model_folders import (
@@ -148,3 +149,15 @@ def test_added_tokens_may_lie_beyond_the_embedding(tmp_path):
     assert '"<pad>" the id 257, beyond' in refused("generate", folder, "--prompt=a<pad>")
     larger = byte_level(tmp_path / "larger", merges=["a b"])
     assert "has 258 ids" in refused("generate", folder, "--tokenizer", larger)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [b"", b"[]", b"{", b'{"a": 1}', b'{"a": {}}', b'{"a": {"dtype": "F32", "shape": null, "data_offsets": [0, 0]}}'],
+)
+def test_a_damaged_safetensors_header_is_named(tmp_path, header):
+    file = tmp_path / "model.safetensors"
+    for content in (len(header).to_bytes(8, "little") + header, header, b"version https://git-lfs.github.com/spec/v1"):
+        file.write_bytes(content)
+        with pytest.raises(UserError, match="is truncated, or is not safetensors"):
+            safetensors_entries(file)

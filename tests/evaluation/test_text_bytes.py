@@ -58,5 +58,5 @@ def test_the_divisor_is_the_utf8_size_of_the_text(tmp_path, name, seq_len):
     found = ValidationSet("set", [source], False, False, None, None, batch_size=3, takes_first=True)
     one_bit_each = Scorer(lambda inputs, labels, positions: np.tile([math.log(2), 1, 0.5], (*labels.shape, 1)))
     text_bytes = TextBytes(tokenizer, tokenizer.vocab_size, [tokenizer.eos_id, *tokenizer.leading_ids])
-    figures = validate(ValidationSequences(found, seq_len, mask_eot_loss=True), 3, one_bit_each, text_bytes)
-    assert figures["bits_per_byte"] == pytest.approx(sum(map(len, encoded)) / len("".join(texts).encode()))
+    metrics = validate(ValidationSequences(found, seq_len, mask_eot_loss=True), 3, one_bit_each, text_bytes)
+    assert metrics["bits_per_byte"] == pytest.approx(sum(map(len, encoded)) / len("".join(texts).encode()))

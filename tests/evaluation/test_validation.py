@@ -39,10 +39,10 @@ def evaluated(tmp_path_factory, unseen):
     }
 
 
-def by_hand(model, rows):
-    """From whole logits, one row at a time."""
-    logits = torch.cat([model(torch.tensor([row[:-1]])).logits[0] for row in rows]).double()
-    labels = torch.tensor([token for row in rows for token in row[1:]])
+def by_hand(model, sequences):
+    """From whole logits, one sequence at a time."""
+    logits = torch.cat([model(torch.tensor([sequence[:-1]])).logits[0] for sequence in sequences]).double()
+    labels = torch.tensor([token for sequence in sequences for token in sequence[1:]])
     loss = -logits.log_softmax(dim=1)[torch.arange(len(labels)), labels].numpy()
     top, right = logits.softmax(dim=1).amax(dim=1).numpy(), (logits.argmax(dim=1) == labels).numpy()
     ranks = (top[:, None] > top).sum(axis=1) + (top[:, None] == top).sum(axis=1) / 2
@@ -66,7 +66,7 @@ def by_hand(model, rows):
 
 
 def assert_same(found, expected, tolerance):
-    """A bin's edge may fall between two nearly equal confidences, so the figures of rank get more room."""
+    """A bin's edge may fall between two nearly equal confidences, so the metrics of rank get more room."""
     found, expected = flat(found), flat(expected)
     assert found.keys() == expected.keys()
     for key, value in expected.items():
@@ -74,7 +74,7 @@ def assert_same(found, expected, tolerance):
         assert found[key] == (value and pytest.approx(value, abs=room, rel=room if "perplexity" in key else 0)), key
 
 
-def test_figures_are_those_of_the_whole_logits(trained, evaluated, unseen):
+def test_metrics_are_those_of_the_whole_logits(trained, evaluated, unseen):
     run, documents = trained(evaluated), [[*text.encode(), 256] for text in unseen[0]]
     (third, _), (last, found) = results(run, "validation")
     assert (third, last) == (3, 4)
@@ -110,7 +110,7 @@ def test_benchmarks_in_training_are_those_of_benchmarks_run(trained, evaluated):
         pytest.param({}, 2, {"compile.enable": True, "compile.backend": "aot_eager"}, marks=thorough),
     ],
 )
-def test_the_same_weights_give_the_same_scores_in_every_round_and_split(
+def test_the_same_weights_give_the_same_scores_in_every_evaluation_and_split(
     trained, evaluated, tiny_job, model, ranks, split
 ):
     source = trained({**evaluated, **model})
@@ -161,9 +161,13 @@ def test_a_round_that_a_kill_cut_short_is_made_up_once(evaluated, tiny_job, spli
 
 
 def documents_in(batch):
-    """Whole documents, from rows of best fit or of document mode."""
-    rows = np.concatenate([batch.inputs[:, :1], batch.labels], axis=1)
-    pieces = (piece for row in rows for piece in np.split(row[row >= 0], np.flatnonzero(row[row >= 0] == 256) + 1))
+    """Whole documents, from sequences of best fit or of document mode."""
+    sequences = np.concatenate([batch.inputs[:, :1], batch.labels], axis=1)
+    pieces = (
+        piece
+        for sequence in sequences
+        for piece in np.split(sequence[sequence >= 0], np.flatnonzero(sequence[sequence >= 0] == 256) + 1)
+    )
     return {bytes(piece[:-1].tolist()) for piece in pieces if len(piece) > 1}
 
 
@@ -186,7 +190,7 @@ def test_a_run_keeps_its_hold_out(trained, tiny_job, tmp_path):
         plan_for(tiny_job(split))
 
 
-def test_rows_follow_the_limits_the_sources_and_the_masks(tiny_job, tokens, unseen):
+def test_sequences_follow_the_limits_the_sources_and_the_masks(tiny_job, tokens, unseen):
     sources = [{"name": "a", "path": str(tokens)}, {"name": "b", "path": str(unseen[1])}]
     sets = [{"name": "both", "eval_mode": "document"}, {"source": "b", "eval_mode": "document"}, {"steps": 1}]
     settings = {"data.chunks_dir": None, "data.sources": sources, "training.global_batch_size": 2}
@@ -197,9 +201,9 @@ def test_rows_follow_the_limits_the_sources_and_the_masks(tiny_job, tokens, unse
         "dataset_1": 4,
         "dataset_2": 2,
     }
-    for limit, rows in {"validation.steps": 6, "validation.max_eval_samples": 3}.items():
+    for limit, sequences in {"validation.steps": 6, "validation.max_eval_samples": 3}.items():
         plan = plan_for(tiny_job({**settings, "validation.eval_mode": "document", limit: 3}))
-        assert ValidationSequences(plan.validation_sets[0], 32, False).count == rows
+        assert ValidationSequences(plan.validation_sets[0], 32, False).count == sequences
     plain, masked = (ValidationSequences(found[2], 400, masks).read(0, 2) for masks in (False, True))
     assert (plain.labels == 256).sum() == 8 and (
         masked.labels == np.where(plain.labels == 256, -100, plain.labels)

@@ -200,9 +200,9 @@ def test_a_run_notices_that_its_validation_files_have_changed(runs):
     assert scored(runs.plan("run", WEB, files("code"))) == all_tokens(FOLDERS["code"])
 
 
-def test_the_tokens_before_a_row_are_those_of_its_document(runs):
-    rows = ValidationSequences(runs.plan("run", WEB, files("math")).validation_sets[0], 16, False)
-    firsts, before = rows.read(0, rows.count).inputs[:, 0], rows.read_before(0, rows.count + 1, 3)
+def test_the_tokens_before_a_sequence_are_those_of_its_document(runs):
+    sequences = ValidationSequences(runs.plan("run", WEB, files("math")).validation_sets[0], 16, False)
+    firsts, before = sequences.read(0, sequences.count).inputs[:, 0], sequences.read_before(0, sequences.count + 1, 3)
     is_text = firsts > 256
     expected = firsts[is_text, None] + np.arange(-3, 0)
     expected[expected // STRIDE != firsts[is_text, None] // STRIDE] = -1
