@@ -27,7 +27,7 @@ def with_run_folder(job: Job) -> Job:
     return job
 
 
-def _allocations(run: Path) -> list[dict[str, Any]]:
+def recorded_allocations(run: Path) -> list[dict[str, Any]]:
     """What the run folder records of each launch."""
     provenance = run / "provenance.json"
     if not provenance.is_file():
@@ -52,7 +52,7 @@ def _following_a_move(job: Job, run: Path) -> Job:
     if job.is_flag(FOLDER) or was.resolve() == run:
         return job
     if job.path.name == "config.toml":
-        recorded = [allocation["settings"][FOLDER] for allocation in _allocations(run)]
+        recorded = [allocation["settings"][FOLDER] for allocation in recorded_allocations(run)]
         if job[FOLDER] not in recorded:  # The user has edited it.
             return job
     return job.with_values({name: _moved(job[name], was, run) for name in job.keys if not job.is_flag(name)})
@@ -74,7 +74,7 @@ def _with_folder_by_name(job: Job) -> Job:
     own = f"{OUTPUTS}/{job.path.stem}"
     _refuse_namesake(job, own)
     in_own_folder = job.with_values({FOLDER: own})
-    allocations = _allocations(Path(OUTPUTS))
+    allocations = recorded_allocations(Path(OUTPUTS))
     if not allocations or os.path.exists(own):
         return in_own_folder
 
@@ -90,7 +90,7 @@ def _with_folder_by_name(job: Job) -> Job:
 
 
 def _refuse_namesake(job: Job, folder: str) -> None:
-    allocations = _allocations(Path(folder))
+    allocations = recorded_allocations(Path(folder))
     if not allocations:
         return
     other = Path(allocations[-1].get("job_file") or job.path)

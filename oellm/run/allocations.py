@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from oellm.config.run_place import recorded_allocations
 from oellm.errors import UserError
-from oellm.files import read_record
 from oellm.run.folder import RunFolder
 
 
 def read_allocations(run: RunFolder) -> list[dict[str, Any]]:
     """The run's allocations, the oldest first."""
-    if not run.provenance.exists():
-        return []
-    allocations = read_record(run.provenance)["allocations"]
+    allocations = recorded_allocations(run.path)
     for entry in allocations:
         # Only a run's copy of a plug-in needs the user's consent, so `reproduce` would run any other file unasked.
         settings = entry.get("settings", {})
