@@ -61,9 +61,9 @@ def initial_rules(model: nn.Module, shape: Shape) -> dict[str, Rule]:
 
 def _default_rule(model: nn.Module, name: str, role: Role, shape: Shape) -> Rule:
     head = Normal(shape.dim**-0.5, cut_at_stds=3)
-    if role is Role.GAIN:
+    if role is Role.GAIN or name.endswith("norm.weight"):
         return 1.0
-    if role is Role.BIAS:
+    if role is Role.BIAS or name.endswith(".bias"):
         return 0.0
     if role is Role.HEAD:
         return head

@@ -36,11 +36,11 @@ def roles(model: nn.Module) -> dict[str, Role]:
 
 
 def _default_role(name: str, parameter: nn.Parameter, owner: nn.Module) -> Role:
-    if name.endswith("norm.weight"):
-        return Role.GAIN
-    if name.endswith(".bias"):
-        return Role.BIAS
     if parameter.ndim < 2 or ".qk_norm." in name:
+        if name.endswith("norm.weight"):
+            return Role.GAIN
+        if name.endswith(".bias"):
+            return Role.BIAS
         return Role.VECTOR
     if ".router." in name or ".attn_gate." in name:
         return Role.GATE
