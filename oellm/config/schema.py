@@ -442,6 +442,17 @@ _PARAMETER_LOGGING = (
     _record("parameter_logging.exclude_patterns", "list[str]", [], "No name that holds one of these."),
 )
 
+_profiling = partial(_record, kept=Kept.NEVER)
+_PROFILE = (Switch("profiling.enable_profiling", "without profiling.enable_profiling"),)
+_PROFILING = (
+    _profiling("profiling.enable_profiling", "bool", False, "Write traces of torch's profiler, one for each rank."),
+    _profiling("profiling.save_traces_folder", "str", "profile_traces", "Their folder in the run.", needs=_PROFILE),
+    _profiling("profiling.profile_freq", "int", 10, "Steps between traces.", minimum=1, needs=_PROFILE),
+    _profiling("profiling.profiler_active", "int", 1, "Steps in a trace.", minimum=1, needs=_PROFILE),
+    _profiling("profiling.profiler_warmup", "int", 3, "Steps before those, which are traced and then discarded.",
+               minimum=0, needs=_PROFILE),
+)
+
 _DEBUG = (
     _recipe("debug.seed", "int", 42, "Seed of the initial weights.",
             minimum=0, affects=Affects.INITIAL_WEIGHTS, may_change=MayChange.IN_A_BRANCH),
@@ -460,7 +471,7 @@ _COMM = (
 _ALL = (
     *_JOB, *_MODEL, *_QWEN3_MODEL, *_GPT_PLUS_MODEL, *_ROPE_SCALING, *_DATA, *_TRAINING, *_OPTIMIZER, *_SCHEDULE,
     *_PARALLELISM, *_ACTIVATION_CHECKPOINTING, *_COMPILE, *_QUANTIZE, *_CHECKPOINT, *_METRICS, *_VALIDATION,
-    *_BENCHMARKS, *_PARAMETER_LOGGING, *_DEBUG, *_COMM,
+    *_BENCHMARKS, *_PARAMETER_LOGGING, *_PROFILING, *_DEBUG, *_COMM,
 )
 # fmt: on
 

@@ -19,6 +19,7 @@ def check_options(job: Job, shape: Shape) -> list[str]:
         raise job.refused_unless_begun[0]
     _check_values(job, shape)
     _check_float8(job)
+    _check_profiling(job)
     return [*map(str, job.refused_unless_begun), *check_switches(job)]
 
 
@@ -35,6 +36,12 @@ def _check_values(job: Job, shape: Shape) -> None:
         raise job.error("model.head_dim", f"= {shape.head_dim} is too small for FlexAttention, which needs 16.")
     if job["model.moe_use_grouped_mm"] and shape.moe_enabled and (shape.dim % 8 or shape.moe_inter_dim % 8):
         raise job.error("model.moe_use_grouped_mm", "needs multiples of 8 for model.dim and model.moe_inter_dim.")
+
+
+def _check_profiling(job: Job) -> None:
+    traced = job["profiling.profiler_warmup"] + job["profiling.profiler_active"]
+    if job["profiling.enable_profiling"] and job["profiling.profile_freq"] < traced:
+        raise job.error("profiling.profile_freq", f"must be at least profiler_warmup + profiler_active = {traced}.")
 
 
 def _check_float8(job: Job) -> None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
+from oellm.data.loading.loader import Batch
 from oellm.errors import RunError
 from oellm.parallel.collectives import from_every_rank, on_first_rank
 from oellm.parallel.titan import api as titan
@@ -66,18 +68,22 @@ class Loop:
             while not self._is_ending():
                 self.step += 1
                 parts.garbage_collection.run(self.step)
-                with parts.metrics.waiting_for_data():
-                    batch = next(batches)
-                ballot = self._cast_ballot()
-                result = parts.step.run(self.step, batch, self._plan.learning_rates.at_step(self.step))
-                parts.metrics.add(result, batch, self._tokens())
-                self._vote = ballot.count()
+                self._train_step(batches)
                 self._log_save_and_evaluate()
                 if self.step == self._start_step + 1:
                     self._after_first_step()
                 if profiler:
                     profiler.step()
         self._finish()
+
+    def _train_step(self, batches: Iterator[Batch]) -> None:
+        parts = self._parts
+        with parts.metrics.waiting_for_data():
+            batch = next(batches)
+        ballot = self._cast_ballot()
+        result = parts.step.run(self.step, batch, self._plan.learning_rates.at_step(self.step))
+        parts.metrics.add(result, batch, self._tokens())
+        self._vote = ballot.count()
 
     def _log_save_and_evaluate(self) -> None:
         parts = self._parts
@@ -95,7 +101,7 @@ class Loop:
         if parts.statistics.is_due(step):
             parts.metrics.log_aside(step, parts.statistics.gather())
         if saves:
-            cursor = self._plan.timeline().cursor_after(step)
+            cursor = parts.timeline.cursor_after(step)
             progress = replace(self._plan.start, cursor=cursor, tokens=self._tokens(), guard=parts.guard.state())
             parts.checkpoints.save(progress, is_timed=not is_regular_save)
         for kind in evaluations:

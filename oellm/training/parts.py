@@ -13,6 +13,7 @@ import torch.distributed as dist
 from oellm.config.job import Job
 from oellm.dashboards.dashboards import DashboardSettings
 from oellm.data.loading.loader import Loader
+from oellm.data.loading.mixing import Timeline
 from oellm.loss.fused import FusedLoss
 from oellm.models.experts import GROUP_ALIGNMENT
 from oellm.models.initial_weights import initial_rules
@@ -54,6 +55,7 @@ class Parts:
     optimizers: Optimizers
     guard: Guard
     step: Step
+    timeline: Timeline
     loader: Loader
     metrics: Metrics
     statistics: ParameterStatistics
@@ -83,7 +85,8 @@ def build_parts(plan: Plan, layout: Layout) -> Parts:
     step = Step(_step_settings(plan), model, optimizers, guard)
 
     data_rank = meshes.index_in("batch")
-    loader = Loader(plan.dataset, plan.timeline(), data_rank, plan.degrees.data)
+    timeline = plan.timeline()
+    loader = Loader(plan.dataset, timeline, data_rank, plan.degrees.data)
     metrics = Metrics(_metrics_settings(plan), plan.run, plan.dataset, model)
     statistics_settings = job.settings(StatisticsSettings, "parameter_logging")
     facts = RunFacts(job.values, plan.identity, plan.model.sizes, plan.learning_rates.last_step_before("cooldown"))
@@ -101,6 +104,7 @@ def build_parts(plan: Plan, layout: Layout) -> Parts:
         optimizers=optimizers,
         guard=guard,
         step=step,
+        timeline=timeline,
         loader=loader,
         metrics=metrics,
         statistics=ParameterStatistics(statistics_settings, optimizers, meshes.pp_enabled),

@@ -17,10 +17,10 @@ LARGE |= {"model.vocab_size": 16384, "training.seq_len": 32, "training.local_bat
 
 def seconds_in_methods(plan):
     """By method, the time of each call."""
-    from oellm.training.trainer import Trainer
-
     from oellm.optim.optimizers import Optimizers
     from oellm.training.checkpoints import Checkpoints
+    from oellm.training.loop import Loop
+    from oellm.training.step import Step
 
     seconds = defaultdict(list)
 
@@ -36,9 +36,10 @@ def seconds_in_methods(plan):
 
         setattr(owner, name, timed)
 
-    for name in ("train_step", "_after_step", "_pass"):
-        clock(Trainer, name)
-    for name in ("step", "zero_grad", "squared_norm_share"):
+    clock(Loop, "_train_step")
+    clock(Loop, "_log_save_and_evaluate")
+    clock(Step, "forward_backward")
+    for name in ("step", "squared_norm_share"):
         clock(Optimizers, name)
     clock(Checkpoints, "save", before=Checkpoints.wait)
     work(plan)
@@ -55,7 +56,7 @@ def run(scratch):
         name: sum(calls[1:]) / (STEPS - 1)
         for name, calls in timed(job, "steps", "--checkpoint.enable=false", "--training.skip_spikes").items()
     }
-    whole = seconds.pop("train_step") + seconds.pop("_after_step")
+    whole = seconds.pop("_train_step") + seconds.pop("_log_save_and_evaluate")
     rest = whole - sum(seconds.values())
     ours = f"{1000 * rest:.1f} ms ({rest / whole:.2%})"
     yield Result("loader, metrics, guards, stop check", ours, f"{whole:.2f} s a step", "under 1%", rest < whole / 100)

@@ -2,15 +2,14 @@
 
 import importlib.util
 import json
-import logging
+import os
 import sys
 
 import pytest
 import torch
 from torch.distributed.fsdp._fully_shard._fsdp_common import _chunk_with_empty
 
-from oellm.parallel.titan import activation_checkpointing as recomputation
-from oellm.parallel.titan import cpu, key_table, loop, many_ranks, meshes
+from oellm.parallel.titan import activation_checkpointing, cpu, key_table, log_filter, many_ranks, meshes
 from tests.support.commands import run
 from tests.support.ranks import RankError, on_ranks, plan_for, train, work
 from tests.training.cases import MOE, degrees
@@ -34,7 +33,7 @@ def without_cpu_support():
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 def test_torchtitan_assumes_cuda(tiny_job):
-    with pytest.raises(RankError, match=r"(?i)cuda|nvidia"):
+    with pytest.raises(RankError, match=r"(?i)cuda|nvidia|nccl"):
         train(tiny_job(), prepare=without_cpu_support)
 
 
@@ -46,59 +45,50 @@ def without_the_kernels_twin():
 
 def test_torchtitan_feeds_experts_through_triton(tiny_job):
     with pytest.raises(RankError, match="_fill_indices_kernel"):
-        train(tiny_job({**MOE, "model.moe_use_grouped_mm": True}), prepare=without_the_kernels_twin)
+        train(tiny_job({**MOE, **degrees(expert=2)}), ranks=2, prepare=without_the_kernels_twin)
 
 
 def without_a_mesh_of_one():
     del meshes.Meshes._mesh_exist
 
 
-def test_torchtitan_has_no_mesh_for_fsdp_on_one_rank(tiny_job):
+def test_torchtitan_has_no_mesh_for_fsdp_with_one_shard(tiny_job):
     with pytest.raises(RankError, match="Mesh 'fsdp' is not available"):
-        train(tiny_job(), prepare=without_a_mesh_of_one)
+        train(tiny_job(degrees(tensor=2)), ranks=2, prepare=without_a_mesh_of_one)
 
 
 def with_profiler_marks():
-    recomputation.ignore_profiler_marks = lambda: None
+    activation_checkpointing.ignore_profiler_marks = lambda: None
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch does not count the operations")
-def test_selective_recomputation_trips_over_the_experts_hooks(tiny_job):
+def test_selective_checkpointing_trips_over_the_experts_hooks(tiny_job):
     job = tiny_job({**MOE, **degrees(expert=2), "activation_checkpoint.selective_ac_option": "op"})
     with pytest.raises(RankError, match="encountered during backward but not found"):
         train(job, ranks=2, prepare=with_profiler_marks)
 
 
-@pytest.mark.parametrize(("rows", "ranks"), [(8, 4), (7, 4), (5, 4), (3, 1024), (9, 1)])
+@pytest.mark.parametrize(("size", "ranks"), [(8, 4), (7, 4), (5, 4), (3, 1024), (9, 1)])
 @pytest.mark.parametrize("dim", [0, 1])
-def test_fsdp_cuts_a_piece_for_every_rank_and_lazy_pieces_are_the_same(rows, ranks, dim):
-    tensor = torch.randn(rows, rows)
+def test_fsdp_cuts_a_piece_for_every_rank_and_lazy_pieces_are_the_same(size, ranks, dim):
+    tensor = torch.randn(size, size)
     theirs, ours = _chunk_with_empty(tensor, ranks, dim), many_ranks.Pieces(tensor, ranks, dim)
     assert type(theirs) is list and len(theirs) == ranks
     assert all(torch.equal(theirs[rank], ours[rank]) for rank in range(ranks))
 
 
-def habits(plan, cured):
-    """How long TorchTitan's loop sleeps, and what it warns of."""
-    import time
-
-    import torchtitan.train
-
-    slept, warnings = [], []
-    torchtitan.train.time = type("Time", (), {"perf_counter": time.perf_counter, "sleep": slept.append})
+def warnings_in_the_log(plan, cured):
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"  # As torchrun sets it.
     if not cured:
-        loop.skip_closing_sleep, loop.concerns_user = lambda: None, lambda record: True
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = lambda record: warnings.append(record.getMessage())
-    logging.getLogger().addHandler(handler)
+        log_filter.concerns_user = lambda record: True
     work(plan)
-    return sum(slept), " ".join(warnings)
+    return (plan.run.logs / "rank-0.log").read_text()
 
 
 @pytest.mark.parametrize("cured", [False, True])
-def test_torchtitan_sleeps_at_the_end_and_warns_of_what_we_do_not_use(tiny_job, cured):
-    ((seconds, warnings),) = on_ranks(1, habits, plan_for(tiny_job({"training.steps": 1})), cured)
-    assert (seconds, "Peak flops undefined" in warnings) == ((0, False) if cured else (2, True))
+def test_torchtitan_warns_of_a_variable_that_torchrun_set(tiny_job, cured):
+    (log,) = on_ranks(1, warnings_in_the_log, plan_for(tiny_job({"training.steps": 1})), cured)
+    assert ("TORCH_NCCL_ASYNC_ERROR_HANDLING" in log) == (not cured)
 
 
 @pytest.mark.parametrize("cured", [False, True])

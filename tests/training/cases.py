@@ -54,11 +54,18 @@ def final_state(run):
         return torch.load(file.name)
 
 
+def _numbers(line):
+    """What equal runs agree on in a line of metrics.jsonl, as one flat table."""
+    numbers = {key: value for key, value in line.items() if key not in {*MEASURED, "metrics", "metrics_by_layer"}}
+    return numbers | {f"metrics.{name}": mean for name, mean in line.get("metrics", {}).items()}
+
+
 def assert_same_training(run, expected, tolerance=1e-4):
-    for key in metrics(expected)[0].keys() - MEASURED:
-        assert [line[key] for line in metrics(run)] == pytest.approx(
-            [line[key] for line in metrics(expected)], abs=tolerance, rel=0
-        ), key
+    assert len(metrics(run)) == len(metrics(expected))
+    for line, expected_line in zip(metrics(run), metrics(expected)):
+        wanted = _numbers(expected_line)
+        found = _numbers(line)
+        assert {key: found[key] for key in wanted} == pytest.approx(wanted, abs=tolerance, rel=0)
     # Adam hides a gradient of the wrong size from the losses, and a large gradient hides a small one in the norm.
     ours, theirs = final_state(run), final_state(expected)
     assert ours.keys() == theirs.keys()

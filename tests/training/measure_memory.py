@@ -16,14 +16,14 @@ from tests.support.ranks import plan_for, train
 from tests.training.cases import MOE, degrees
 
 
-def sized(dim, layers, vocabulary, rows, length):
+def sized(dim, layers, vocabulary, sequences, length):
     model = {"dim": dim, "n_layers": layers, "n_heads": 8, "n_kv_heads": 4, "head_dim": dim // 8}
-    batch = {"training.local_batch_size": rows, "training.global_batch_size": -1, "training.seq_len": length}
+    batch = {"training.local_batch_size": sequences, "training.global_batch_size": -1, "training.seq_len": length}
     model |= {"hidden_dim": 4 * dim, "vocab_size": vocabulary}
     return {**{f"model.{key}": value for key, value in model.items()}, **batch, "activation_checkpoint.mode": "none"}
 
 
-WEIGHTS, ROWS, VOCABULARY = sized(512, 6, 2048, 1, 64), sized(128, 8, 512, 16, 256), sized(256, 2, 50304, 2, 128)
+WEIGHTS, ACTIVATIONS, VOCABULARY = sized(512, 6, 2048, 1, 64), sized(128, 8, 512, 16, 256), sized(256, 2, 50304, 2, 128)
 BF16 = {"training.mixed_precision_param": "bfloat16"}
 EXPERTS = {**MOE, "model.moe_num_experts": 16, "model.moe_inter_dim": 256, "model.attn_mask_type": None}
 CASES = {
@@ -33,15 +33,15 @@ CASES = {
     "Mostly weights, 2 pipeline stages": {**WEIGHTS, **degrees(pipeline=2), "training.local_batch_size": 2},
     "Mostly vocabulary": VOCABULARY,
     "Mostly vocabulary, tied, bf16": {**VOCABULARY, **BF16, "model.enable_weight_tying": True},
-    "Mostly activations": ROWS,
-    "Mostly activations, bf16": {**ROWS, **BF16},
-    "Mostly activations, bf16, compiled": {**ROWS, **BF16, "compile.enable": True},
-    "Mostly activations, every second block recomputed": {**ROWS, "activation_checkpoint.mode": "selective"},
-    "Mostly activations, all recomputed": {**ROWS, "activation_checkpoint.mode": "full"},
-    "Mostly activations, 2 tensor ranks": {**ROWS, **degrees(tensor=2)},
-    "Mostly activations, gpt_plus": {**ROWS, "model.name": "gpt_plus"},
-    "16 experts": {**ROWS, **EXPERTS},
-    "16 experts on 2 ranks": {**ROWS, **EXPERTS, **degrees(shard=2, expert=2)},
+    "Mostly activations": ACTIVATIONS,
+    "Mostly activations, bf16": {**ACTIVATIONS, **BF16},
+    "Mostly activations, bf16, compiled": {**ACTIVATIONS, **BF16, "compile.enable": True},
+    "Mostly activations, every second block checkpointed": {**ACTIVATIONS, "activation_checkpoint.mode": "selective"},
+    "Mostly activations, all checkpointed": {**ACTIVATIONS, "activation_checkpoint.mode": "full"},
+    "Mostly activations, 2 tensor ranks": {**ACTIVATIONS, **degrees(tensor=2)},
+    "Mostly activations, gpt_plus": {**ACTIVATIONS, "model.name": "gpt_plus"},
+    "16 experts": {**ACTIVATIONS, **EXPERTS},
+    "16 experts on 2 ranks": {**ACTIVATIONS, **EXPERTS, **degrees(shard=2, expert=2)},
 }
 
 

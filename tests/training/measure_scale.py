@@ -15,7 +15,7 @@ from oellm.planning.choices import for_device
 from oellm.planning.degrees import check_split, resolve_degrees
 from tests.support.jobs import write_job
 from tests.support.ranks import on_ranks
-from tests.training.cases import degrees
+from tests.training.cases import PLAIN, degrees
 
 CASES = {"Qwen3-8B": {}, "Qwen3-32B": degrees(tensor=4), "Qwen3-235B-A22B": degrees(expert=8)}
 
@@ -27,24 +27,26 @@ def build(flavor, ranks):
 
     from oellm.models.decoder import Decoder
     from oellm.optim.optimizers import Optimizers, OptimizerSettings
+    from oellm.parallel.model import parallelize
     from oellm.parallel.shards import local
-    from oellm.parallel.titan import cpu, spec
-    from oellm.parallel.titan.meshes import Meshes
+    from oellm.parallel.titan import cpu
+    from oellm.training.parts import build_meshes, parallel_settings
 
     with tempfile.TemporaryDirectory() as folder:
         job = load_job(write_job(Path(folder) / "job.toml", {"model.flavor": flavor, **CASES[flavor]}))
-    job = for_device(job, on_gpus=False)
+    job = for_device(job, on_gpus=False).with_values({**PLAIN, "activation_checkpoint.selective_ac_option": "2"})
     shape, split = resolve_shape(job, 151936).shape, resolve_degrees(job, ranks)
     check_split(job, shape, split)
     cpu.use_cpu()
     began, before = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=1, world_size=ranks)
-    meshes = Meshes(split.replicas, split.shards, 1, split.tensor, split.pipeline, split.expert, 1, ranks)
+    meshes = build_meshes(split)
     with torch.device("meta"):
         model = Decoder(shape, 4096)
     described = model.describe()
     settings = job.settings(OptimizerSettings, "optimizer")
-    parameters = Optimizers([spec.parallelize(job, model, meshes)], described, settings, torch.float32).parameters
+    parallelize(model, meshes, parallel_settings(job, with_fsdp=True), torch.device("cpu"))
+    parameters = Optimizers([model], described, settings, torch.float32).parameters
     assert all(local(parameter).is_meta for parameter in parameters.values())
     share = (
         sum(local(parameter).numel() for parameter in parameters.values())

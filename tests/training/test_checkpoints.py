@@ -231,19 +231,19 @@ def test_an_asynchronous_save_holds_its_own_step_while_training_goes_on(tiny_job
 
 
 def with_steps_of_a_minute():
-    from oellm.training.trainer import Trainer
-
     from oellm.training import checkpoints
+    from oellm.training.step import Step
 
-    clock, step = [0], Trainer.train_step
+    clock, step = [0], Step.run
 
     def train_step(*arguments):
-        if arguments[0].step == 16:
+        if arguments[1] == 16:
             raise RunError("the node is lost")
-        step(*arguments)
+        result = step(*arguments)
         clock[0] += 60 * (1 + int(os.environ["RANK"]))  # The ranks' clocks disagree.
+        return result
 
-    Trainer.train_step, checkpoints.time = train_step, type("Time", (), {"monotonic": lambda: clock[0]})
+    Step.run, checkpoints.time = train_step, type("Time", (), {"monotonic": lambda: clock[0]})
 
 
 def test_saves_by_minutes_replace_each_other_and_push_out_no_other(tiny_job):

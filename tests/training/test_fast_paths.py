@@ -20,7 +20,7 @@ from tests.training.cases import MOE, PLAIN, SHORT, allocations, assert_same_tra
 
 
 def count_collectives(plan):
-    """How often one block's weights are gathered, and its gradients summed over shards and over copies."""
+    """How often one block's weights are gathered, and its gradients summed over shards and over replicas."""
     from torch.distributed.fsdp._fully_shard import _fsdp_param_group as group
 
     counts = Counter()
@@ -34,7 +34,7 @@ def count_collectives(plan):
         return counted
 
     def reductions(given):
-        return ["shards", *["copies"] * bool(given["all_reduce_group"] and given["all_reduce_grads"])]
+        return ["shards", *["replicas"] * bool(given["all_reduce_group"] and given["all_reduce_grads"])]
 
     group.foreach_all_gather = counting(group.foreach_all_gather, lambda _: ["gathers"])
     group.foreach_reduce = counting(group.foreach_reduce, reductions)
@@ -48,7 +48,7 @@ def count_collectives(plan):
         ({}, PLAIN, 2, {"gathers": 8, "shards": 4}),
         ({}, {}, 2, {"gathers": 1, "shards": 1}),
         ({}, {RESHARD: "always"}, 2, {"gathers": 8, "shards": 1}),
-        ({}, {**degrees(replicate=2), REDUCE_ONCE: False}, 4, {"gathers": 1, "shards": 2, "copies": 1}),
+        ({}, {**degrees(replicate=2), REDUCE_ONCE: False}, 4, {"gathers": 1, "shards": 2, "replicas": 1}),
         (MOE, degrees(expert=2), 2, {"gathers": 1, "shards": 1}),
         ({"model.enable_weight_tying": True}, degrees(tensor=2), 4, {"gathers": 1, "shards": 1}),
     ],
@@ -59,53 +59,71 @@ def test_micro_batches_share_their_collectives(tiny_job, one_process, model, set
     assert_same_training(plan.run.path, one_process({**SHORT, **model, **PLAIN}))
 
 
-def steps_that_read_tensors(plan):
-    """On a GPU each such read would make the host wait. The votes on stopping are a tensor of the host's."""
+def steps_that_wait_for_the_device(plan):
+    """The steps that read a tensor, and those that synchronize. On a GPU either would make the host wait."""
     import torch
-    from oellm.training.trainer import Trainer
     from torch.overrides import TorchFunctionMode
 
-    steps, train = set(), Trainer.train
-    reads = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__float__", "__int__", "__index__", "bincount"}
+    from oellm.training.ballot import Ballot
+    from oellm.training.loop import Loop
 
-    def watched(trainer):
+    reads = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__float__", "__int__", "__index__", "bincount"}
+    reading, synchronizing, on_host = set(), [], []
+    run, count = Loop.run, Ballot.count
+
+    def watched_count(ballot):
+        on_host.append(getattr(ballot, "_counts", None))  # This very tensor has been copied to the host.
+        return count(ballot)
+
+    def watched_run(loop):
         class Watch(TorchFunctionMode):
             def __torch_function__(self, function, types, arguments=(), options=None):
-                is_vote = function is torch.Tensor.numpy and arguments[0].shape == (4,)
-                if getattr(function, "__name__", "") in reads and not is_vote:
-                    steps.add(trainer.step)
+                if getattr(function, "__name__", "") in reads and not any(arguments[0] is each for each in on_host):
+                    reading.add(loop.step)
                 return function(*arguments, **options or {})
 
+        torch.cpu.Event.synchronize = lambda event: synchronizing.append((loop.step, "event"))
+        torch.cpu.synchronize = torch.cuda.synchronize = lambda *_: synchronizing.append((loop.step, "device"))
         with Watch():
-            train(trainer)
+            run(loop)
 
-    Trainer.train = watched
+    Loop.run, Ballot.count = watched_run, watched_count
     work(plan)
-    return steps - {0}
+    return reading - {0}, synchronizing
 
 
 @pytest.mark.parametrize(
-    "settings",
-    [{"training.skip_spikes": True, "model.attn_mask_type": "block_causal"}, {"optimizer.name": "Muon"}],
+    ("settings", "ranks"),
+    [
+        ({"training.skip_spikes": True, "model.attn_mask_type": "block_causal"}, 1),
+        ({"optimizer.name": "Muon"}, 1),
+        (degrees(replicate=2), 2),
+    ],
 )
-def test_only_logging_steps_read_a_tensor_on_the_host(tiny_job, settings):
-    plan = plan_for(tiny_job({**settings, "training.steps": 8, "metrics.log_freq": 4}))
-    assert on_ranks(1, steps_that_read_tensors, plan) == [{1, 4, 8}]
+def test_only_logging_steps_read_a_tensor_on_the_host(tiny_job, settings, ranks):
+    plan = plan_for(tiny_job({**settings, "training.steps": 8, "metrics.log_freq": 4}), ranks=ranks)
+    reading, synchronizing = on_ranks(ranks, steps_that_wait_for_the_device, plan)[0]
+    assert reading == {1, 4, 8}
+    # Several ranks wait once in a step: for the votes on stopping, which they cast before its work was queued.
+    assert synchronizing == [(step, "event") for step in range(1, 9) if ranks > 1]
 
 
 def kept_and_gradients(plan):
     import torch
-    from oellm.parallel.sharding import apply_compile
 
+    from oellm.loss.fused import FusedLoss
     from oellm.models.decoder import Decoder
+    from oellm.parallel.compiling import CompilerSettings, apply_compile
 
     outcomes, tokens = [], torch.arange(256).view(8, 32)
-    plan.job["compile.backend"] = "aot_eager_decomp_partition"  # Inductor's graphs, without its C++ compiler.
+    # Inductor's graphs, without its C++ compiler.
+    settings = CompilerSettings(True, ["model"], "aot_eager_decomp_partition")
     for compiles in (False, True):
         model, kept = Decoder(plan.shape, 32), {}
         model.init_weights()
+        model.output.loss_function = FusedLoss(256)
         if compiles:
-            apply_compile(model, plan.job)
+            apply_compile(model, settings, torch.device("cpu"))
 
         def keep(tensor, kept=kept):
             if tensor.numel() >= 2 * tokens.numel() * plan.shape.n_heads and not isinstance(tensor, torch.nn.Parameter):
@@ -113,7 +131,7 @@ def kept_and_gradients(plan):
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            model(tokens, tokens.roll(1)).backward()
+            model(tokens, tokens.roll(1)).loss.backward()
         outcomes.append((sum(kept.values()), [weight.grad.numpy() for weight in model.parameters()]))
     return outcomes
 
@@ -121,14 +139,14 @@ def kept_and_gradients(plan):
 def test_the_compiler_knows_the_settings_that_gpus_get():
     import torch
 
-    from oellm.parallel import sharding
+    from oellm.parallel import compiling
 
-    assert torch.compile(torch.sin, options=sharding._INLINE_MORE)
+    assert torch.compile(torch.sin, options=compiling._INLINE_MORE)
     with pytest.raises(RuntimeError, match="Unexpected optimization option"):
-        torch.compile(torch.sin, options={f"{name}_": value for name, value in sharding._INLINE_MORE.items()})
+        torch.compile(torch.sin, options={f"{name}_": value for name, value in compiling._INLINE_MORE.items()})
 
 
-def test_a_compiled_block_keeps_only_the_results_of_its_products(tiny_job):
+def test_a_compiled_block_keeps_only_the_results_of_its_matmuls(tiny_job):
     plan = plan_for(
         tiny_job({"compile.enable": True, "model.n_layers": 8, MODE: "none"}), "--training.local_batch_size=4"
     )

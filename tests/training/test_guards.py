@@ -14,28 +14,27 @@ from tests.training.cases import MOE, degrees, saved_steps
 
 def spoil_gradients(factors):
     """Multiplies one gradient of the last rank at these steps, and checks that skipped steps change nothing."""
-    from oellm.training.trainer import Trainer
-
     from oellm.parallel.shards import local
+    from oellm.training.step import Step
 
-    update = Trainer._update
+    update = Step.update
 
-    def state(trainer):
-        tensors = [*trainer.optimizers.moments().values()]
-        tensors += [tensor for part in trainer.model_parts for tensor in part.state_dict().values()]
+    def state(step):
+        tensors = [value for entries in step._optimizers.state_by_parameter().values() for value in entries.values()]
+        tensors += [tensor for part in step._model.parts for tensor in part.state_dict().values()]
         return [local(tensor).clone() for tensor in tensors]
 
-    def spoiled(trainer, own):
-        if trainer.step not in factors:
-            return update(trainer, own)
-        if int(os.environ["RANK"]) == trainer.plan.ranks - 1:
-            local(trainer.optimizers.parameters["norm.weight"].grad).mul_(factors[trainer.step])
-        before = state(trainer)
-        update(trainer, own)
-        assert all(map(torch.equal, before, state(trainer))), "the update reached the weights or the moments"
-        return None
+    def spoiled(step, number, learning_rate):
+        if number not in factors:
+            return update(step, number, learning_rate)
+        if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
+            local(step._optimizers.parameters["norm.weight"].grad).mul_(factors[number])
+        before = state(step)
+        result = update(step, number, learning_rate)
+        assert all(map(torch.equal, before, state(step))), "the update reached the weights or the optimizer state"
+        return result
 
-    Trainer._update = spoiled
+    Step.update = spoiled
 
 
 def spoiling(factors):
@@ -117,12 +116,13 @@ def test_a_failure_leaves_its_first_cause_with_the_rank_and_the_host(tiny_job, t
 
 def running_out_of_memory():
     import torch
-    from oellm.training.trainer import Trainer
+
+    from oellm.training.step import Step
 
     def fail(*_):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB. GPU 0 has 1 GiB free. More. More.")
 
-    Trainer.forward_backward_step = fail
+    Step.forward_backward = fail
 
 
 def test_running_out_of_memory_names_the_remedies(tiny_job):

@@ -156,6 +156,7 @@ ELSEWHERE = {
     "optimizer.weight_decay training.z_loss training.max_norm model.moe_bias_rate",
     "training/test_parallelism.py": "training.local_batch_size training.mixed_precision_param model.moe_use_grouped_mm "
     "model.converters compile.enable compile.backend activation_checkpoint.mode",
+    "training/test_step.py": " ".join(key for key in KEYS if key.startswith("profiling.")),
     "training/test_plugin.py": "job.plugin",
     "training/test_reproduce.py": "optimizer.beta2",
     "training/test_train.py": "job.description job.print_config metrics.enable_tensorboard",
@@ -249,27 +250,29 @@ def test_keys_of_the_optimiser_change_later_losses(tiny_job):
 
 
 def machinery(plan):
-    from oellm.training.trainer import Trainer
+    from torch._dynamo import OptimizedModule
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 
-    from oellm.parallel.titan import cpu
     from oellm.run.layout import Layout
+    from oellm.training.parts import build_parts
 
-    cpu.use_cpu()
-    trainer = Trainer(plan, Layout("test"), None)
-    trainer.metrics_processor.start(0)
-    trainer.metrics_processor.close()  # Waits for the thread that writes the events.
-    (model,), (optimizer,) = trainer.model_parts, trainer.optimizers._optimizers
+    parts = build_parts(plan, Layout("test"))
+    parts.metrics.start(0)
+    parts.metrics.close()  # Waits for the thread that writes the events.
+    torch.distributed.barrier()
+    (model,), (optimizer,) = parts.model.parts, parts.optimizers._optimizers
     (group, *_) = torch.distributed.distributed_c10d._world.pg_map
     block = model.layers["0"]
+    is_checkpointed = any(isinstance(module, CheckpointWrapper) for module in block.modules())
     return {
-        "training.loss_chunk_tokens": model.output.chunk_tokens,
-        "training.gc_freq": trainer.gc_handler.gc_freq,
+        "training.loss_chunk_tokens": model.output.loss_function.chunk_tokens,
+        "training.gc_freq": parts.garbage_collection.gc_freq,
         "optimizer.implementation": "foreach" if optimizer.defaults["foreach"] else "fused",
         "parallelism.fsdp_reshard_after_forward": (
             "always" if block._get_fsdp_state()._fsdp_param_group.post_forward_mesh_info else "never"
         ),
-        "activation_checkpoint.selective_ac_option": "1" if "CheckpointWrapper" in repr(block) else "2",
-        "compile.components": ["model", "loss"] if "OptimizedModule" in repr(block) else ["loss"],
+        "activation_checkpoint.selective_ac_option": "1" if is_checkpointed else "2",
+        "compile.components": ["model", "loss"] if isinstance(block, OptimizedModule) else ["loss"],
         "metrics.save_tb_folder": next(plan.run.path.glob("*/events.*")).parent.name,
         "debug.deterministic": torch.are_deterministic_algorithms_enabled(),
         "debug.deterministic_warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
@@ -283,8 +286,8 @@ THRIFTY = {"parallelism.fsdp_reshard_after_forward": "always", "activation_check
 
 @pytest.mark.parametrize("changes", [THRIFTY, MACHINERY])
 def test_keys_of_the_machinery_arrive(tiny_job, changes):
-    plan = plan_for(tiny_job({**changes, "compile.enable": True, "compile.backend": "eager"}))
-    assert on_ranks(1, machinery, plan) == [{key: plan.job[key] for key in MACHINERY}]
+    plan = plan_for(tiny_job({**changes, "compile.enable": True, "compile.backend": "eager"}), ranks=2)
+    assert on_ranks(2, machinery, plan)[0] == {key: plan.job[key] for key in MACHINERY}
 
 
 def test_no_key_is_left_out():

@@ -1,6 +1,7 @@
 """However a job is split, it has the losses and the gradient norms of one process."""
 
 import importlib.util
+import re
 import sys
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ from oellm.planning.plan import make_plan
 from oellm.plugin_loading.model import build_model
 from tests.support.commands import REFERENCES
 from tests.support.jobs import losses, metrics
-from tests.support.ranks import on_ranks, plan_for, train
+from tests.support.ranks import on_ranks, plan_for, train, work
 from tests.training.cases import GPT_PLUS, MOE, PLAIN, SHORT, assert_same_training, degrees
 
 MODELS = {
@@ -48,6 +49,29 @@ QUICK = {
 }
 
 
+def work_and_list_modules(plan):
+    """For each of this rank's stages, the modules whose parameters it holds."""
+    from oellm.training.loop import Loop
+
+    held, run = [], Loop.run
+
+    def listing(loop):
+        for stage in loop._parts.model.parts:
+            modules = [re.match(r"layers\.\d+|\w+", name)[0] for name, _ in stage.named_parameters()]
+            held.append(list(dict.fromkeys(modules)))
+        run(loop)
+
+    Loop.run = listing
+    work(plan)
+    return held
+
+
+def train_and_list_modules(job, ranks):
+    plan = plan_for(job, ranks=ranks)
+    plan.run.path.mkdir(parents=True, exist_ok=True)
+    return on_ranks(ranks, work_and_list_modules, plan), plan.run.path
+
+
 def matrix():
     for model, settings in MODELS.items():
         for split in SPLITS:
@@ -61,7 +85,7 @@ def test_each_parallelism_trains_as_one_process_does(tiny_job, one_process, mode
     settings = {**SHORT, **MODELS[model]}
     job = tiny_job({**settings, **SPLITS[split]})
     asked = plan_for(job, ranks=None).degrees
-    run = train(job, ranks=asked.ranks)
+    held, run = train_and_list_modules(job, asked.ranks)
     assert_same_training(run, one_process({**settings, **PLAIN}))
 
     # An ignored degree would train alike too, so the checkpoint must show that the weights were split.
@@ -69,34 +93,42 @@ def test_each_parallelism_trains_as_one_process_does(tiny_job, one_process, mode
     assert len(stored.state_dict_metadata["layers.0.attention.wq.weight"].chunks) == asked.shards * asked.tensor
     if asked.expert > 1:
         assert stored.state_dict_metadata["layers.0.moe.experts.w1"].chunks[0].sizes[0] <= 8 // asked.expert
-    assert ("Using pipeline schedule 1F1B" in (run / "logs/rank-0.log").read_text()) == (asked.pipeline > 1)
+    first, last = held[0][0], held[-1][0]
+    if asked.pipeline > 1:
+        assert (first, last) == (["tok_embeddings", "layers.0"], ["layers.1", "norm", "output"])
+    else:
+        assert first == last and first[:3] == ["tok_embeddings", "layers.0", "layers.1"]
 
 
-@pytest.mark.parametrize("rows", [1, 8])
-def test_any_split_into_micro_batches(tiny_job, one_process, rows):
+@pytest.mark.parametrize("sequences", [1, 8])
+def test_any_split_into_micro_batches(tiny_job, one_process, sequences):
     expected = one_process(settings := {**SHORT, **MODELS["moe"]})
     assert len({line["valid_tokens"] for line in metrics(expected)}) > 1
-    assert_same_training(train(tiny_job(settings), f"--training.local_batch_size={rows}"), expected)
+    assert_same_training(train(tiny_job(settings), f"--training.local_batch_size={sequences}"), expected)
 
 
 @pytest.mark.parametrize(
-    ("options", "logged"),
+    ("options", "stages"),
     [
         (
             {"schedule": "GPipe", "microbatch_size": 2, "first_stage_less_layers": 2, "last_stage_less_layers": 0},
-            "GPipe with 3 microbatches and 2 stages",
+            [[["tok_embeddings"]], [["layers.0", "layers.1", "norm", "output"]]],
         ),
-        ({"schedule": "Interleaved1F1B", "layers_per_stage": 1}, "Interleaved1F1B with 6 microbatches and 4 stages"),
+        (
+            {"schedule": "Interleaved1F1B", "layers_per_stage": 1},
+            [[["tok_embeddings"], ["layers.1"]], [["layers.0"], ["norm", "output"]]],
+        ),
     ],
 )
-def test_other_pipeline_schedules(tiny_job, one_process, options, logged):
-    """Each has a first stage without blocks. With six rows, the loss is divided by a number that is no power of 2."""
+def test_other_pipeline_schedules(tiny_job, one_process, options, stages):
+    """Each has a first stage without blocks. With six sequences, the loss is divided by a number that is no power of 2."""
     settings = {**SHORT, **MODELS["moe"], "training.global_batch_size": 12}
     split = {f"parallelism.pipeline_parallel_{key}": value for key, value in options.items()}
     job = tiny_job({**settings, **split, **degrees(pipeline=2), "training.local_batch_size": 6})
-    assert_same_training(run := train(job, ranks=2), one_process(settings))
-    log = (run / "logs/rank-0.log").read_text()
-    assert logged in log and "stage_idx 0 with modules ['tok_embeddings']" in log
+    held, run = train_and_list_modules(job, ranks=2)
+    assert_same_training(run, one_process(settings))
+    assert held == stages
+    assert f"schedule {options['schedule']} " in (run / "logs/rank-0.log").read_text()
 
 
 @pytest.mark.parametrize(
@@ -107,28 +139,29 @@ def test_other_pipeline_schedules(tiny_job, one_process, options, logged):
         ({"activation_checkpoint.selective_ac_option": "op", **degrees(expert=2)}, 2),
     ],
 )
-def test_recomputation_counts_no_token_twice(tiny_job, one_process, options, ranks):
+def test_activation_checkpointing_counts_no_token_twice(tiny_job, one_process, options, ranks):
     settings = {**SHORT, **MODELS["biased_moe"]}
     assert_same_training(train(tiny_job({**settings, **options}), ranks=ranks), one_process(settings))
 
 
-def logits_of(plan):
+def losses_of_the_last_ids(plan):
     import torch
-    from oellm.training.trainer import Trainer
 
-    from oellm.parallel.titan import cpu
     from oellm.run.layout import Layout
+    from oellm.training.parts import build_parts
 
-    cpu.use_cpu()
-    (model,) = Trainer(plan, Layout("test"), None).model_parts
-    with torch.no_grad():
-        return model(torch.arange(225, 257)[None]).numpy().copy()
+    model = build_parts(plan, Layout("test")).model
+    tokens = torch.arange(plan.shape.vocab_size)[None, -33:]
+    with model.weights.accumulating():
+        (output,) = model.run(tokens[:, :-1], tokens[:, 1:], None, backward=True)
+    return output.by_token["loss"].numpy().copy()
 
 
-def test_tensor_ranks_gather_the_logits_of_an_uneven_vocabulary(tiny_job):
-    (alone,) = on_ranks(1, logits_of, plan_for(tiny_job()))
-    for gathered in on_ranks(2, logits_of, plan_for(tiny_job(degrees(tensor=2)), ranks=2)):
-        assert gathered == pytest.approx(alone, abs=1e-5)
+def test_tensor_ranks_agree_on_the_loss_with_an_uneven_vocabulary(tiny_job):
+    uneven = {"model.vocab_size": 259}
+    (alone,) = on_ranks(1, losses_of_the_last_ids, plan_for(tiny_job(uneven)))
+    for split in on_ranks(2, losses_of_the_last_ids, plan_for(tiny_job({**uneven, **degrees(tensor=2)}), ranks=2)):
+        assert split == pytest.approx(alone, abs=1e-5)
 
 
 def with_flex_attention():
@@ -136,10 +169,10 @@ def with_flex_attention():
     import torch
     from torch.nn.attention import flex_attention
 
-    from oellm.models import decoder
+    from oellm.models import masks
 
     flex_attention._validate_device = lambda *_: None
-    decoder.dense_document_mask = decoder.block_document_mask
+    masks.dense_mask = masks.block_mask
     torch._dynamo.config.recompile_limit, torch._dynamo.config.fail_on_recompile_limit_hit = 2, True
 
 
@@ -158,7 +191,7 @@ def test_the_path_for_gpus_compiles_once_whatever_the_documents(tiny_job, one_pr
 
 
 @pytest.mark.parametrize(
-    ("model", "split", "backend", "recomputed"),
+    ("model", "split", "backend", "checkpointed"),
     [
         ("tied", "fsdp", "inductor", "2"),
         pytest.param("qwen3", "tp", "inductor", "op", marks=pytest.mark.thorough),
@@ -167,10 +200,10 @@ def test_the_path_for_gpus_compiles_once_whatever_the_documents(tiny_job, one_pr
         pytest.param("biased_moe", "tp", "aot_eager", "2", marks=pytest.mark.thorough),
     ],
 )
-def test_compiled_equals_eager(tiny_job, one_process, model, split, backend, recomputed):
+def test_compiled_equals_eager(tiny_job, one_process, model, split, backend, checkpointed):
     settings = {**SHORT, **MODELS[model]}
     job = tiny_job({**settings, **SPLITS[split], "compile.enable": True, "compile.backend": backend})
-    run = train(job, f"--activation_checkpoint.selective_ac_option={recomputed}", ranks=2)
+    run = train(job, f"--activation_checkpoint.selective_ac_option={checkpointed}", ranks=2)
     assert_same_training(run, one_process(settings))
 
 
@@ -220,7 +253,7 @@ def converted(plan):
 
     float8.has_cuda_capability = lambda *_: True
     model, dims = build_model(plan.job, plan.shape, None), SimpleNamespace(dp_shard_enabled=True)
-    converter = float8.Float8LinearConverter(build_job_config(plan.job), dims)
+    converter = float8.Float8LinearConverter(build_job_config(plan.job.values), dims)
     converter.convert(model)
     names = {name.split(".")[-1] for name, module in model.named_modules() if type(module).__name__ == "Float8Linear"}
     return names, converter.config.cast_config_weight.scaling_granularity.value, converter.precompute_scale

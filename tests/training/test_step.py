@@ -1,0 +1,101 @@
+"""The step: its fixed buffers, its mixed precision without FSDP, its one collective, and the profiler around it."""
+
+import json
+
+import pytest
+import torch
+
+from oellm.errors import UserError
+from tests.support.jobs import metrics
+from tests.support.ranks import on_ranks, plan_for, train, work
+from tests.training.cases import MOE, SHORT, assert_same_training, degrees, final_state
+
+BF16 = {"training.mixed_precision_param": "bfloat16"}
+
+
+def with_fsdp():
+    from oellm.training import parts
+
+    parts.uses_fsdp = lambda plan: True
+
+
+@pytest.mark.parametrize(
+    "settings", [{**BF16, "model.enable_weight_tying": True}, {**BF16, **MOE, "optimizer.name": "Muon"}]
+)
+def test_one_rank_has_the_numbers_of_fsdps_mixed_precision(tiny_job, settings):
+    """To the last bit, with four micro-batches in a step."""
+    settings = {**SHORT, **settings, "training.local_batch_size": 2}
+    plain = train(tiny_job(settings, "plain"))
+    sharded = train(tiny_job(settings, "sharded"), prepare=with_fsdp)
+    assert_same_training(plain, sharded, tolerance=0)
+    theirs = final_state(sharded)
+    for name, tensor in final_state(plain).items():
+        assert torch.equal(tensor, theirs[name]), name
+
+
+def watch_steps(plan):
+    """For each step: where its tensors lie, and the sizes of what it sums over the ranks."""
+    from oellm.parallel import weights
+    from oellm.training.step import Step
+
+    weights.BUCKET_VALUES = 4096
+    steps, reduced = [], []
+    run, forward_backward, all_reduce = Step.run, Step.forward_backward, torch.distributed.all_reduce
+
+    def watched_reduce(tensor, *arguments, **options):
+        reduced.append(tensor.dtype)
+        return all_reduce(tensor, *arguments, **options)
+
+    def watched_backward(step):
+        forward_backward(step)
+        reduced.append("backward has ended")
+
+    def watched_run(step, *arguments):
+        reduced.clear()
+        result = run(step, *arguments)
+        parameters = list(step._optimizers.parameters.values())
+        assert {(type(each), each.dtype) for each in parameters} == {(torch.nn.Parameter, torch.float32)}
+        tensors = [step._micro_batch.inputs, step._micro_batch.labels, step._sums.vector]
+        tensors += [parameter.grad for parameter in parameters]
+        steps.append(([tensor.data_ptr() for tensor in tensors], list(reduced)))
+        return result
+
+    Step.run, Step.forward_backward, torch.distributed.all_reduce = watched_run, watched_backward, watched_reduce
+    work(plan)
+    return steps
+
+
+def test_replicas_sum_fixed_buffers_during_the_last_backward_pass_and_then_one_vector(tiny_job, one_process):
+    settings = {**SHORT, **MOE}
+    plan = plan_for(tiny_job({**settings, **degrees(replicate=2), "training.local_batch_size": 2}), ranks=2)
+    first, *later = on_ranks(2, watch_steps, plan)[0]
+    assert later == [first] * 3
+    _, (first_event, *buckets, last_backward, sums) = first
+    assert (first_event, last_backward, sums) == ("backward has ended", "backward has ended", torch.float64)
+    assert len(buckets) > 2 and set(buckets) == {torch.float32}
+    assert_same_training(plan.run.path, one_process(settings))
+
+
+def test_a_weight_without_a_gradient_keeps_none_and_a_frozen_one_is_cast():
+    from oellm.parallel.weights import WholeWeights
+
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(4, 4) for name in ("used", "frozen", "unused")})
+    model.frozen.requires_grad_(False)
+    with WholeWeights(model, torch.bfloat16, replicas=1).accumulating():
+        model.frozen(model.used(torch.ones(4, dtype=torch.bfloat16))).sum().backward()
+    assert [layer.weight.grad is not None for layer in model.values()] == [True, False, False]
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
+
+
+def test_the_profiler_writes_a_trace_of_the_steps_that_the_job_names(tiny_job, one_process):
+    profiling = {"profiling.enable_profiling": True, "profiling.save_traces_folder": "traces"}
+    profiling |= {"profiling.profile_freq": 4, "profiling.profiler_warmup": 1, "profiling.profiler_active": 2}
+    run = train(tiny_job({**SHORT, **profiling}))
+    (trace,) = (run / "traces").rglob("*.json")
+    assert trace == run / "traces/iteration_4/rank0_trace.json"
+    names = [event["name"] for event in json.loads(trace.read_text())["traceEvents"]]
+    assert "aten::mm" in names and sum(name.startswith("ProfilerStep#") for name in names) == 2
+    assert [line["loss"] for line in metrics(run)] == [line["loss"] for line in metrics(one_process(SHORT))]
+
+    with pytest.raises(UserError, match=r"profile_freq must be at least .* = 3"):
+        plan_for(tiny_job({**profiling, "profiling.profile_freq": 2}, "other"))
