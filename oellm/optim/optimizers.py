@@ -115,10 +115,6 @@ class Optimizers:
             for (group, _), member_names in members.items()
         ]
 
-    def zero_grad(self) -> None:
-        for parameter in (*self.parameters.values(), *self._optimized.values()):
-            parameter.grad = None
-
     @torch.no_grad()
     def squared_norm_share(self, stage_ranks: int) -> Tensor | float:
         """This rank's share of the squared gradient norm: the sum over all ranks is the whole.

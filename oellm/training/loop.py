@@ -19,6 +19,7 @@ from oellm.planning.plan import Plan
 from oellm.run.layout import Layout
 from oellm.training.ballot import Ballot, Vote
 from oellm.training.parts import Parts, build_parts
+from oellm.training.profiling import ProfilingSettings, profiling
 from oellm.training.provenance import describe_run
 from oellm.training.stopping import StopWatch
 
@@ -34,6 +35,7 @@ def train(plan: Plan, layout: Layout, stop_watch: StopWatch) -> None:
         saves=job["checkpoint.enable"],
         has_plugin_optimizer=job["optimizer.name"] == "plugin",
         timeout=timedelta(seconds=job["comm.train_timeout_seconds"]),
+        profiling=job.settings(ProfilingSettings, "profiling"),
     )
     with contextlib.closing(parts.metrics):
         Loop(settings, parts, layout, stop_watch).run()
@@ -46,6 +48,7 @@ class LoopSettings:
     saves: bool
     has_plugin_optimizer: bool
     timeout: timedelta  # Of collectives, after the first step.
+    profiling: ProfilingSettings
 
 
 class Loop:
@@ -63,8 +66,7 @@ class Loop:
         parts = self._parts
         self._begin()
         batches = iter(parts.loader)
-        folder = str(self._plan.run.path)
-        with titan.maybe_enable_profiling(parts.titan.profiling, global_step=self.step, base_folder=folder) as profiler:
+        with profiling(self._settings.profiling, self._plan.run.path, self.step) as advance_profiler:
             while not self._is_ending():
                 self.step += 1
                 parts.garbage_collection.run(self.step)
@@ -72,8 +74,7 @@ class Loop:
                 self._log_save_and_evaluate()
                 if self.step == self._start_step + 1:
                     self._after_first_step()
-                if profiler:
-                    profiler.step()
+                advance_profiler()
         self._finish()
 
     def _train_step(self, batches: Iterator[Batch]) -> None:

@@ -48,7 +48,6 @@ from oellm.training.step import Step, StepSettings
 @dataclass(frozen=True)
 class Parts:
     plan: Plan  # For the checkpoint that proved intact, and with the choices for this machine.
-    titan: titan.JobConfig
     meshes: Meshes
     garbage_collection: titan.GarbageCollection
     model: ParallelModel
@@ -97,7 +96,6 @@ def build_parts(plan: Plan, layout: Layout) -> Parts:
     compile_cache.load()
     return Parts(
         plan=plan,
-        titan=config,
         meshes=meshes,
         garbage_collection=garbage_collection,
         model=model,

@@ -121,7 +121,7 @@ def test_any_split_into_micro_batches(tiny_job, one_process, sequences):
     ],
 )
 def test_other_pipeline_schedules(tiny_job, one_process, options, stages):
-    """Each has a first stage without blocks. With six sequences, the loss is divided by a number that is no power of 2."""
+    """Each has a first stage without blocks. Six sequences divide the loss by a number that is no power of 2."""
     settings = {**SHORT, **MODELS["moe"], "training.global_batch_size": 12}
     split = {f"parallelism.pipeline_parallel_{key}": value for key, value in options.items()}
     job = tiny_job({**settings, **split, **degrees(pipeline=2), "training.local_batch_size": 6})

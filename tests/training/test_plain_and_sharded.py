@@ -48,7 +48,8 @@ def train_two_steps(folder, first_step):
             files.load(model_state([model]), together=True)
             optimizers.load_state(files)
         for step in (first_step, first_step + 1):
-            optimizers.zero_grad()
+            for parameter in optimizers.parameters.values():
+                parameter.grad = None
             inputs = torch.randn(5, 6, generator=torch.Generator().manual_seed(step))
             model["layers"](inputs).square().sum().backward()
             squared_norm = optimizers.squared_norm_share(dist.get_world_size())

@@ -90,7 +90,9 @@ def test_a_weight_without_a_gradient_keeps_none_and_a_frozen_one_is_cast():
 def test_the_profiler_writes_a_trace_of_the_steps_that_the_job_names(tiny_job, one_process):
     profiling = {"profiling.enable_profiling": True, "profiling.save_traces_folder": "traces"}
     profiling |= {"profiling.profile_freq": 4, "profiling.profiler_warmup": 1, "profiling.profiler_active": 2}
-    run = train(tiny_job({**SHORT, **profiling}))
+    job = tiny_job({**SHORT, **profiling})
+    train(job, "--training.steps=1")  # A resumed run counts the steps from the run's first.
+    run = train(job)
     (trace,) = (run / "traces").rglob("*.json")
     assert trace == run / "traces/iteration_4/rank0_trace.json"
     names = [event["name"] for event in json.loads(trace.read_text())["traceEvents"]]
