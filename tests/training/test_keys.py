@@ -157,6 +157,7 @@ ELSEWHERE = {
     "training/test_parallelism.py": "training.local_batch_size training.mixed_precision_param model.moe_use_grouped_mm "
     "model.converters compile.enable compile.backend activation_checkpoint.mode",
     "training/test_step.py": " ".join(key for key in KEYS if key.startswith("profiling.")),
+    "training/test_named_metrics.py": "model.mlp_layer_types",
     "training/test_plugin.py": "job.plugin",
     "training/test_reproduce.py": "optimizer.beta2",
     "training/test_train.py": "job.description job.print_config metrics.enable_tensorboard",

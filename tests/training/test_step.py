@@ -76,6 +76,14 @@ def test_replicas_sum_fixed_buffers_during_the_last_backward_pass_and_then_one_v
     assert_same_training(plan.run.path, one_process(settings))
 
 
+def test_replicas_resume_what_shards_saved_and_the_reverse(tiny_job, one_process):
+    settings = {**SHORT, **MOE, "optimizer.name": "Muon", "lr_scheduler.lr_steps": 4}
+    train(tiny_job({**settings, **degrees(replicate=1, shard=2)}), "--training.steps=1", ranks=2)
+    train(tiny_job({**settings, **degrees(replicate=2, shard=1)}), "--training.steps=3", ranks=2)
+    run = train(tiny_job({**settings, **degrees(replicate=1, shard=2)}), ranks=2)
+    assert_same_training(run, one_process(settings))
+
+
 def test_a_weight_without_a_gradient_keeps_none_and_a_frozen_one_is_cast():
     from oellm.parallel.weights import WholeWeights
 
