@@ -23,6 +23,7 @@ from oellm.cluster.submitting.launched_job import here_or_in_output_dir, load_la
 from oellm.cluster.submitting.preflight import plan_as_far_as_seen
 from oellm.config.cluster_paths import ClusterPaths
 from oellm.config.job import Job
+from oellm.config.job_paths import paths_of
 from oellm.config.load import job_from_arguments, load_job
 from oellm.config.overrides import as_flags
 from oellm.data.store.walk import matches, walk
@@ -69,7 +70,7 @@ def prepare(arguments: Sequence[str], setup: Setup, submitted: dict[str, Any]) -
         needed += _prepare_replay(own, setup, submitted["dry_run"])
     elif name == "tune" or any(word.lower().endswith(".toml") for word in own):
         overrides, job = _prepare_job(name, own, setup, submitted)
-        return [*arguments, *overrides], [*needed, job.path.absolute(), *job.paths()]
+        return [*arguments, *overrides], [*needed, job.path.absolute(), *paths_of(job)]
     if submitted["dataset"]:
         raise UserError(f"--dataset has no meaning for {arguments[0]} without a job file. Leave it out.")
     return arguments, needed
@@ -83,7 +84,7 @@ def _prepare_replay(own: Sequence[str], setup: Setup, dry_run: bool) -> list[Pat
     job = load_job(config, own[1:])
     if not dry_run:
         fetch_for_job(job, setup.profile)
-    return job.paths()
+    return paths_of(job)
 
 
 def _prepare_job(name: str, own: Sequence[str], setup: Setup, submitted: dict[str, Any]) -> tuple[list[str], Job]:

@@ -14,6 +14,7 @@ from oellm.cli import cluster_options
 from oellm.cluster.container import run_here
 from oellm.cluster.slurm.sbatch_options import Options
 from oellm.cluster.submitting.launched_job import load_launched_job
+from oellm.config.job_paths import paths_of
 
 DEFAULT_TIME = "30"  # Minutes. Every site's shortest limit allows it.
 
@@ -41,7 +42,7 @@ def command(words: tuple[str, ...], **flags: Any) -> None:
     if flags["local"]:
         cluster_options.refuse_with_local(flags, passed_on)
     setup = cluster_options.setup_from(flags)
-    needed = load_launched_job(files, setup.paths).paths() if files else []
+    needed = paths_of(load_launched_job(files, setup.paths)) if files else []
     # The copy for --dev must be where the compute node sees it.
     with tempfile.TemporaryDirectory(prefix=".oellm-shell-", dir=Path.cwd() if flags["dev"] else None) as scratch:
         container = setup.container(needed, None if flags["dry_run"] else Path(scratch))

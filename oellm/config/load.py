@@ -50,9 +50,7 @@ def job_from_arguments(arguments: Sequence[str]) -> Job:
         notes=tuple(translation.notes),
         refused_unless_begun=tuple(translation.refused_unless_begun),
     )
-    job = with_run_folder(job)
-    job.warnings = list(job.notes)
-    return job
+    return with_run_folder(job)
 
 
 def _take_header(path: Path, document: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from oellm.config.job import Job
+from oellm.config.job_paths import refuse_placeholders
 from oellm.optim.schedule import LearningRates
 from oellm.planning.degrees import Degrees, resolve_degrees
 from oellm.planning.extending import check_new_length
@@ -34,7 +35,7 @@ class Outline:
 def make_outline(job: Job, ranks: int | None, will_train: bool = True, known_damaged: Collection[Path] = ()) -> Outline:
     """The arguments are those of `make_plan`."""
     warnings = list(job.notes)
-    job.require_filled_in()
+    refuse_placeholders(job)
     run = _open_run_folder(job, will_train)
 
     # Where the run starts, and the settings that it takes from there.

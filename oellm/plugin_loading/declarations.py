@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from oellm.config.job import Job
+from oellm.config.job_paths import with_absolute_paths
 from oellm.config.key import Key, show
 from oellm.errors import UserError, suggestion
 from oellm.models.kinds import MLPS, TOKEN_MIXERS, LayerKinds
@@ -73,7 +74,7 @@ def declare_keys(job: Job, plugin: Plugin | None, kinds: Collection[str]) -> Job
         if plugin and name.startswith("plugin."):
             raise job.error(name, f"is not in the KEYS of {plugin.path}.{suggestion(name, keys)}")
         raise job.error(name, f"is not an option of any layer of this model.{suggestion(name, keys)}")
-    return job.without(undeclared).with_keys(keys.values()).with_absolute_paths()
+    return with_absolute_paths(job.without(undeclared).with_keys(keys.values()))
 
 
 def _plugin_keys(plugin: Plugin | None) -> list[Key]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from oellm.config.comparison import changed_keys
 from oellm.config.job import Job
+from oellm.config.job_paths import with_absolute_paths
 from oellm.config.key import show
 from oellm.config.model_shape import resolve_shape
 from oellm.data.loading.dataset import SOLE_SOURCE
@@ -116,7 +117,7 @@ def _holds_source(job: Job, paths: list[str], source: str, allocation: dict[str,
 def _as_a_new_run(job: Job, allocation: dict[str, Any]) -> Job:
     """The job with the defaults that it would get at the run's length. That needs neither tokenizer nor data."""
     settings = allocation["settings"]
-    fresh = _with_first_defaults(job.with_absolute_paths(), allocation)
+    fresh = _with_first_defaults(with_absolute_paths(job), allocation)
     if fresh["checkpoint.initial_load_path"]:  # Its open keys came from its first weights, which may be gone.
         return fresh.with_inherited({name: value for name, value in settings.items() if not fresh.wrote(name)})
     if fresh["job.plugin"] and not fresh.wrote("optimizer.name"):  # Only the plug-in knows that default.

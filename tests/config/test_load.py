@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from oellm.config.foreign.keys import FOREIGN_KEYS
+from oellm.config.job_paths import paths_of
 from oellm.config.load import job_from_arguments, load_job
 from oellm.config.schema import KEYS
 from oellm.config.titan_keys import TITAN_KEYS
@@ -71,7 +72,7 @@ def test_a_planned_job_lists_its_paths_and_all_are_absolute(tiny_job, tmp_path, 
     job = plan_for(tiny_job({**relative, "data.chunks_dir": None})).job
     monkeypatch.chdir("/")
     own = {tmp_path / name for name in ("out", "mine.py", "cache")}
-    assert {path.resolve() for path in job.paths()} == {*own, byte_tokenizer, tokens}
+    assert {path.resolve() for path in paths_of(job)} == {*own, byte_tokenizer, tokens}
 
 
 def other_value(key):

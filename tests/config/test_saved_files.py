@@ -6,6 +6,7 @@ import pytest
 
 from oellm.cluster.sites.profile import read_profile
 from oellm.config.cluster_paths import read_cluster_paths
+from oellm.config.job_paths import paths_of
 from oellm.config.load import load_job
 from oellm.errors import UserError
 from tests.support.ranks import plan_for
@@ -13,7 +14,7 @@ from tests.support.ranks import plan_for
 
 def read_job(path):
     job = load_job(path)
-    job.paths()
+    paths_of(job)
     return job["quantize.linear.float8.filter_fqns"], job["training.seq_len"]
 
 

@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch.nn import functional
 
 import oellm.parallel.titan  # noqa: F401  It comes before torchtitan.
+from oellm.config.job_paths import paths_of
 from oellm.config.load import load_job
 from oellm.data.loading.loader import Loader
 from oellm.errors import UserError
@@ -81,7 +82,7 @@ def test_a_hub_name_is_found_in_the_cache_and_its_folder_is_bound(trained, tiny_
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     job = tiny_job({**NO_MODEL, LOAD: "someone/model", "validation.enable": False, "validation.data_prefix": "/unread"})
     assert plan_for(job).origin.imported.path.name == "c" * 40
-    for paths in (load_job(job).paths(), plan_for(job).job.paths()):
+    for paths in (paths_of(load_job(job)), paths_of(plan_for(job).job)):
         assert repository in paths and [path for path in paths if not path.exists()] == [tmp_path / "run"]
 
 

@@ -15,6 +15,7 @@ from oellm.cluster.slurm.capacity import parse_nodes
 from oellm.cluster.slurm.durations import for_slurm, in_words, parse_duration
 from oellm.config.cluster_paths import read_cluster_paths
 from oellm.config.foreign.keys import ALL_KEYS
+from oellm.config.job_paths import paths_of
 from oellm.config.load import load_job
 from oellm.config.schema import KEYS
 from oellm.data.store.corpus import verify_files
@@ -92,7 +93,7 @@ def _edited_toml(generator, samples):
 
 def _read_job(path, flags=()):
     job = load_job(path, flags)
-    job.paths()
+    paths_of(job)
     return tomli.loads(job.to_toml().encode().decode())
 
 

@@ -14,6 +14,7 @@ from oellm.cluster.offline.gather import Gathering
 from oellm.cluster.sites.profile import Profile
 from oellm.cluster.submitting.fetching import TOKENIZER
 from oellm.config.job import Job
+from oellm.config.job_paths import paths_of, refuse_placeholders
 from oellm.errors import UserError
 from oellm.evaluation.score_model import published_names
 from oellm.evaluation.tasks import PUBLISHED
@@ -38,7 +39,7 @@ class Wanted:
 def gather_job(job: Job | None, wanted: Wanted, profile: Profile, folder: Path) -> Gathering:
     """Fill `folder` for the cluster of `profile`. What it holds already is not fetched again."""
     if job:
-        job.require_filled_in()
+        refuse_placeholders(job)
     models = _models(job, wanted)
     tokenizers = _tokenizers(job, wanted)
     benchmarks = _benchmarks(job, wanted)
@@ -101,7 +102,7 @@ def _benchmarks(job: Job | None, wanted: Wanted) -> list[str]:
 def _note_own_files(job: Job, tokenizers: list[str]) -> None:
     names = [job["job.dump_folder"], job["benchmarks.folder"], job["data.cache_dir"], *tokenizers]
     covered = {Path(name).expanduser().absolute() for name in names if name}
-    paths = [job.path, *(path for path in job.paths() if path not in covered)]
+    paths = [job.path, *(path for path in paths_of(job) if path not in covered)]
     if job[TOKENIZER] and job[TOKENIZER] not in tokenizers:
         paths.append(Path(job[TOKENIZER]))
     own = [os.path.relpath(p) if p.is_relative_to(Path.cwd()) else str(p) for p in paths if "models--" not in str(p)]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from oellm.cluster.sites.profile import Profile
 from oellm.config.job import Job
+from oellm.config.job_paths import refuse_placeholders
 from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.errors import UserError
 from oellm.hub.cache import HUB_NAME, is_hub_name
@@ -27,7 +28,7 @@ def fetch_for_job(job: Job, profile: Profile) -> None:
     """Download the job's model and tokenizer. This comes before the plan, which reads only what this machine holds."""
     if not profile.login_network:
         return
-    job.require_filled_in()
+    refuse_placeholders(job)
     has_begun = newest_saved(RunFolder(job["job.dump_folder"]).checkpoints) is not None
     if job[LOAD_PATH] and is_hub_name(job[LOAD_PATH]) and not has_begun:
         try:

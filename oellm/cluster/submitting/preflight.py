@@ -16,6 +16,7 @@ from oellm.cluster.sites.storage import require_reachable, require_shared, stora
 from oellm.cluster.submitting.fetching import fetch_for_job
 from oellm.cluster.submitting.submission import DEFAULT_TRIES
 from oellm.config.job import Job
+from oellm.config.job_paths import paths_of, refuse_placeholders
 from oellm.errors import JobError, UserError
 from oellm.hub.cache import HUB_NAME
 from oellm.planning import estimate
@@ -93,7 +94,7 @@ def check_job(
         warnings.append(warning)
     gpu_hours = _estimate(plan, resources, warnings) if plan else None
 
-    paths = job.paths()
+    paths = paths_of(job)
     output = RunFolder(job[_FOLDER]).path
     require_reachable(profile, [*paths, setup.image.path, Path.cwd()])
     require_shared(profile, output, dry_run)
@@ -171,7 +172,7 @@ def plan_as_far_as_seen(job: Job, ranks: int | None, warnings: list[str], sees_a
     An input that this machine lacks may exist on the cluster. Then all else is checked, and there is no plan.
     `sees_all` says that this machine is the cluster's.
     """
-    job.require_filled_in()
+    refuse_placeholders(job)
     run = RunFolder(job[_FOLDER])
     absent = _absent_inputs(job, sees_all)
     obstacle = None if sees_all or os.path.lexists(run.path) else run.obstacle()
@@ -225,6 +226,6 @@ def _absent_inputs(job: Job, sees_all: bool) -> list[str]:
     if sees_all:  # Only a name on the hub may still be downloaded.
         names = [name for name in names if HUB_NAME.fullmatch(name)]
     else:
-        names += [str(path) for path in job.paths() if path != RunFolder(job[_FOLDER]).path]
+        names += [str(path) for path in paths_of(job) if path != RunFolder(job[_FOLDER]).path]
     paths = [os.path.normpath(os.path.expanduser(name)) for name in names]
     return [path for path in paths if not os.path.lexists(path)]

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from oellm.config.job import Job
+from oellm.config.job_paths import paths_of
 from oellm.config.toml_file import read_toml
 from oellm.errors import UserError
 from oellm.files import aside, read_record, write_bytes, write_record, write_text
@@ -69,7 +70,7 @@ class Submission:
         if plugin := job["job.plugin"]:
             job = job.with_values({"job.plugin": str(shutil.copy(plugin, self.path))})
         write_text(self.job_file, job.to_toml())
-        signs = dict.fromkeys(filter(None, map(_sign_of_file_system, job.paths())))
+        signs = dict.fromkeys(filter(None, map(_sign_of_file_system, paths_of(job))))
         write_bytes(self.path / "file-systems", b"".join(os.fsencode(sign) + b"\n" for sign in signs))
         return job
 

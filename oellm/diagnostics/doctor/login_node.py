@@ -25,6 +25,7 @@ from oellm.cluster.submitting.launched_job import load_launched_job
 from oellm.cluster.submitting.preflight import plan_as_far_as_seen
 from oellm.cluster.submitting.script import Container, container_lines
 from oellm.config.cluster_paths import ClusterPaths
+from oellm.config.job_paths import paths_of
 from oellm.diagnostics.finding import FAILED, NOTE, OK, Finding
 from oellm.errors import RunError, UserError
 from oellm.hub import gathered
@@ -193,7 +194,7 @@ def job(arguments: Sequence[str], profile: Profile, paths: ClusterPaths) -> Find
     warnings: list[str] = []
     try:
         loaded = load_launched_job(arguments, paths)
-        require_reachable(profile, loaded.paths())
+        require_reachable(profile, paths_of(loaded))
         plan = plan_as_far_as_seen(loaded, None, warnings, sees_all=True)
     except UserError as error:
         return Finding("job", FAILED, str(error))

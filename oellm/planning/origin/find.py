@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from oellm.config.job import Job
+from oellm.config.job_paths import with_absolute_paths
 from oellm.config.key import show
 from oellm.data.loading.mixing import Cursor
 from oellm.files import sha256_json
@@ -22,7 +23,7 @@ from oellm.run.resuming import find_resume
 
 def find_origin(job: Job, run: RunFolder, known_damaged: Collection[Path], warnings: list[str]) -> tuple[Job, Origin]:
     """Return the origin, and the job with absolute paths, whose load path names the very checkpoint or model."""
-    job = resolve_hub_name(job, run).with_absolute_paths()
+    job = with_absolute_paths(resolve_hub_name(job, run))
 
     saved = find_resume(run, known_damaged)
     if saved:
