@@ -1,19 +1,17 @@
-"""Every key changes what a job does: here, or in the test that `ELSEWHERE` names."""
+"""Keys change what a job does. test_keys_are_read.py shows that none is left out."""
 
-import itertools
 import os
 import shutil
 
 import pytest
 import torch
 
-from oellm.config.schema import FLOAT8, KEYS
+from oellm.config.schema import FLOAT8
 from oellm.data.loading.loader import Loader
 from oellm.errors import UserError
 from oellm.evaluation.validation_set import ValidationSequences
 from oellm.optim.groups import GroupSettings, group_of
 from oellm.plugin_loading.model import build_model
-from tests.support.commands import ROOT
 from tests.support.jobs import losses
 from tests.support.ranks import on_ranks, plan_for, train
 from tests.training.cases import GPT_PLUS, MOE
@@ -144,30 +142,6 @@ MACHINERY = {
     "comm.init_timeout_seconds": 77,
     "comm.trace_buf_size": 7,
 }
-SCORING = ("validation.", "benchmarks.", "parameter_logging.")
-ELSEWHERE = {
-    "training/test_branching.py": "checkpoint.initial_load_path checkpoint.initial_load_model_only "
-    "checkpoint.initial_step checkpoint.enable job.dump_folder data.sources",
-    "training/test_checkpoints.py": "checkpoint.interval checkpoint.interval_minutes checkpoint.async_mode "
-    "checkpoint.keep_latest_k checkpoint.extra_steps training.tokens optimizer.beta1 model.tokenizer_path",
-    "training/test_device.py": "training.device",
-    "training/test_guards.py": "training.skip_spikes training.spike_window training.spike_sigmas metrics.log_freq",
-    "training/test_optimizers.py": "optimizer.groups optimizer.decay_norms optimizer.decay_embeddings "
-    "optimizer.weight_decay training.z_loss training.max_norm model.moe_bias_rate",
-    "training/test_parallelism.py": "training.local_batch_size training.mixed_precision_param model.moe_use_grouped_mm "
-    "model.converters compile.enable compile.backend activation_checkpoint.mode",
-    "training/test_step.py": " ".join(key for key in KEYS if key.startswith("profiling.")),
-    "training/test_named_metrics.py": "model.mlp_layer_types",
-    "training/test_plugin.py": "job.plugin",
-    "training/test_reproduce.py": "optimizer.beta2",
-    "training/test_train.py": "job.description job.print_config metrics.enable_tensorboard",
-    "cluster": "training.max_epochs",
-    "data": "data.mix data.cache_dir checkpoint.initial_restart_data",
-    "evaluation": "metrics.enable_wandb metrics.wandb_project metrics.wandb_mode "
-    + " ".join(key for key in KEYS if key.startswith(SCORING) and key != "validation.sequences_per_step"),
-}
-# test_parallelism.py composes these names. The last has one possible value, and the launcher's tests have the timeout.
-COMPOSED = ("parallelism.", f"{FLOAT8}.", "training.mixed_precision_reduce", "comm.train_timeout_seconds")
 
 
 def unchanged_by(tables, tiny_job, effect):
@@ -289,20 +263,3 @@ THRIFTY = {"parallelism.fsdp_reshard_after_forward": "always", "activation_check
 def test_keys_of_the_machinery_arrive(tiny_job, changes):
     plan = plan_for(tiny_job({**changes, "compile.enable": True, "compile.backend": "eager"}), ranks=2)
     assert on_ranks(2, machinery, plan)[0] == {key: plan.job[key] for key in MACHINERY}
-
-
-def test_no_key_is_left_out():
-    here = {key for _, changes in itertools.chain(FIRST_LOSS, RATES, LATER_LOSSES) for key in changes} | set(MACHINERY)
-    here |= {
-        "data.chunks_dir",
-        "data.data_prefix",
-        "data.eos_id",
-        "lr_scheduler.step_tokens",
-        "validation.sequences_per_step",
-    }
-    for place, keys in ELSEWHERE.items():
-        path = ROOT / "tests" / place
-        text = "".join(file.read_text() for file in (path.rglob("*.py") if path.is_dir() else [path]))
-        assert [key for key in keys.split() if key not in text] == [], place
-        here.update(keys.split())
-    assert [key for key in KEYS if key not in here and not key.startswith(COMPOSED)] == []
