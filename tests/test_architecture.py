@@ -41,12 +41,16 @@ def imported_names(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            assert not node.level, "imports are absolute"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            module = f"oellm.models.{node.module}" if node.level else node.module  # Only `models` imports relatively.
+            yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
 def longest_fitting(name, known):
     return max((each for each in known if f"{name}.".startswith(f"{each}.")), key=len, default=None)
+
+
+def without_annotations_imports(tree):
+    return ast.Module([node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING:")], [])
 
 
 def own_imports(tree):
@@ -71,7 +75,23 @@ def test_imports_follow_the_order_of_the_layers():
 
 
 def test_no_imports_form_a_cycle():
-    graphlib.TopologicalSorter({**IMPORTS, "cli": set()}).prepare()  # `cli` loads its commands on demand.
+    at_run_time = {module: own_imports(without_annotations_imports(TREES[module])) for module in IMPORTS}
+    graphlib.TopologicalSorter({**at_run_time, "cli": set()}).prepare()  # `cli` loads its commands on demand.
+
+
+def test_the_models_import_each_other_relatively_and_nothing_else_does():
+    """Transformers copies a model's files by following its relative imports."""
+    for module, tree in TREES.items():
+        imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+        if module.startswith("models"):
+            assert not [node.module for node in imports if node.module.startswith("oellm")], module
+        else:
+            assert not [node.module for node in imports if node.level], module
+
+
+def test_the_parts_that_train_get_settings_and_not_the_job():
+    parts = ("models", "parallel", "loss", "data", "training.step", "training.guard", "training.metrics")
+    assert [module for module in IMPORTS if module.startswith(parts) and "config.job" in IMPORTS[module]] == []
 
 
 def test_only_titan_reaches_torchtitan():
