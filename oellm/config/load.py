@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -95,15 +95,13 @@ def _checked_values(path: Path, document: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _flatten(table: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
-    pairs = []
+def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for leaf, value in table.items():
         name = prefix + leaf.replace("-", "_")
         if _is_table(name, value):
-            pairs += _flatten(value, f"{name}.")
+            yield from _flatten(value, f"{name}.")
         else:
-            pairs.append((name, value))
-    return pairs
+            yield name, value
 
 
 def _is_table(name: str, value: Any) -> bool:
