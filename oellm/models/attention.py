@@ -26,7 +26,10 @@ _KERNELS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.E
 
 
 class Attention(TokenMixer):
-    """The token mixer `full_attention`."""
+    """The token mixer `full_attention`. A variant is a subclass that overrides the hooks, whose names start with `on_`.
+
+    Each hook gets and returns (batch, length, heads, head_dim). It also gets x, the layer's normalized input.
+    """
 
     uses_cache = True
 
@@ -52,9 +55,9 @@ class Attention(TokenMixer):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         # Each of these is (batch, length, heads, head_dim).
-        q = self.wq(x).unflatten(-1, (-1, self.head_dim))
-        k = self.wk(x).unflatten(-1, (-1, self.head_dim))
-        v = self.wv(x).unflatten(-1, (-1, self.head_dim))
+        q = self.on_queries(self.wq(x).unflatten(-1, (-1, self.head_dim)), x, context)
+        k = self.on_keys(self.wk(x).unflatten(-1, (-1, self.head_dim)), x, context)
+        v = self.on_values(self.wv(x).unflatten(-1, (-1, self.head_dim)), x, context)
         q, k = self._normalize_and_rotate(q, k, context)
         if context.cache is None:
             attended = attend(q, k, v, context.mask)
@@ -63,7 +66,23 @@ class Attention(TokenMixer):
             attended = attend(q, all_keys, all_values, context.mask)
         if self.attn_gate is not None:
             attended = self.attn_gate(attended, x, v)
-        return self.wo(attended.flatten(2))
+        return self.wo(self.on_output(attended, x, context).flatten(2))
+
+    def on_queries(self, q: Tensor, x: Tensor, context: Context) -> Tensor:
+        """The queries, before their norm and RoPE."""
+        return q
+
+    def on_keys(self, k: Tensor, x: Tensor, context: Context) -> Tensor:
+        """The keys, before their norm and RoPE. While sampling, they are those of the new tokens alone."""
+        return k
+
+    def on_values(self, v: Tensor, x: Tensor, context: Context) -> Tensor:
+        """The values. While sampling, they are those of the new tokens alone."""
+        return v
+
+    def on_output(self, attended: Tensor, x: Tensor, context: Context) -> Tensor:
+        """What each head has gathered, after the gate and before the projection `wo`."""
+        return attended
 
     def _normalize_and_rotate(self, q: Tensor, k: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """qwen3_custom normalizes before RoPE, and gpt_plus after it."""
