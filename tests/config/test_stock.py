@@ -78,7 +78,7 @@ def test_a_model_starts_and_computes_as_torchtitans(stock_job, name):
             weight.mul_(3)
         theirs.load_state_dict(ours.state_dict())
         tokens = torch.randint(2048, (2, 64))
-        torch.testing.assert_close(ours(tokens), theirs(tokens), atol=2e-4, rtol=0)
+        torch.testing.assert_close(ours(tokens).logits, theirs(tokens), atol=2e-4, rtol=0)
 
 
 def their_rates(steps, keys):
