@@ -101,6 +101,7 @@ def flavor_shape(name: str, flavor: str, **overrides: Any) -> Shape:
         values.setdefault("moe_aux_loss_coeff", 0.0)
     values["layer_types"] = tuple(spelt_as(kind, (FULL, SLIDING)) for kind in values.get("layer_types", ()))
     values["mlp_layer_types"] = tuple(spelt_as(kind, (DENSE, SPARSE)) for kind in values.get("mlp_layer_types", ()))
+    values["rope_layers"] = tuple(values.get("rope_layers", ()))
     return Shape(name, **values)
 
 

@@ -12,7 +12,7 @@ from oellm.config.key import Key, Switch, show, spelt_as
 from oellm.config.schema import KEYS
 from oellm.config.unused_keys import check_unused_key
 from oellm.errors import suggestion
-from oellm.models.shape import SPARSE, Shape
+from oellm.models.shape import SLIDING, SPARSE, Shape
 
 TITAN_BIAS_RATE = 1e-3  # How both TorchTitan and Titan-OELLM balance experts.
 # The schema's key for each field of `Shape` that a flavor sets.
@@ -49,6 +49,7 @@ def resolve_shape(job: Job, tokenizer_vocab_size: int) -> ResolvedShape:
         shape = flavor_shape(model, flavor, **given)
     _check_attention(job, shape)
     _check_layer_types(job, shape)
+    warnings += _check_rope(job, shape)
     if shape.moe_enabled:
         warnings += _check_experts(job, shape)
 
@@ -168,14 +169,46 @@ def _check_attention(job: Job, shape: Shape) -> None:
     if shape.n_heads % shape.n_kv_heads:
         problem = f"= {shape.n_heads} must be a multiple of model.n_kv_heads = {shape.n_kv_heads}."
         raise job.error("model.n_heads", problem)
-    if shape.head_dim % 2 or not shape.head_dim:
-        raise job.error("model.head_dim", f"= {shape.head_dim} must be even and above 0: RoPE rotates pairs.")
+    if shape.rotated_width % 2 or not shape.rotated_width:
+        if shape.partial_rotary_factor == 1:
+            raise job.error("model.head_dim", f"= {shape.head_dim} must be even and above 0: RoPE rotates pairs.")
+        raise job.error(
+            "model.partial_rotary_factor",
+            f"= {shape.partial_rotary_factor} gives {shape.rotated_width} of a head's {shape.head_dim} channels. "
+            "That must be even and above 0: RoPE rotates pairs.",
+        )
+
+
+def _check_rope(job: Job, shape: Shape) -> list[str]:
+    pattern = list(shape.rope_layers)
+    if not set(pattern) <= {0, 1}:
+        raise job.error("model.rope_layers", f"= {show(pattern)} must hold only 1 (RoPE) and 0 (none).")
+    if set(pattern) != set(pattern[: shape.n_layers]):
+        problem = f"= {show(pattern)} has a value that none of the {shape.n_layers} block(s) gets. Shorten it."
+        raise job.error("model.rope_layers", problem)
     if shape.rope_high_freq_factor <= shape.rope_low_freq_factor:
         raise job.error("model.rope_high_freq_factor", "must be above model.rope_low_freq_factor.")
     if shape.rope_scaling == "yarn" and shape.rope_theta <= 1:
         raise job.error("model.rope_theta", "must be above 1 for YaRN.")
-    if shape.rope_scaling == "dynamic" and shape.head_dim == 2:
-        raise job.error("model.head_dim", "must be above 2 for dynamic RoPE scaling.")
+    if shape.rope_scaling == "dynamic" and shape.rotated_width == 2:
+        raise job.error("model.head_dim", "must give RoPE more than 2 channels for dynamic scaling.")
+    if job.source.lists_every_key:
+        return []
+    return [warning for key in _unread_rope_keys(shape) for warning in job.unused(key, "while no block has that RoPE")]
+
+
+def _unread_rope_keys(shape: Shape) -> list[str]:
+    rotating = {kind for kind, has_rope in zip(shape.token_mixers, shape.has_rope) if has_rope}
+    unread = []
+    if not rotating:
+        unread.append("model.partial_rotary_factor")
+    if shape.sliding_rope_theta is not None:
+        if SLIDING in shape.token_mixers and SLIDING not in rotating:
+            unread.append("model.sliding_rope_theta")
+        rotating.discard(SLIDING)
+    if not rotating:
+        unread += ["model.rope_theta", _SCALING_TYPE, _SCALING_FACTOR]
+    return unread
 
 
 def _check_layer_types(job: Job, shape: Shape) -> None:

@@ -49,6 +49,9 @@ _JOB = (
 _DENSE = Switch("model.mlp_layer_types", "on experts, whose width is model.moe_inter_dim", off=("sparse",),
                 set_by=("model.moe_inter_dim", "model.moe_enabled"))
 _SLIDING = Switch("model.layer_types", "without a sliding_attention layer", on=("sliding_attention",))
+_NO_BIASES = Switch("model.attention_bias", "beside model.attention_bias, which includes it", on=(False,))
+_GATED = Switch("model.attn_gate_type", "without an attention gate", off=("none",))
+_LOW_RANK = Switch("model.attn_gate_type", "on a full-rank gate", on=("elementwise_lowrank",))
 _MODEL = (
     _key("model.name", "str", "qwen3_custom",
          "The architecture. `qwen3` and `llama3` mark [TorchTitan's files](titan-oellm.md#stock-torchtitan).",
@@ -66,6 +69,14 @@ _MODEL = (
     _shape("model.vocab_size", "int", None, "Size of the vocabulary. Unset: the tokenizer's.", minimum=1),
     _shape("model.enable_weight_tying", "bool", None, "One matrix for the embedding and the output."),
     _branch_shape("model.rope_theta", "float", None, "Base of the rotary embedding (RoPE).", above=0),
+    _branch_shape("model.rope_layers", "list[int]", [],
+                  "For each block, 1 if it has RoPE and 0 if it has none. The list repeats. Empty: all have it.",
+                  optional=True),
+    _branch_shape("model.partial_rotary_factor", "float", 1.0, "The share of each head's channels that RoPE rotates.",
+                  above=0, maximum=1),
+    _shape("model.norm_position", "str", "before",
+           "Whether a block normalizes the input of its token mixer and its MLP, their output, or both.",
+           choices=("before", "after", "both")),
     _branch_shape("model.norm_eps", "float", None, "Epsilon of every RMSNorm.", above=0),
     _branch_shape("model.depth_init", "bool", None,
                   "Scale a block's initial output weights by its own depth, not the model's.",
@@ -85,10 +96,24 @@ _MODEL = (
     _branch_shape("model.sliding_window", "int", 4096,
                   "Tokens that a `sliding_attention` block sees, counting the query's own.",
                   minimum=1, needs=(_SLIDING,)),
+    _branch_shape("model.sliding_rope_theta", "float", None,
+                  "Gives `sliding_attention` blocks a RoPE of their own, with this base and never scaled.",
+                  above=0, needs=(_SLIDING,)),
     _shape("model.attention_bias", "bool", False, "Attention's four projections have biases."),
+    _shape("model.qkv_bias", "bool", False, "Only the projections of queries, keys and values have biases.",
+           needs=(_NO_BIASES,)),
     _shape("model.mlp_bias", "bool", False, "The MLP's projections have biases. Not for experts."),
     _shape("model.hidden_act", "str", "silu", "The MLP's activation, by Transformers' name. Experts have `silu`.",
            choices=("silu", "gelu", "gelu_pytorch_tanh", "relu", "relu2")),
+    _shape("model.attn_gate_type", "str", "none", "A gate on each head, or each channel, before `wo`.",
+           choices=("none", "scalar", "elementwise_dense", "elementwise_lowrank")),
+    _shape("model.attn_gate_input", "str", "x", "The gate reads the block's input, or the values.",
+           choices=("x", "xv"), needs=(_GATED,)),
+    _shape("model.attn_gate_activation", "str", "sigmoid", "The gate's activation.",
+           choices=("sigmoid", "tanh_sq"), needs=(_GATED,)),
+    _shape("model.attn_gate_lowrank_dim", "int", 64, "Rank of a low-rank gate.",
+           minimum=1, needs=(_GATED, _LOW_RANK)),
+    _shape("model.attn_gate_bias", "bool", True, "The gate has a bias.", needs=(_GATED,)),
     _free_shape("model.converters", "list[str]", [],
                 f'`["{FLOAT8}"]` runs the linear layers of the blocks in float8.'),
 )
@@ -97,6 +122,8 @@ _qwen3 = partial(_shape, model="qwen3_custom")
 _moe = partial(_qwen3, needs=(Switch("model.moe_enabled", "on a model without experts"),))
 _QWEN3_MODEL = (
     _qwen3("model.qk_norm", "bool", None, "RMSNorm on queries and keys, before RoPE."),
+    _qwen3("model.qk_norm_span", "str", "head", "That norm spans each head alone, or all heads at once.",
+           choices=("head", "all_heads"), needs=(Switch("model.qk_norm", "without a QK norm"),)),
     _qwen3("model.moe_enabled", "bool", None, "A mixture of experts in place of every MLP."),
     _moe("model.moe_num_experts", "int", None, "Routed experts in a block.", minimum=1),
     _moe("model.moe_inter_dim", "int", None, "Width of an expert.", minimum=1),
@@ -118,8 +145,6 @@ _QWEN3_MODEL = (
              needs=(Switch("model.moe_enabled", "without model.moe_enabled"),)),
 )
 
-_GATED = Switch("model.attn_gate_type", "without an attention gate", off=("none",))
-_LOW_RANK = Switch("model.attn_gate_type", "on a full-rank gate", on=("elementwise_lowrank",))
 _gpt_plus = partial(_shape, model="gpt_plus")
 _GPT_PLUS_MODEL = (
     _gpt_plus("model.qk_norm_type", "str", "QKNormPlus", "The norm of queries and keys, after RoPE.",
@@ -127,15 +152,6 @@ _GPT_PLUS_MODEL = (
     _gpt_plus("model.mlp_layers", "int", 2, "Depth of the MLP. Its width keeps the parameter count about equal.",
               minimum=2, maximum=4),
     _gpt_plus("model.mlp_activation", "str", "swiglu", "The MLP with or without a gate.", choices=("swiglu", "silu")),
-    _gpt_plus("model.attn_gate_type", "str", "none", "A gate on each head, or each channel, before `wo`.",
-              choices=("none", "scalar", "elementwise_dense", "elementwise_lowrank")),
-    _gpt_plus("model.attn_gate_input", "str", "x", "The gate reads the block's input, or the values.",
-              choices=("x", "xv"), needs=(_GATED,)),
-    _gpt_plus("model.attn_gate_activation", "str", "sigmoid", "The gate's activation.",
-              choices=("sigmoid", "tanh_sq"), needs=(_GATED,)),
-    _gpt_plus("model.attn_gate_lowrank_dim", "int", 64, "Rank of a low-rank gate.",
-              minimum=1, needs=(_GATED, _LOW_RANK)),
-    _gpt_plus("model.attn_gate_bias", "bool", True, "The gate has a bias.", needs=(_GATED,)),
 )
 
 _SCALED = Switch("model.rope_scaling_type", "while model.rope_scaling_factor is 1",

@@ -37,16 +37,19 @@ class Attention(TokenMixer):
         super().__init__()
         self.head_dim = shape.head_dim
         self.is_gpt_plus = shape.name == "gpt_plus"
-        self.wq = nn.Linear(shape.dim, shape.query_width, bias=shape.attention_bias)
-        self.wk = nn.Linear(shape.dim, shape.key_width, bias=shape.attention_bias)
-        self.wv = nn.Linear(shape.dim, shape.key_width, bias=shape.attention_bias)
+        self.wq = nn.Linear(shape.dim, shape.query_width, bias=shape.has_qkv_bias)
+        self.wk = nn.Linear(shape.dim, shape.key_width, bias=shape.has_qkv_bias)
+        self.wv = nn.Linear(shape.dim, shape.key_width, bias=shape.has_qkv_bias)
         self.wo = nn.Linear(shape.query_width, shape.dim, bias=shape.attention_bias)
         self.roles = {"wo.weight": Role.BRANCH_OUTPUT}
         self.tensor_parallel = {"wq": "columns", "wk": "columns", "wv": "columns", "wo": "rows"}
 
         self.q_norm: nn.Module = nn.Identity()
         self.k_norm: nn.Module = nn.Identity()
-        if shape.qk_norm or shape.qk_norm_type == "RMSNorm":
+        if shape.normalizes_across_heads:  # It has no tensor-parallel style: a rank would see only its own heads.
+            self.q_norm = NormAcrossHeads(shape.query_width, shape.norm_eps)
+            self.k_norm = NormAcrossHeads(shape.key_width, shape.norm_eps)
+        elif shape.qk_norm or shape.qk_norm_type == "RMSNorm":
             self.q_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps)
             self.k_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps)
             self.tensor_parallel |= {"q_norm": "copied", "k_norm": "copied"}
@@ -130,6 +133,13 @@ class SlidingAttention(Attention):
     @classmethod
     def cost(cls, shape: Shape, seq_len: int, **options: Any) -> Cost:
         return super().cost(shape, min(seq_len, shape.sliding_window))
+
+
+class NormAcrossHeads(nn.RMSNorm):
+    """One RMSNorm over all heads of (batch, length, heads, head_dim), with a gain for each of their channels."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.flatten(2)).view_as(x)
 
 
 class QKNormPlus(nn.Module):

@@ -19,29 +19,39 @@ class Block(nn.Module):
             _require_equal_blocks(shape)
             number = 0
         # Parameter names are a stored format, so every token mixer is called `attention`.
-        self.attention_norm = nn.RMSNorm(shape.dim, shape.norm_eps)
+        self.attention_norm = _norm(shape, is_wanted=shape.has_norms_before)
         self.attention = kinds.build(shape.token_mixers[number], shape)
-        self.ffn_norm = nn.RMSNorm(shape.dim, shape.norm_eps)
+        self.attention_output_norm = _norm(shape, is_wanted=shape.has_norms_after)
+        self.ffn_norm = _norm(shape, is_wanted=shape.has_norms_before)
         mlp = kinds.build(shape.mlps[number], shape)
         assert isinstance(mlp, MLP)
         self.mlp_name = mlp.stored_as
         self.add_module(self.mlp_name, mlp)
+        self.ffn_output_norm = _norm(shape, is_wanted=shape.has_norms_after)
         self.tensor_parallel = {
             "attention_norm": "copied",
             "attention": "whole_sequence",
+            "attention_output_norm": "copied",
             "ffn_norm": "copied",
             self.mlp_name: "whole_sequence",
+            "ffn_output_norm": "copied",
         }
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), context)
-        return x + self.apply_mlp(self.ffn_norm(x), context)
+        x = x + self.attention_output_norm(self.attention(self.attention_norm(x), context))
+        return x + self.ffn_output_norm(self.apply_mlp(self.ffn_norm(x), context))
 
     def apply_mlp(self, x: Tensor, context: Context) -> Tensor:
         mlp = getattr(self, self.mlp_name)
         if isinstance(mlp, MLP):
             return mlp(x, context)
         return mlp(x)  # Any torch module can stand here, and it knows nothing of a context.
+
+
+def _norm(shape: Shape, is_wanted: bool) -> nn.Module:
+    if is_wanted:
+        return nn.RMSNorm(shape.dim, shape.norm_eps)
+    return nn.Identity()
 
 
 def _require_equal_blocks(shape: Shape) -> None:

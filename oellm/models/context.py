@@ -63,7 +63,7 @@ class Context:
     """What a block knows about its tokens."""
 
     positions: Tensor  # (batch or 1, length). Under document masks they restart at 0 in each document.
-    rope: Tensor  # (batch or 1, length, 2, head_dim), for `rotate`.
+    rope: Tensor  # (batch or 1, length, 2, rotated_width), for `rotate`.
     mask: Mask  # For `attend`.
     is_target: Tensor  # (batch, length). False for padding, and for labels that are left out of the loss.
     has_documents: bool = False  # Whether the positions restart.

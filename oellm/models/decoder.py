@@ -19,7 +19,7 @@ from .kinds import BUILT_IN, LayerKinds
 from .layer import TokenMixer
 from .masks import Mask
 from .parameters import roles
-from .rope import dynamic_rope, rope_table
+from .rope import dynamic_rope, rope_of_each_block, rope_table
 from .shape import Shape
 
 
@@ -50,7 +50,7 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleDict({str(number): Block(shape, number, kinds) for number in range(shape.n_layers)})
         self.norm = nn.RMSNorm(shape.dim, shape.norm_eps)
         self.output = Head(shape.dim, shape.vocab_size)
-        self.register_buffer("rope", torch.empty(max_length, 2, shape.head_dim), persistent=False)
+        self.register_buffer("rope", torch.empty(max_length, 2, shape.rotated_width), persistent=False)
         self.roles = {"tok_embeddings.weight": Role.EMBEDDING, "output.weight": Role.HEAD}
         self.tensor_parallel = {"tok_embeddings": "vocabulary", "norm": "copied", "output.weight": "split"}
         self.sequence_split = SequenceSplit()
@@ -64,12 +64,13 @@ class Decoder(nn.Module):
         context = self._context(hidden, labels, positions, cache)
         token_mixers = self.shape.token_mixers
         masks = {kind: self._mask(kind, context) for kind in dict.fromkeys(token_mixers)}
+        ropes = rope_of_each_block(self.shape, context.rope, context.positions)
 
         reported: dict[str, dict[str, Tensor]] = {}
         for number, block in self.layers.items():
             reported[number] = {}
-            mask = masks[token_mixers[int(number)]]
-            block_context = replace(context, mask=mask, declared=self.declared[number], reported=reported[number])
+            own = replace(context, mask=masks[token_mixers[int(number)]], rope=ropes[int(number)])
+            block_context = replace(own, declared=self.declared[number], reported=reported[number])
             hidden = block(hidden, block_context)
         if cache is not None:
             cache.length = context.seen_length

@@ -7,16 +7,19 @@ import math
 import torch
 from torch import Tensor
 
-from .shape import Shape, yarn_gain
+from .shape import SLIDING, Shape, yarn_gain
 
 
 def rotate(x: Tensor, rope: Tensor, neighbours: bool = False) -> Tensor:
-    """Rotate x, which is (batch, length, heads, head_dim). Channel i pairs with i + head_dim / 2, or its neighbour.
+    """Rotate x, which is (batch, length, heads, head_dim). Channels beyond the table's width stay as they are.
 
-    It works in float32, so that compiled and eager code agree.
+    Channel i pairs with i + width / 2, or its neighbour. It works in float32, so that compiled and eager code agree.
     """
+    width = rope.shape[-1]
+    if width < x.shape[-1]:
+        return torch.cat([rotate(x[..., :width], rope, neighbours), x[..., width:]], dim=-1)
     cos, sin = rope.unsqueeze(-3).unbind(-2)
-    half = x.shape[-1] // 2
+    half = width // 2
     precise = x.float()
     if not neighbours:  # One expression over whole heads, which the compiler fuses with the norm before it.
         return (precise * cos + precise.roll(half, dims=-1) * sin).type_as(x)
@@ -27,8 +30,8 @@ def rotate(x: Tensor, rope: Tensor, neighbours: bool = False) -> Tensor:
 
 
 def rope_table(shape: Shape, length: int) -> Tensor:
-    """(length, 2, head_dim): for each position, what multiplies a channel and what multiplies its partner."""
-    frequencies = _frequencies(shape.rope_theta, shape.head_dim)
+    """(length, 2, rotated_width): for each position, what multiplies a channel and what multiplies its partner."""
+    frequencies = _frequencies(shape.rope_theta, shape.rotated_width)
     slowed = frequencies / shape.rope_scaling_factor
     gain = 1.0
     if shape.rope_scaling == "linear":
@@ -47,13 +50,31 @@ def rope_table(shape: Shape, length: int) -> Tensor:
 def dynamic_rope(shape: Shape, positions: Tensor, lengths: Tensor) -> Tensor:
     """What stands in for the table under dynamic scaling, where the base grows with each sequence's length."""
     excess = (lengths / shape.rope_original_max_position_embeddings - 1).clamp(min=0)
-    theta = shape.rope_theta * (1 + shape.rope_scaling_factor * excess) ** (shape.head_dim / (shape.head_dim - 2))
-    frequencies = _frequencies(theta[:, None, None], shape.head_dim, positions.device)
+    width = shape.rotated_width
+    theta = shape.rope_theta * (1 + shape.rope_scaling_factor * excess) ** (width / (width - 2))
+    frequencies = _frequencies(theta[:, None, None], width, positions.device)
     return _cosines_and_sines(positions[..., None] * frequencies)
 
 
-def _frequencies(theta: Tensor | float, head_dim: int, device: torch.device | None = None) -> Tensor:
-    return 1.0 / theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32, device=device) / head_dim)
+def rope_of_each_block(shape: Shape, rope: Tensor, positions: Tensor) -> list[Tensor]:
+    """`rope` is the model's own table at these positions. A block may have the sliding layers' in its place, or none.
+
+    A block without RoPE rotates by the angle 0, so that it shares its compiled graph with the others of its kind.
+    """
+    by_kind = {}
+    if shape.sliding_rope_theta is not None:
+        frequencies = _frequencies(shape.sliding_rope_theta, shape.rotated_width, positions.device)
+        by_kind[SLIDING] = _cosines_and_sines(positions[..., None] * frequencies)
+    ropes = [by_kind.get(kind, rope) for kind in shape.token_mixers]
+    if all(shape.has_rope):
+        return ropes
+    no_rotation = torch.zeros_like(rope)
+    no_rotation[..., 0, :] = 1
+    return [own if has_rope else no_rotation for own, has_rope in zip(ropes, shape.has_rope)]
+
+
+def _frequencies(theta: Tensor | float, width: int, device: torch.device | None = None) -> Tensor:
+    return 1.0 / theta ** (torch.arange(0, width, 2, dtype=torch.float32, device=device) / width)
 
 
 def _cosines_and_sines(angles: Tensor) -> Tensor:
@@ -67,7 +88,7 @@ def _yarn_ramp(shape: Shape) -> Tensor:
 
     def pair_with(turns: float) -> float:
         length = shape.rope_original_max_position_embeddings
-        return shape.head_dim * math.log(length / (2 * math.pi * turns)) / (2 * math.log(shape.rope_theta))
+        return shape.rotated_width * math.log(length / (2 * math.pi * turns)) / (2 * math.log(shape.rope_theta))
 
     first = pair_with(shape.rope_beta_fast)
     last = pair_with(shape.rope_beta_slow)
@@ -75,6 +96,6 @@ def _yarn_ramp(shape: Shape) -> Tensor:
         first = math.floor(first)
         last = math.ceil(last)
     first = max(first, 0)
-    last = min(last, shape.head_dim - 1)
+    last = min(last, shape.rotated_width - 1)
     span = last - first or 1e-3
-    return ((torch.arange(shape.head_dim // 2) - first) / span).clamp(0, 1)
+    return ((torch.arange(shape.rotated_width // 2) - first) / span).clamp(0, 1)

@@ -38,10 +38,21 @@ class Shape:
     layer_types: tuple[str, ...] = ()
     mlp_layer_types: tuple[str, ...] = ()
     sliding_window: int = 4096
+    norm_position: str = "before"
     attention_bias: bool = False
+    qkv_bias: bool = False
     mlp_bias: bool = False
     hidden_act: str = "silu"
 
+    attn_gate_type: str = "none"
+    attn_gate_input: str = "x"
+    attn_gate_activation: str = "sigmoid"
+    attn_gate_lowrank_dim: int = 64
+    attn_gate_bias: bool = True
+
+    rope_layers: tuple[int, ...] = ()
+    partial_rotary_factor: float = 1.0
+    sliding_rope_theta: float | None = None
     rope_scaling_type: str | None = None
     rope_scaling_factor: float = 1.0
     rope_low_freq_factor: float = 1.0
@@ -54,6 +65,7 @@ class Shape:
 
     # qwen3_custom
     qk_norm: bool = False
+    qk_norm_span: str = "head"
     moe_enabled: bool = False
     moe_inter_dim: int = 768
     moe_num_experts: int = 8
@@ -70,11 +82,6 @@ class Shape:
     qk_norm_type: str = "None"
     mlp_layers: int = 2
     mlp_activation: str = "swiglu"
-    attn_gate_type: str = "none"
-    attn_gate_input: str = "x"
-    attn_gate_activation: str = "sigmoid"
-    attn_gate_lowrank_dim: int = 64
-    attn_gate_bias: bool = True
 
     def setting(self, name: str) -> Any:
         """A field's value as a job file holds it, with a list for a tuple."""
@@ -92,7 +99,12 @@ class Shape:
         default = SPARSE if self.moe_enabled else DENSE
         return self._for_each_block(self.mlp_layer_types or (default,))
 
-    def _for_each_block(self, pattern: tuple[str, ...]) -> list[str]:
+    @property
+    def has_rope(self) -> list[bool]:
+        """Whether each block rotates its queries and keys."""
+        return [bool(switch) for switch in self._for_each_block(self.rope_layers or (1,))]
+
+    def _for_each_block(self, pattern: tuple[Any, ...]) -> list[Any]:
         return [pattern[number % len(pattern)] for number in range(self.n_layers)]
 
     @property
@@ -101,6 +113,27 @@ class Shape:
         if self.rope_scaling_type is None and self.rope_scaling_factor != 1:
             return "llama3"
         return self.rope_scaling_type
+
+    @property
+    def rotated_width(self) -> int:
+        """How many of a head's channels RoPE rotates, from the first on."""
+        return int(self.head_dim * self.partial_rotary_factor)
+
+    @property
+    def has_norms_before(self) -> bool:
+        return self.norm_position in ("before", "both")
+
+    @property
+    def has_norms_after(self) -> bool:
+        return self.norm_position in ("after", "both")
+
+    @property
+    def has_qkv_bias(self) -> bool:
+        return self.attention_bias or self.qkv_bias
+
+    @property
+    def normalizes_across_heads(self) -> bool:
+        return self.qk_norm and self.qk_norm_span == "all_heads"
 
     @property
     def query_width(self) -> int:

@@ -34,13 +34,22 @@ def describe(shape: Shape, seq_len: int = 1) -> ModelDescription:
     for number, (token_mixer, mlp) in enumerate(zip(shape.token_mixers, shape.mlps)):
         mixer_parameters, mixer_cost = _LAYERS[token_mixer](shape, seq_len)
         mlp_parameters, mlp_cost = _LAYERS[mlp](shape, seq_len)
-        in_block = {**mixer_parameters, **mlp_parameters, "attention_norm.weight": gain, "ffn_norm.weight": gain}
+        in_block = {**mixer_parameters, **mlp_parameters, **dict.fromkeys(_gains_of_a_block(shape), gain)}
         parameters |= {f"layers.{number}.{name}": parameter for name, parameter in in_block.items()}
         blocks.append(BlockInfo((residual_cost(shape), mixer_cost, mlp_cost), compiles_whole=mlp != SPARSE))
     parameters["norm.weight"] = gain
     if not shape.enable_weight_tying:
         parameters["output.weight"] = ParameterInfo(table, Role.HEAD)
     return ModelDescription(shape, parameters, tuple(blocks))
+
+
+def _gains_of_a_block(shape: Shape) -> list[str]:
+    names = []
+    if shape.has_norms_before:
+        names += ["attention_norm.weight", "ffn_norm.weight"]
+    if shape.has_norms_after:
+        names += ["attention_output_norm.weight", "ffn_output_norm.weight"]
+    return names
 
 
 def _linear(name: str, inputs: int, outputs: int, bias: bool, role: Role = Role.MATRIX) -> Parameters:
@@ -51,9 +60,9 @@ def _linear(name: str, inputs: int, outputs: int, bias: bool, role: Role = Role.
 
 
 def _attention(shape: Shape, seq_len: int) -> tuple[Parameters, Cost]:
-    bias = shape.attention_bias
+    bias = shape.has_qkv_bias
     parameters = _linear("attention.wq", shape.dim, shape.query_width, bias)
-    parameters |= _linear("attention.wo", shape.query_width, shape.dim, bias, Role.BRANCH_OUTPUT)
+    parameters |= _linear("attention.wo", shape.query_width, shape.dim, shape.attention_bias, Role.BRANCH_OUTPUT)
     parameters |= _linear("attention.wk", shape.dim, shape.key_width, bias)
     parameters |= _linear("attention.wv", shape.dim, shape.key_width, bias)
     gains = _query_and_key_gains(shape)
@@ -79,6 +88,8 @@ def _attention(shape: Shape, seq_len: int) -> tuple[Parameters, Cost]:
 
 
 def _query_and_key_gains(shape: Shape) -> dict[str, tuple[int, ...]]:
+    if shape.normalizes_across_heads:
+        return {"q_norm.weight": (shape.query_width,), "k_norm.weight": (shape.key_width,)}
     if shape.qk_norm or shape.qk_norm_type == "RMSNorm":
         return {"q_norm.weight": (shape.head_dim,), "k_norm.weight": (shape.head_dim,)}
     if shape.qk_norm_type == "QKNormPlus":

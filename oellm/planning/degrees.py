@@ -96,6 +96,9 @@ def check_split(job: Job, shape: Shape, degrees: Degrees) -> list[str]:
     if shape.attn_gate_type == "elementwise_lowrank":
         split["model.attn_gate_lowrank_dim"] = shape.attn_gate_lowrank_dim
     _require_multiples(job, TENSOR, split)
+    if degrees.tensor > 1 and shape.normalizes_across_heads:
+        problem = 'splits the heads, and model.qk_norm_span = "all_heads" needs them together.'
+        raise job.error(TENSOR, f"= {degrees.tensor} {problem} Remove it, and shard the model instead.")
 
     if degrees.pipeline > 1:
         _check_stages(job, shape)

@@ -19,10 +19,10 @@ from oellm.errors import RunError, UserError
 from oellm.files import aside, read_json, remove_stale_drafts, sync
 from oellm.hub.cache import INDEX
 from oellm.models import torch_free
-from oellm.models.shape import Shape
 from oellm.weights import first_release, hugging_face
 from oellm.weights.card import model_card
-from oellm.weights.hugging_face import is_expert
+from oellm.weights.conversion import as_theirs
+from oellm.weights.pairings import Pairing, pairings
 from oellm.weights.read import Weights, empty_model
 from oellm.weights.stored import StoredModel, describe
 from oellm.weights.tokenizer_files import write_json, write_tokenizer
@@ -84,47 +84,42 @@ def _exportable(stored: StoredModel) -> Weights:
 
 def _write_tensors(weights: Weights, folder: Path, dtype: torch.dtype, file_bytes: int) -> None:
     # Only the sizes are split, so that no tensor is read before its file is written.
+    by_name = {next(iter(pairing.ours)): pairing for pairing in pairings(weights.stored.shape)}
     split = split_state_dict_into_shards_factory(
-        torch_free.describe(weights.stored.shape).sizes,
-        get_storage_size=lambda size: math.prod(size) * dtype.itemsize,
+        by_name,
+        get_storage_size=lambda pairing: sum(map(math.prod, pairing.ours.values())) * dtype.itemsize,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=file_bytes,
     )
     weight_map: dict[str, str] = {}
     with console.progress("writing weights", split.metadata["total_size"]) as progress:
         for file, names in split.filename_to_tensors.items():
-            their_names = _write_file(weights, names, dtype, folder / file)
+            their_names = _write_file(weights, [by_name[name] for name in names], dtype, folder / file)
             weight_map |= dict.fromkeys(their_names, file)
             progress.update((folder / file).stat().st_size)
     if split.is_sharded:
         write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": weight_map})
 
 
-def _write_file(weights: Weights, names: list[str], dtype: torch.dtype, path: Path) -> list[str]:
+def _write_file(weights: Weights, contents: list[Pairing], dtype: torch.dtype, path: Path) -> list[str]:
     """Write these parameters, and return the names that they have in the file."""
-    ours = {name: torch.empty(weights.sizes[name], dtype=dtype) for name in names}
+    ours: dict[str, Tensor] = {}
+    for pairing in contents:
+        read_as = torch.float32 if pairing.offset else dtype  # It is rounded once the offset is gone.
+        ours |= {name: torch.empty(size, dtype=read_as) for name, size in pairing.ours.items()}
     weights.fill(ours)
     theirs: dict[str, Tensor] = {}
-    for name in names:
-        tensor = ours.pop(name)  # Memory never holds both forms of all tensors.
-        if not tensor.isfinite().all():
-            raise UserError(f"{weights.stored.path}: {name} is not finite in {dtype}. Try --dtype float32.")
-        theirs |= _as_theirs(name, tensor, weights.stored.shape)
+    for pairing in contents:
+        parts = {name: ours.pop(name) for name in pairing.ours}  # Memory never holds both forms of all tensors.
+        for name, tensor in parts.items():
+            if not tensor.to(dtype).isfinite().all():
+                raise UserError(f"{weights.stored.path}: {name} is not finite in {dtype}. Try --dtype float32.")
+        theirs |= {name: tensor.to(dtype) for name, tensor in as_theirs(pairing, parts, weights.stored.shape).items()}
     try:
         save_file(theirs, path, metadata={"format": "pt"})
     except SafetensorError as error:
         raise RunError(f"Cannot write in {path.parents[1]}: {error}. Is the disk or the quota full?") from None
     return list(theirs)
-
-
-def _as_theirs(name: str, tensor: Tensor, shape: Shape) -> dict[str, Tensor]:
-    if hugging_face.is_reordered(name, shape):
-        # The rows go from (heads, pairs, 2) to (heads, 2, pairs).
-        tensor = tensor.unflatten(0, (-1, shape.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
-    parts = [tensor.contiguous()]
-    if is_expert(name):
-        parts = [expert.clone() for expert in tensor]  # safetensors refuses tensors that share their memory.
-    return dict(zip(hugging_face.their_names(name, shape), parts))
 
 
 def _write_settings(stored: StoredModel, tokenizer: Tokenizer, folder: Path, dtype_name: str) -> None:
@@ -162,11 +157,17 @@ def _streamed_logits(weights: Weights, tokens: Tensor, dtype: torch.dtype) -> Te
     model.rope = torch.empty_like(model.rope, device="cpu")
     model.init_buffers()
     prefixes = {module: name for name, module in model.named_modules()}
+    offsets = {name: pairing.offset for pairing in pairings(weights.stored.shape) for name in pairing.ours}
+
+    def rounded(name: str, tensor: Tensor) -> Tensor:
+        offset = offsets.get(name, 0.0)
+        return tensor.sub_(offset).copy_(tensor.to(dtype)).add_(offset)
 
     def load(module: nn.Module, _: Any) -> None:
-        state = {name: torch.empty_like(meta, dtype=dtype, device="cpu") for name, meta in module.state_dict().items()}
-        weights.fill({f"{prefixes[module]}.{name}": tensor for name, tensor in state.items()})
-        module.load_state_dict({name: state.pop(name).float() for name in list(state)}, assign=True)
+        prefix = prefixes[module]
+        state = {name: torch.empty_like(meta, device="cpu") for name, meta in module.state_dict().items()}
+        weights.fill({f"{prefix}.{name}": tensor for name, tensor in state.items()})
+        module.load_state_dict({name: rounded(f"{prefix}.{name}", state[name]) for name in state}, assign=True)
 
     def free(module: nn.Module, *_: Any) -> None:
         module.to_empty(device="meta")

@@ -26,6 +26,7 @@ from oellm.hub.download import HubError, find_revision
 from oellm.models.description import Sizes
 from oellm.models.shape import Shape
 from oellm.weights import hugging_face
+from oellm.weights.pairings import their_sizes
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -113,7 +114,7 @@ def choose_tensors(folder: Path, shape: Shape, entries: list[Entry]) -> dict[str
         found |= _experts_in(name, entry) or {name: entry}
     if shape.enable_weight_tying and HEAD in found and EMBEDDING not in found:
         found[EMBEDDING] = found.pop(HEAD)
-    needed = hugging_face.their_sizes(shape)
+    needed = their_sizes(shape)
     if HEAD in found:
         needed[HEAD] = needed[EMBEDDING]
     _require_exactly(folder, needed, found)

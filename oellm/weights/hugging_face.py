@@ -1,4 +1,4 @@
-"""Translate a `Shape` and its parameters' names to and from those of Transformers. Torch-free.
+"""Translate a `Shape` to and from the config of Transformers. Torch-free.
 
 Export accepts only what is claimed. Each field of `Shape` is written to the config, or is listed here as having no
 effect on the logits, or must have the one value that the model type has. So a new field is refused until it is mapped.
@@ -7,13 +7,10 @@ effect on the logits, or must have the one value that the model type has. So a n
 from __future__ import annotations
 
 import dataclasses
-import re
 from typing import Any
 
 from oellm.config.key import show
-from oellm.models import torch_free
-from oellm.models.description import Sizes
-from oellm.models.shape import SLIDING, SPARSE, Shape
+from oellm.models.shape import FULL, SLIDING, SPARSE, Shape
 from oellm.weights.config_values import (
     ROPE_FIELDS,
     ROPE_SCALINGS,
@@ -55,20 +52,6 @@ _COMMON_DEFAULTS = {
     "mlp_bias": False,
     "hidden_act": "silu",
 }
-# From our parameters' names to theirs, applied in this order.
-_RENAMINGS = {
-    r"^tok_embeddings\.": "model.embed_tokens.",
-    r"^(layers|norm)\.": r"model.\1.",
-    r"^output\.": "lm_head.",
-    r"\.attention\.w(.)\.": r".self_attn.\1_proj.",
-    r"\.attention\.": ".self_attn.",
-    r"\.attention_norm\.": ".input_layernorm.",
-    r"\.ffn_norm\.": ".post_attention_layernorm.",
-    r"\.(feed_forward|moe\.router|moe)\.": ".mlp.",
-    r"\.w1\b": ".gate_proj",
-    r"\.w2\b": ".down_proj",
-    r"\.w3\b": ".up_proj",
-}
 
 
 def inexpressible(shape: Shape) -> str | None:
@@ -96,7 +79,7 @@ def _unknown_choice(shape: Shape, model_type: ModelType) -> str | None:
 
 
 def _unclaimed_field(shape: Shape, model_type: ModelType) -> str | None:
-    claimed = {*model_type.keys, *ROPE_FIELDS, *_LAYER_FIELDS, *_TRAINING_FIELDS}
+    claimed = {*model_type.keys, *model_type.other_fields, *ROPE_FIELDS, *_LAYER_FIELDS, *_TRAINING_FIELDS}
     if shape.attn_gate_type == "none":
         claimed |= _GATE_FIELDS
     if SPARSE not in shape.mlps:
@@ -130,6 +113,7 @@ def config_of(shape: Shape, max_length: int, dtype: str) -> Config:
         **{key: getattr(shape, field) for field, key in model_type.keys.items()},
         **_window_config(shape),
         **rope_config(shape, max_length),
+        **model_type.write_other_keys(shape),
         "torch_dtype": dtype,
         "dtype": dtype,
         # Without it, or with a later 4.x, Transformers 4.57 takes a large tokenizer for a faulty one of Mistral's.
@@ -165,10 +149,12 @@ def shape_of(config: Config) -> Shape:
     for field, key in model_type.keys.items():
         fields[field] = read_value(config, key, field)
     layer_types = model_type.read_layer_types(config, fields["n_layers"])
-    if SLIDING in layer_types:
+    if set(layer_types) - {FULL}:
         fields["layer_types"] = layer_types
+    if SLIDING in layer_types:
         fields["sliding_window"] = read_value(config, "sliding_window", "sliding_window")
     fields |= rope_fields(config, context_of(config))
+    fields |= model_type.read_other_fields(config)
     if model_type is LLAMA and fields.get("rope_scaling_type") == "llama3":
         # Llama 3 is gpt_plus without its switches, where a factor alone asks for this scaling.
         fields |= {"name": "gpt_plus", "rope_scaling_type": None}
@@ -181,6 +167,9 @@ def _completed(config: Config, model_type: ModelType) -> Config:
     config["hidden_act"] = _ACTIVATION_ALIASES.get(str(config["hidden_act"]), config["hidden_act"])
     if "num_local_experts" in config:
         config["num_experts"] = config["num_local_experts"]
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    if isinstance(rope, dict) and "partial_rotary_factor" in rope:
+        config["partial_rotary_factor"] = rope["partial_rotary_factor"]
     dim = read_value(config, "hidden_size", "dim")
     n_heads = read_value(config, "num_attention_heads", "n_heads")
     config.setdefault("num_key_value_heads", n_heads)
@@ -194,32 +183,3 @@ def context_of(config: Config) -> int:
     if isinstance(length, int):
         return length
     return MODEL_TYPES[config["model_type"]].defaults["max_position_embeddings"]
-
-
-def is_expert(name: str) -> bool:
-    """Whether our parameter is a stack of matrices, of which Transformers has one for each expert."""
-    return ".moe.experts." in name
-
-
-def their_names(name: str, shape: Shape) -> list[str]:
-    """Return Transformers' name for a parameter of ours; for our stack of experts, one name for each expert."""
-    theirs = name
-    for pattern, replacement in _RENAMINGS.items():
-        theirs = re.sub(pattern, replacement, theirs)
-    if not is_expert(name):
-        return [theirs]
-    return [theirs.replace(".experts.", f".experts.{number}.") + ".weight" for number in range(shape.moe_num_experts)]
-
-
-def their_sizes(shape: Shape) -> Sizes:
-    """Return the size of each tensor that Transformers stores for this shape."""
-    sizes: Sizes = {}
-    for name, size in torch_free.describe(shape).sizes.items():
-        size_of_each = size[1:] if is_expert(name) else size
-        sizes |= dict.fromkeys(their_names(name, shape), size_of_each)
-    return sizes
-
-
-def is_reordered(name: str, shape: Shape) -> bool:
-    """Whether a parameter's rows change places: gpt_plus rotates neighbouring channels, and Transformers two halves."""
-    return shape.name == "gpt_plus" and name.endswith((".wq.weight", ".wk.weight", ".wq.bias", ".wk.bias"))

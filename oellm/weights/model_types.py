@@ -20,6 +20,15 @@ def _no_objection(_: object) -> None:
 
 
 @dataclass(frozen=True)
+class Fusion:
+    """Parameters of a block whose rows Transformers holds in one tensor. It is named after the first."""
+
+    parts: tuple[str, ...]  # Our names, within the block.
+    # The rows lie in so many groups, such as one for each head. Each group has its share of every part in turn.
+    groups: Callable[[Shape], int] = lambda shape: 1
+
+
+@dataclass(frozen=True)
 class ModelType:
     """How a `Shape` corresponds to the `config.json` of one `model_type`."""
 
@@ -35,6 +44,14 @@ class ModelType:
     token_mixers: tuple[str, ...] = (FULL,)  # The kinds of layer that it has.
     mlp: str = DENSE
     read_layer_types: Callable[[Config, int], tuple[str, ...]] = lambda config, n_layers: ()
+    # Fields that are more than a key's value, with the functions that read and write them. Their results come last.
+    other_fields: tuple[str, ...] = ()
+    read_other_fields: Callable[[Config], dict[str, Any]] = lambda config: {}
+    write_other_keys: Callable[[Shape], Config] = lambda shape: {}
+    # How its tensors differ from Llama's. They are found by `is_nearest` on import too.
+    renamings: Mapping[str, str] = field(default_factory=dict)  # From a pattern in our names to its replacement.
+    fusions: tuple[Fusion, ...] = ()
+    gains_around_zero: tuple[str, ...] = ()  # Patterns of our gains that it stores as w, and uses as 1 + w.
     # Limits that concern several values at once. Each returns the reason for a refusal, or None.
     export_problem: Callable[[Shape], str | None] = _no_objection
     import_problem: Callable[[Config], str | None] = _no_objection

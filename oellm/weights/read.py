@@ -21,9 +21,10 @@ from oellm.parallel.shards import local, own_region
 from oellm.plugin_loading.model import build_model
 from oellm.run.heartbeat import beat
 from oellm.weights import hub_model
+from oellm.weights.conversion import as_ours
 from oellm.weights.dcp_files import DcpFiles
 from oellm.weights.hub_tensors import HubTensors
-from oellm.weights.hugging_face import is_expert, is_reordered, their_names
+from oellm.weights.pairings import pairings
 from oellm.weights.stored import HUGGING_FACE, TITAN_OELLM, StoredModel, job_of
 
 EMBEDDING = "tok_embeddings.weight"
@@ -119,6 +120,8 @@ class _HuggingFace:
         self._tensors = HubTensors(path, shape)
         self.sizes = torch_free.describe(shape).sizes
         self.stores_head = hub_model.HEAD in self._tensors.entries
+        with_head = replace(shape, enable_weight_tying=False)  # The files may hold one all the same.
+        self._pairings = {name: pairing for pairing in pairings(with_head) for name in pairing.ours}
 
     def fill(self, targets: Mapping[str, Tensor]) -> None:
         for name, target in targets.items():
@@ -130,15 +133,13 @@ class _HuggingFace:
         region = own_region(target)
         if not shard.numel():
             return
-        names = their_names(name, self._shape)
-        if is_expert(name):
+        pairing = self._pairings[name]
+        names = list(pairing.theirs)
+        if pairing.is_expert:
             for expert, theirs in zip(shard, names[region[0]]):
                 expert.copy_(self._tensors.mapped(theirs)[region[1:]])
             return
-        whole = self._tensors.mapped(names[0])
-        if is_reordered(name, self._shape):
-            # The rows go from (heads, 2, pairs) to (heads, pairs, 2).
-            whole = whole.unflatten(0, (-1, 2, self._shape.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        whole = as_ours(pairing, name, self._tensors.mapped(names[0]), self._shape)
         shard.copy_(whole[region])
 
 

@@ -17,7 +17,8 @@ from oellm.evaluation import prepare
 from oellm.evaluation.scorer import Request
 from oellm.evaluation.standalone import scorer_of
 from oellm.evaluation.tasks import PUBLISHED, Question, Task
-from oellm.weights.hugging_face import config_of, their_sizes
+from oellm.weights.hugging_face import config_of
+from oellm.weights.pairings import their_sizes
 from tests.evaluation.support import SMOL, here, here_json, model_of, refused, write_lines
 from tests.support.commands import reference, refusal
 

@@ -32,7 +32,8 @@ QWEN3_DEFAULTS = {
 }
 # The keys that it reads for one architecture only, at their defaults. Its files list them for both.
 _QWEN3_KEYS = {f"model.{name}": default for name, default in {**QWEN3_DEFAULTS, "qk_norm": True}.items()}
-_GPT_PLUS_KEYS = {name: key.default for name, key in KEYS.items() if key.model == "gpt_plus"}
+_GATE_KEYS = {name: key.default for name, key in KEYS.items() if name.startswith("model.attn_gate_")}
+_GPT_PLUS_KEYS = {name: key.default for name, key in KEYS.items() if key.model == "gpt_plus"} | _GATE_KEYS
 _OLDER_ROPE_THETA = 1e6
 _BENCHMARKS = ("tasks", "wikitext2_path", "wikitext103_path", "lambada_path", "multiple_choice")
 _BENCHMARK_BATCH_SIZE = 8
@@ -104,7 +105,7 @@ def _unread_in_the_run(dump: Draft, source: Source) -> dict[str, Any]:
 
     unread: dict[str, Any] = {name: FOREIGN_KEYS[name].default for name in theirs}
     unread["validation.datasets"] = []
-    unread |= {name: default for name, default in _GPT_PLUS_KEYS.items() if name.startswith("model.attn_gate_")}
+    unread |= _GATE_KEYS
     if model != "qwen3_custom":
         unread |= {**_QWEN3_KEYS, "model.rope_theta": _OLDER_ROPE_THETA}
     if model != "gpt_plus":
