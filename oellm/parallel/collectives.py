@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,34 @@ def on_first_rank(action: Callable[[], Any]) -> Any:
     if dist.get_rank() == 0:
         result = action()
     return from_every_rank(result)[0]
+
+
+def gather_bytes(message: bytes, group: dist.ProcessGroup) -> list[bytes]:
+    """On rank 0, each rank's message. The others get an empty list. `group` is a Gloo group of all ranks."""
+    lengths = from_every_rank(len(message), group)
+    own = _padded(message, max(lengths))
+    if dist.get_rank() != 0:
+        dist.gather(own, dst=0, group=group)
+        return []
+    received = [torch.empty_like(own) for _ in lengths]
+    dist.gather(own, received, dst=0, group=group)
+    return [padded[:length].numpy().tobytes() for padded, length in zip(received, lengths)]
+
+
+def scatter_bytes(messages: Sequence[bytes], group: dist.ProcessGroup) -> bytes:
+    """This rank's message, of those that rank 0 gives. The others give none."""
+    lengths = torch.zeros(dist.get_world_size(group), dtype=torch.int64)
+    if messages:
+        lengths = torch.tensor([len(message) for message in messages])
+    dist.broadcast(lengths, src=0, group=group)
+    longest = int(lengths.max())
+    own = torch.empty(longest, dtype=torch.uint8)
+    dist.scatter(own, [_padded(message, longest) for message in messages], src=0, group=group)
+    return own[: int(lengths[dist.get_rank()])].numpy().tobytes()
+
+
+def _padded(message: bytes, length: int) -> Tensor:
+    return torch.frombuffer(bytearray(message.ljust(length)), dtype=torch.uint8)
 
 
 def staged(array: np.ndarray, device: torch.device) -> Tensor:

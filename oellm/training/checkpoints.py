@@ -16,9 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
-from torch.distributed.checkpoint.api import CheckpointException
 
 from oellm.errors import RunError
 from oellm.files import sync, write_record
@@ -31,6 +29,7 @@ from oellm.run.checkpoint_folder import Progress, Saved
 from oellm.run.folder import RunFolder
 from oellm.run.heartbeat import beat
 from oellm.run.retention import prune
+from oellm.training.state_writer import INDEX, StateWriter, reason_of
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +68,7 @@ class Checkpoints:
         optimizers: Optimizers,
         timeout: timedelta,
     ) -> None:
-        """All ranks build it together. `timeout` is for the collectives of a save in the background."""
+        """All ranks build it together. `timeout` is for the collectives of a save."""
         self._settings = settings
         self._run = run
         self._facts = facts
@@ -80,10 +79,12 @@ class Checkpoints:
         self._pending: Future[None] | None = None
         self._background: ThreadPoolExecutor | None = None
         self._group: Any = None
+        if settings.enable:
+            # A save's collectives stay off the GPUs, and in the background they must not mix with those of training.
+            self._group = dist.new_group(backend="gloo", timeout=timeout)
         if settings.enable and settings.async_mode != "disabled":
             self._background = ThreadPoolExecutor(1)
-            # That thread's collectives must not mix with those of training.
-            self._group = dist.new_group(backend="gloo", timeout=timeout)
+        self._writer = StateWriter(self._group, in_background=self._background is not None)
 
     def is_due(self, step: int) -> bool:
         if step == self._facts.last_before_cooldown:  # The run can be extended from there.
@@ -114,10 +115,9 @@ class Checkpoints:
             last_before_cooldown=self._facts.last_before_cooldown,
         )
         if self._background:
-            writer = _Writer(draft.path, per_thread_copy_ahead=0)  # Copying ahead would use the GPU from that thread.
-            self._pending = self._background.submit(self._write, self._copy_to_host(state), writer, draft, began)
+            self._pending = self._background.submit(self._write, self._copy_to_host(state), draft, began)
         else:
-            self._write(state, _Writer(draft.path), draft, began)
+            self._write(state, draft, began)
         self._last_save = time.monotonic()
 
     def wait(self, block: bool = True) -> None:
@@ -143,20 +143,20 @@ class Checkpoints:
                 self._host_copy[key] = value.to("cpu", copy=True)
         return self._host_copy
 
-    def _write(self, state: dict[str, Any], writer: _Writer, draft: Saved, began: float) -> None:
+    def _write(self, state: dict[str, Any], draft: Saved, began: float) -> None:
         step = draft.cursor.step
         is_first_rank = dist.get_rank() == 0
         try:
-            dcp.save(state, storage_writer=writer, process_group=self._group)
+            self._writer.write(state, draft.path)
             files = self._describe_files(draft.path)
             if is_first_rank:
                 sync(self._run.metrics)  # A resumed run has a line for every step before its checkpoint.
                 checkpoint_folder.publish(replace(draft, files=files))
                 write_record(self._run.last_save, {"step": step})
-        except (CheckpointException, OSError) as error:
+        except (RunError, OSError) as error:
             shutil.rmtree(draft.path, ignore_errors=True)  # This also makes room for the report of the failure.
             raise RunError(
-                f"Cannot save step {step} in {self._run.checkpoints}: {_reason(error)}. "
+                f"Cannot save step {step} in {self._run.checkpoints}: {reason_of(error)}. "
                 "Is the disk or the quota full? Earlier checkpoints are intact, and the same command resumes."
             ) from error
         if is_first_rank:
@@ -169,7 +169,7 @@ class Checkpoints:
         """The size and checksum of every file. Each rank reads those that it wrote."""
         own_files = list(folder.glob(f"__{dist.get_rank()}_*.distcp"))
         if dist.get_rank() == 0:
-            own_files.append(folder / ".metadata")
+            own_files.append(folder / INDEX)
         described = {path.name: checkpoint_folder.describe_file(path) for path in own_files}
         files = {}
         for of_one_rank in from_every_rank(described, self._group):
@@ -180,24 +180,6 @@ class Checkpoints:
 def model_state(parts: Sequence[nn.Module]) -> dict[str, Tensor]:
     """This rank's parameters and buffers, by their names in a checkpoint."""
     return {plain_name(name): tensor for part in parts for name, tensor in part.state_dict().items()}
-
-
-class _Writer(dcp.FileSystemWriter):
-    def write_data(self, *arguments: Any) -> Any:
-        """torch reports a failed write as a wrong position in its archive. Only this rank still has the cause."""
-        try:
-            return super().write_data(*arguments)
-        except RuntimeError as error:
-            cause = error.__context__
-            while cause and not isinstance(cause, OSError):
-                cause = cause.__context__
-            raise cause or error from None
-
-
-def _reason(error: BaseException) -> str:
-    if isinstance(error, CheckpointException):
-        error, _traceback = next(iter(error.failures.values()))
-    return getattr(error, "strerror", None) or str(error)
 
 
 def _refuse_non_finite(state: dict[str, Any], step: int) -> None:

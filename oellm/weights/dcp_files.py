@@ -15,6 +15,8 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.planner import ReadItem
 
 from oellm.errors import UserError
+from oellm.parallel.collectives import from_every_rank
+from oellm.weights.float8_files import reading_float8_wrappers
 
 # The classes that a checkpoint's `.metadata` is made of.
 _RECORDS = (
@@ -85,15 +87,20 @@ class DcpFiles:
 
     def load(self, state: dict[str, Any], together: bool) -> None:
         """Read only what `state` names: fill its tensors, and replace its Nones. `together`: on all ranks."""
-        reader = _Reader(self._folder, self._index)
+        has_object = False
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), reading_float8_wrappers():
                 warnings.filterwarnings("ignore", "torch.distributed is")
-                dcp.load(state, storage_reader=reader, planner=_Planner(), no_dist=not together)
+                # Each rank can tell what it must read. torch would still send every plan to rank 0 and back.
+                dcp.load(state, storage_reader=_Reader(self._folder, self._index), planner=_Planner(), no_dist=True)
         except CheckpointException as error:
-            if any(isinstance(cause, pickle.UnpicklingError) for cause, _ in error.failures.values()):
-                raise UserError(
-                    f"{self._folder} holds an object where a tensor or a plain value belongs. It was not loaded, "
-                    "because that could run code. Take another step."
-                ) from None
-            raise
+            has_object = any(isinstance(cause, pickle.UnpicklingError) for cause, _ in error.failures.values())
+            if not has_object:
+                raise
+        if together:
+            has_object = any(from_every_rank(has_object))
+        if has_object:
+            raise UserError(
+                f"{self._folder} holds an object where a tensor or a plain value belongs. It was not loaded, "
+                "because that could run code. Take another step."
+            )
