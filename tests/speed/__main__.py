@@ -9,7 +9,7 @@ from pathlib import Path
 
 from oellm.processes import usable_cores
 
-HELPERS = ("__main__", "corpora", "measure")
+HELPERS = ("__main__", "corpora", "measure", "turns")
 
 
 def processor():
