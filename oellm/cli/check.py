@@ -26,6 +26,7 @@ from oellm.errors import UserError
 from oellm.planning import choices, estimate
 from oellm.planning.choices import for_device
 from oellm.planning.epochs import check_epochs, sequences_read
+from oellm.planning.graphs import check_graphs
 from oellm.planning.origin.kept_settings import kept_from_checkpoint
 from oellm.planning.plan import Plan, make_plan
 from oellm.planning.titan_oellm import differences
@@ -80,8 +81,9 @@ def command(
     warnings = plan.warnings + _check_epochs(plan, partition, is_for_cluster)
     if partition.gpu:
         warnings += check_gpus(plan, partition)
-    print_warnings(warnings)
     chosen = _as_it_will_run(plan, choices.Machine(nodes or 1, partition.gpu_memory_gib, has_infiniband))
+    warnings += check_graphs(chosen)
+    print_warnings(warnings)
     facts = {**_facts(chosen), "estimate": _estimate(plan, chosen, partition), "differences": differences(plan.job)}
     if as_json:
         print_json({**facts, "warnings": warnings, "config": plan.job.tables()})

@@ -16,6 +16,7 @@ from typing import Any
 from oellm.config.job import Job
 from oellm.config.schema import KEYS, key_of
 from oellm.errors import UserError, error_of_exit_code
+from oellm.planning.degrees import REPLICATE
 from oellm.planning.origin.origin import INITIAL_STEP, LOAD_PATH, MODEL_ONLY
 from oellm.processes import shut_out_working_folder
 from oellm.run.allocations import allocation_of_step, differences, read_allocations
@@ -148,6 +149,8 @@ def _train(
         "metrics.enable_tensorboard": False,
         "validation.enable": False,  # Its other keys stay, because they hold documents out.
     }
+    if stretch.settings[REPLICATE] == stretch.allocations[0]["hardware"]["ranks"] > 1:  # The replay may have fewer.
+        own[REPLICATE] = ranks * read_layout(os.environ).nodes
     job = Job(file).with_inherited(stretch.settings).with_values(own).as_planned()
     file.write_text(job.to_toml(), encoding="utf-8")
     shut_out_working_folder()

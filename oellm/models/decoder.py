@@ -110,7 +110,7 @@ class Decoder(nn.Module):
         """In evaluation a sequence ends at its last target, so that a score does not depend on the batch's padding."""
         device = context.positions.device
         if self.training or context.cache is not None:
-            return torch.tensor([context.seen_length], device=device)
+            return torch.full((1,), context.seen_length, device=device)
         return (torch.arange(1, context.seen_length + 1, device=device) * context.is_target).amax(dim=1)
 
     def _mask(self, kind: str, context: Context) -> Mask:

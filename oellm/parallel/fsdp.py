@@ -113,6 +113,9 @@ class ShardedWeights:
         if self._settings.fsdp_reshard_after_forward == "never":
             model.set_reshard_after_backward(is_last)
 
+    def after_backward(self) -> None:
+        """FSDP's hooks have taken all gradients."""
+
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         yield

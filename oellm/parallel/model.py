@@ -101,6 +101,7 @@ class ParallelModel:
         output = self.parts[0](inputs, labels, positions)
         if backward:
             output.loss.backward()
+            self.weights.after_backward()
         return [output]
 
     def after_update(self, sums: dict[str, dict[str, Tensor]], applies: Tensor) -> None:

@@ -7,7 +7,6 @@ gradients over micro-batches and ranks in float32. The other owner is FSDP, in `
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
@@ -31,25 +30,72 @@ class Weights(Protocol):
     def before_micro_batch(self, is_last: bool) -> None:
         """Gradients are summed over the ranks in the last backward pass, where memory allows."""
 
+    def after_backward(self) -> None:
+        """Take in the gradients that no hook has taken."""
+
     def evaluating(self) -> AbstractContextManager[None]:
         """The context for forward passes that no backward pass follows."""
 
 
 class _Bucket:
-    """The gradients of some weights, as views of one flat tensor."""
+    """The float32 gradients of some weights, as views of one flat tensor. It has memory only while it is needed."""
 
-    def __init__(self, weights: Sequence[nn.Parameter]) -> None:
+    def __init__(self, weights: Sequence[nn.Parameter], computed_with: Sequence[nn.Parameter]) -> None:
+        self.weights = weights
+        self.computed_with = computed_with  # For each weight, its copy or itself. Autograd leaves the gradient there.
         sizes = [weight.numel() + -weight.numel() % ALIGNMENT for weight in weights]
-        self.flat = weights[0].new_zeros(sum(sizes))
-        self.gradients = {
-            weight: room[: weight.numel()].view(weight.shape) for weight, room in zip(weights, self.flat.split(sizes))
-        }
-        self.missing = set(weights)  # Those whose gradient of the step's last micro-batch has not arrived.
+        self.flat = weights[0].new_empty(sum(sizes))
+        rooms = self.flat.split(sizes)
+        self.gradients = [room[: weight.numel()].view(weight.shape) for weight, room in zip(weights, rooms)]
+        self.used: set[int] = set()  # The indices of the weights that have had a gradient.
         self.reduction: dist.Work | None = None
+        self.release()
+
+    def release(self) -> None:
+        """Free the memory and keep the views, which are slow to make."""
+        self.flat.untyped_storage().resize_(0)
+        self.used.clear()
+        self._has_memory = False
+
+    def reset_to_zero(self) -> None:
+        if not self._has_memory:
+            self.flat.untyped_storage().resize_(self.flat.nbytes)
+            self._has_memory = True
+        self.flat.zero_()
+
+    def is_complete(self) -> bool:
+        """Whether the backward pass that is running has reached all of its weights."""
+        return all(tensor.grad is not None for tensor in self.computed_with)
+
+    def collect(self) -> None:
+        """Add the gradients that autograd has left, and free them."""
+        gradients = enumerate(tensor.grad for tensor in self.computed_with)
+        arrived = {index: gradient for index, gradient in gradients if gradient is not None}
+        if arrived and self.reduction is not None:
+            raise RunError("A weight got two gradients in one backward pass. Checkpoint with use_reentrant=False.")
+        is_first = not self._has_memory
+        if is_first:
+            self.reset_to_zero()
+        if not arrived:
+            return
+
+        totals = [self.gradients[index] for index in arrived]
+        if is_first:  # From bf16 to float32, copying is one kernel, and adding is one for each tensor.
+            torch._foreach_copy_(totals, list(arrived.values()))
+        else:
+            torch._foreach_add_(totals, list(arrived.values()))
+        self.used.update(arrived)
+        for tensor in self.computed_with:
+            tensor.grad = None
+
+    def start_reduction(self) -> None:
+        # Another rank may have used a weight that this one did not. The replicas must stay equal, so all update it.
+        self.used.update(range(len(self.weights)))
+        self.reduction = dist.all_reduce(self.flat, async_op=True)
 
 
 class WholeWeights:
-    """Every rank holds all weights as plain tensors, and all gradients in buffers that never move.
+    """Every rank holds all weights as plain tensors, and sums the gradients in a few flat buffers.
 
     The numbers are those of FSDP's mixed precision. Autocast's would differ: it keeps the residual stream in float32.
     """
@@ -64,47 +110,70 @@ class WholeWeights:
         }
         # A tied weight has two places and one copy.
         self._places = [
-            (module, name, weight)
+            (module, name, weight, self._copies[weight])
             for module in model.modules()
             for name, weight in module.named_parameters(recurse=False, remove_duplicate=False)
             if weight in self._copies
         ]
 
         trainable = [weight for weight in model.parameters() if weight.requires_grad]
-        # The backward pass reaches the last weights first.
-        self._buckets = [_Bucket(weights) for weights in _in_buckets(trainable[::-1])]
-        for bucket in self._buckets:
-            for weight in bucket.gradients:
-                collect = functools.partial(self._collect, bucket, weight)
-                self._copies.get(weight, weight).register_post_accumulate_grad_hook(collect)
-        self._used: set[Tensor] = set()  # The weights that have had a gradient in this step.
-        self._is_last_micro_batch = False
+        self._buckets = []
+        for weights in _in_buckets(trainable[::-1]):  # The backward pass reaches the last weights first.
+            computed_with = [self._copies.get(weight, weight) for weight in weights]
+            self._buckets.append(_Bucket(weights, computed_with))
+            # A hook on every weight would cost the host more than the additions do.
+            computed_with[-1].register_post_accumulate_grad_hook(self._collect_complete_buckets)
+        self._collected = 0  # The buckets that the running backward pass is done with.
+        self._reduces = False  # Whether it sums them over the replicas too.
+        # A CUDA graph writes to the addresses that it saw, and tells nobody which weights it used.
+        self.has_fixed_buffers = False
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
-        self._used.clear()
-        for bucket in self._buckets:
-            bucket.flat.zero_()
-            bucket.missing = set(bucket.gradients)
-            bucket.reduction = None
-            for weight in bucket.gradients:
-                weight.grad = None
-
-        with self._computing():
+        with self.accumulating_alone():
             yield
-
         if self._replicas > 1:
             self._finish_reductions()
         for bucket in self._buckets:
-            for weight, gradient in bucket.gradients.items():
-                if weight in self._used:  # Without a gradient, optimizers leave a weight alone, and do not decay it.
-                    weight.grad = gradient
+            for index in bucket.used:  # Without a gradient, optimizers leave a weight alone, and do not decay it.
+                bucket.weights[index].grad = bucket.gradients[index]
+
+    @contextlib.contextmanager
+    def accumulating_alone(self) -> Iterator[None]:
+        """The part of `accumulating` that involves no other rank. Its result is in `gradients`."""
+        self._collected = 0
+        self._reduces = False
+        for bucket in self._buckets:
+            bucket.reduction = None
+            for weight in bucket.weights:
+                weight.grad = None
+            if self.has_fixed_buffers:
+                bucket.reset_to_zero()
+            else:  # The first micro-batch's activations get the room.
+                bucket.release()
+        with self._computing():
+            yield
 
     def before_micro_batch(self, is_last: bool) -> None:
-        self._is_last_micro_batch = is_last
+        self._reduces = is_last and self._replicas > 1
+
+    def after_backward(self) -> None:
+        for bucket in self._buckets:
+            bucket.collect()
+        self._collected = 0
 
     def evaluating(self) -> AbstractContextManager[None]:
         return self._computing()
+
+    def gradients(self) -> dict[nn.Parameter, Tensor]:
+        """The buffer of each trainable weight."""
+        return {weight: total for bucket in self._buckets for weight, total in zip(bucket.weights, bucket.gradients)}
+
+    def drop_uncollected(self) -> None:
+        """Forget what a backward pass that failed has left."""
+        for bucket in self._buckets:
+            for tensor in bucket.computed_with:
+                tensor.grad = None
 
     @contextlib.contextmanager
     def _computing(self) -> Iterator[None]:
@@ -112,41 +181,28 @@ class WholeWeights:
         if self._copies:
             with torch.no_grad():
                 torch._foreach_copy_(list(self._copies.values()), list(self._copies))
-        for module, name, weight in self._places:
-            module._parameters[name] = self._copies[weight]
+        for module, name, _, copy in self._places:
+            module._parameters[name] = copy
         try:
             yield
         finally:
-            for module, name, weight in self._places:
+            for module, name, weight, _ in self._places:
                 module._parameters[name] = weight
 
-    def _collect(self, bucket: _Bucket, weight: nn.Parameter, computed_with: Tensor) -> None:
-        """Add one micro-batch's gradient to the float32 buffer as soon as it exists, and free it."""
-        if bucket.reduction is not None:
-            raise RunError("A weight got two gradients in one backward pass. Checkpoint with use_reentrant=False.")
-        assert computed_with.grad is not None
-        bucket.gradients[weight].add_(computed_with.grad)
-        computed_with.grad = None
-        self._used.add(weight)
-        if self._replicas > 1 and self._is_last_micro_batch:
-            bucket.missing.discard(weight)
-            if not bucket.missing:
-                self._start_reductions()
-
-    def _start_reductions(self) -> None:
-        """Start to sum the complete buckets over the replicas. All ranks must do so in the same order."""
-        for bucket in self._buckets:
-            if bucket.missing:
+    def _collect_complete_buckets(self, _: Tensor) -> None:
+        """It keeps the order of the buckets, because all replicas must sum them in the same order."""
+        for bucket in self._buckets[self._collected :]:
+            if not bucket.is_complete():
                 return
-            if bucket.reduction is None:
-                bucket.reduction = dist.all_reduce(bucket.flat, async_op=True)
+            bucket.collect()
+            self._collected += 1
+            if self._reduces:
+                bucket.start_reduction()
 
     def _finish_reductions(self) -> None:
         for bucket in self._buckets:
-            # This rank did not use these, but another may have. The replicas must stay equal, so all update them.
-            self._used |= bucket.missing
-            bucket.missing.clear()
-        self._start_reductions()
+            if bucket.reduction is None:
+                bucket.start_reduction()
         for bucket in self._buckets:
             assert bucket.reduction is not None
             bucket.reduction.wait()

@@ -6,15 +6,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from oellm.config.job import Job
+from oellm.config.schema import FLOAT8
 from oellm.planning.degrees import REPLICATE, SHARD, resolve_degrees
-from oellm.planning.estimate import MODE, OPTION, REDUCE_ONCE, RESHARD, estimate_memory
+from oellm.planning.estimate import MODE, OPTION, REDUCE_ONCE, RESHARD, estimate_memory, uses_fsdp
 from oellm.planning.plan import Plan
+from oellm.run.allocations import allocation_of_step, read_allocations
 
 SHARE_OF_GPU = 0.85  # The rest allows for the estimate's error, since running out of memory costs an allocation.
 SHARE_WITH_PLUGIN = 0.5  # Its activations and its optimizer state are not known.
 CPU_GIB = 2.0  # A node's memory says little about what a job on CPUs was given.
 CHOSEN = (MODE, REPLICATE, RESHARD, REDUCE_ONCE)
 
+_FLOAT8_GATHER = f"{FLOAT8}.enable_fsdp_float8_all_gather"
 _ON_GPUS = {"training.mixed_precision_param": "bfloat16", "compile.enable": True, "training.loss_chunk_tokens": 4096}
 _ON_CPUS = {"training.mixed_precision_param": "float32", "compile.enable": False, "training.loss_chunk_tokens": 256}
 _SAVING_MEMORY = {MODE: "selective", OPTION: "2", REPLICATE: 1, REDUCE_ONCE: False}
@@ -66,6 +69,8 @@ def _speedups(plan: Plan, machine: Machine) -> list[dict[str, Any]]:
             speedups.append({REPLICATE: machine.nodes})
         else:  # Gathering weights over Ethernet costs more than activation checkpointing does.
             speedups.insert(0, {REPLICATE: machine.nodes})
+    if _can_replicate_on_each_rank(plan):
+        speedups.append({REPLICATE: plan.ranks})
     if job[RESHARD] == "default":
         speedups.append({RESHARD: "never"})
     if job[REDUCE_ONCE] is None:
@@ -79,6 +84,25 @@ def _can_replicate_on_each_node(plan: Plan, nodes: int) -> bool:
     if not is_open or nodes == 1 or degrees.shards % nodes:
         return False
     return degrees.shards // nodes * degrees.tensor % degrees.expert == 0
+
+
+def _can_replicate_on_each_rank(plan: Plan) -> bool:
+    """Whether the job may do without FSDP. One that sets a key of FSDP, or a run that has used it, does not."""
+    job = plan.job
+    is_open = job[REPLICATE] is None and job[SHARD] == -1
+    asks_for_fsdp = job[RESHARD] != "default" or job[REDUCE_ONCE] is not None or job[_FLOAT8_GATHER]
+    if not is_open or asks_for_fsdp or plan.degrees.shards != plan.ranks or plan.degrees.expert > 1:
+        return False
+    replicated = replace(plan, degrees=replace(plan.degrees, replicas=plan.ranks, shards=1))
+    return not uses_fsdp(replicated) and not _resumes_from_shards(plan)
+
+
+def _resumes_from_shards(plan: Plan) -> bool:
+    saved = plan.origin.own_checkpoint
+    if not saved or not plan.run.provenance.exists():
+        return False
+    allocation = allocation_of_step(read_allocations(plan.run), saved.cursor.step)
+    return allocation is not None and allocation["hardware"]["ranks"] > (saved.settings[REPLICATE] or 1)
 
 
 def _fits(plan: Plan, machine: Machine) -> bool:

@@ -15,6 +15,7 @@ MODE = "activation_checkpoint.mode"
 OPTION = "activation_checkpoint.selective_ac_option"
 RESHARD = "parallelism.fsdp_reshard_after_forward"
 REDUCE_ONCE = "parallelism.reduce_once_per_step"
+CUDA_GRAPHS = "training.cuda_graphs"
 GIB = 1 << 30
 FLOAT32 = 4  # Bytes. Weights, summed gradients and the optimizer's state have this type.
 GPU_SLACK = 1.1  # It allows for the allocator's gaps.
@@ -79,12 +80,12 @@ def estimate_memory(plan: Plan) -> Memory:
     value_bytes = 2 if job["training.mixed_precision_param"] == "bfloat16" else FLOAT32
     parameters = _count_parameters(plan)
     activations = _count_activations(plan, parameters.blocks, value_bytes)
-    accumulates = job["training.global_batch_size"] > job["training.local_batch_size"] * plan.degrees.data
+    accumulates = _accumulates(plan)
     loss = _loss_bytes(plan, parameters, activations, value_bytes)
     resting = FLOAT32 * (3 * parameters.own - parameters.own_under_muon)
     with_gradients = resting + FLOAT32 * parameters.own
     if not uses_fsdp(plan):
-        return _without_fsdp(plan, parameters, activations, with_gradients, loss, value_bytes)
+        return _without_fsdp(plan, parameters, activations, resting, loss, value_bytes)
 
     gathered = _gathered_bytes(plan, parameters, value_bytes, accumulates)
     early_state = with_gradients if accumulates else resting
@@ -103,17 +104,35 @@ def estimate_memory(plan: Plan) -> Memory:
 
 
 def _without_fsdp(
-    plan: Plan, parameters: _Parameters, activations: _Activations, state: float, loss: float, value_bytes: int
+    plan: Plan, parameters: _Parameters, activations: _Activations, resting: float, loss: float, value_bytes: int
 ) -> Memory:
-    """The gradients have fixed buffers. In mixed precision, all weights also have a copy to compute with."""
+    """The gradients get memory in a step's first backward pass. In mixed precision, all weights also have a copy."""
     copies = value_bytes * parameters.own if value_bytes < FLOAT32 else 0
-    # The head's gradient of a tied matrix waits for the embedding's.
-    waiting = value_bytes * parameters.table if plan.shape.enable_weight_tying else 0
-    in_head = _in_gib(state, copies, activations.kept, loss)
+    with_gradients = resting + FLOAT32 * parameters.own
+    # The head's gradient is in its buffer, or it waits for that of the embedding to which it is tied.
+    of_head = (value_bytes if plan.shape.enable_weight_tying else FLOAT32) * parameters.table
+    has_graph = plan.job[CUDA_GRAPHS] and plan.job["training.device"] == "cuda"
+    early_state = resting
+    if has_graph or _accumulates(plan):
+        early_state = with_gradients
+        of_head = value_bytes * parameters.table if plan.shape.enable_weight_tying else 0
+
+    in_head = _in_gib(early_state, copies, activations.kept, loss)
     back_in_last_block = _in_gib(
-        state, copies + waiting + value_bytes * parameters.block, activations.kept + activations.working
+        early_state, copies + of_head + value_bytes * parameters.block, activations.kept + activations.working
     )
-    return max(in_head, back_in_last_block, key=lambda memory: memory.tensors)
+    at_end_of_backward = _in_gib(
+        with_gradients, copies + value_bytes * max(parameters.table, parameters.block), 2 * activations.residual_stream
+    )
+    peak = max(in_head, back_in_last_block, at_end_of_backward, key=lambda memory: memory.tensors)
+    if has_graph:  # It keeps its own memory while the plain path checks it, against a copy of the gradients.
+        state = peak.state + FLOAT32 * parameters.own / GIB
+        return Memory(state, peak.gathered, 2 * peak.activations, 2 * peak.loss)
+    return peak
+
+
+def _accumulates(plan: Plan) -> bool:
+    return plan.job["training.global_batch_size"] > plan.job["training.local_batch_size"] * plan.degrees.data
 
 
 def _in_gib(state: float, gathered: float, activations: float, loss: float = 0) -> Memory:

@@ -119,6 +119,8 @@ class Metrics:
                 line |= {"tokens": tokens, "valid_tokens": int(sums.targets)}
                 if not applied:
                     line["skipped"] = True
+                if result.was_replayed:
+                    line["cuda_graph"] = True
                 if self._writes:
                     line |= self._further_means(sums)
                 lines.append(line)

@@ -31,6 +31,7 @@ from oellm.parallel.titan.meshes import Meshes
 from oellm.planning import choices
 from oellm.planning.degrees import Degrees
 from oellm.planning.estimate import GIB, uses_fsdp
+from oellm.planning.graphs import tries_graph
 from oellm.planning.plan import Plan
 from oellm.plugin_loading.model import build_model
 from oellm.run.device import infiniband_ports
@@ -189,6 +190,7 @@ def _step_settings(plan: Plan) -> StepSettings:
         StepSettings,
         "training",
         masks_documents=plan.shape.attn_mask_type == "block_causal",
+        tries_graph=tries_graph(plan),
         stage_ranks=plan.ranks // plan.degrees.pipeline,
         plugin_seed=plan.job["debug.seed"] if plan.plugin else None,
     )

@@ -6,6 +6,8 @@ that are allocated once.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +19,8 @@ from oellm.data.loading.loader import Batch
 from oellm.optim.optimizers import Optimizers
 from oellm.parallel.collectives import staged
 from oellm.parallel.model import ParallelModel
+from oellm.training.capture import Work
+from oellm.training.graph import CheckedGraph
 from oellm.training.guard import Guard
 from oellm.training.sums import Sums
 
@@ -29,6 +33,7 @@ class StepSettings:
     seq_len: int
     max_norm: float
     masks_documents: bool
+    tries_graph: bool
     stage_ranks: int  # The number of ranks in one pipeline stage.
     plugin_seed: int | None  # None without a plug-in, since nothing else draws random numbers.
 
@@ -44,6 +49,7 @@ class StepResult:
     applied: Tensor  # False if the guard skipped the update.
     sums: Tensor  # The vector of `Sums`, over all ranks.
     own_sums: Tensor  # The same for this rank alone.
+    was_replayed: bool  # Whether a CUDA graph did the forward and backward passes.
 
 
 class Step:
@@ -55,19 +61,31 @@ class Step:
         self._micro_batch = _MicroBatch(settings, model.device)
         self._sums = Sums.zeros(model.declared, model.device)
         self._layer_sums = self._sums.without_counts()
+        self._graph: CheckedGraph | None = None
+        if settings.tries_graph:
+            self._graph = CheckedGraph(self.forward_backward, model, self._sums.vector)
 
     def run(self, step: int, batch: Batch, learning_rate: float) -> StepResult:
         """Train on this rank's share of the step's global batch."""
+        size = self._settings.local_batch_size
+        micro_batches = [batch.sequences(first, size) for first in range(0, len(batch.inputs), size)]
+        replay = None
+        if self._graph:
+            replay = self._graph.for_step(functools.partial(self.accumulate, step), micro_batches)
+        with self._model.weights.accumulating():
+            # A graph holds no collective, so the replicas sum their gradients after it.
+            self.accumulate(step, micro_batches, replay or self.forward_backward, reduces_early=replay is None)
+        return self.update(step, learning_rate, was_replayed=replay is not None)
+
+    def accumulate(self, step: int, micro_batches: Sequence[Batch], work: Work, reduces_early: bool = False) -> None:
+        """Start the sums anew, and do `work` on each micro-batch. That is `forward_backward`, or a graph of it."""
         if self._settings.plugin_seed is not None:
             _seed_generators(self._settings.plugin_seed, step, self._model.device)
         self._sums.vector.zero_()
-        size = self._settings.local_batch_size
-        with self._model.weights.accumulating():
-            for first in range(0, len(batch.inputs), size):
-                self._micro_batch.load(batch.sequences(first, size))
-                self._model.weights.before_micro_batch(is_last=first + size == len(batch.inputs))
-                self.forward_backward()
-        return self.update(step, learning_rate)
+        for micro_batch in micro_batches:
+            self._micro_batch.load(micro_batch)
+            self._model.weights.before_micro_batch(is_last=reduces_early and micro_batch is micro_batches[-1])
+            work()
 
     def forward_backward(self) -> None:
         """Add the gradient of the loaded micro-batch's summed loss to the gradients, and its metrics to the sums."""
@@ -79,7 +97,7 @@ class Step:
         if self._model.counts_losses:
             self._sums.targets.add_((micro_batch.labels >= 0).sum())
 
-    def update(self, step: int, learning_rate: float) -> StepResult:
+    def update(self, step: int, learning_rate: float, was_replayed: bool) -> StepResult:
         """Sum over the ranks, clip, and update. The mean over the global batch's targets is taken only here."""
         sums = self._sums
         sums.squared_norm.add_(self._optimizers.squared_norm_share(self._settings.stage_ranks))
@@ -93,7 +111,7 @@ class Step:
         clipping = (self._settings.max_norm / (grad_norm + 1e-6)).clamp(max=1)
         self._optimizers.step(learning_rate, clipping / targets, applies)
 
-        result = StepResult(step, learning_rate, loss, grad_norm, applies, sums.vector.clone(), own_sums)
+        result = StepResult(step, learning_rate, loss, grad_norm, applies, sums.vector.clone(), own_sums, was_replayed)
         self._model.after_update(self._layer_sums, applies)
         return result
 

@@ -2,9 +2,10 @@ import pytest
 import tomli
 
 from oellm.diagnostics.tune.search import MICRO_BATCH, Result, Search
+from oellm.planning import graphs
 from oellm.planning.choices import Machine, choose
 from oellm.planning.degrees import REPLICATE
-from oellm.planning.estimate import MODE, REDUCE_ONCE, RESHARD
+from oellm.planning.estimate import CUDA_GRAPHS, MODE, REDUCE_ONCE, RESHARD
 from tests.support.commands import oellm, oellm_json, refusal
 from tests.support.jobs import metrics
 from tests.support.ranks import plan_for, train
@@ -23,9 +24,14 @@ def build_model(model, job):
 """
 
 
-def search(job, measure, ranks=1, nodes=1, room=None):
+def search(job, measure, ranks=1, nodes=1, room=None, graph_holds=True):
     plan = choose(plan_for(job, ranks=ranks), Machine(nodes))
-    found = Search(plan, nodes, room, lambda settings: Result(settings, measure(settings)))
+    found = Search(
+        plan,
+        nodes,
+        room,
+        lambda settings: Result(settings, measure(settings), None, graph_holds and settings[CUDA_GRAPHS]),
+    )
     found.run()
     tried = [result.settings for result in found.results]
     assert all(tried.count(settings) == 1 for settings in tried)
@@ -54,6 +60,19 @@ def test_sharding_is_tried_within_nodes_across_them_and_not_at_all(tiny_job):
 def test_if_nothing_fits_the_thriftiest_sharding_is_tried(tiny_job):
     best, _ = search(tiny_job(), lambda s: None if s[REDUCE_ONCE] else 1.0, ranks=2)
     assert (best[RESHARD], best[REDUCE_ONCE]) == ("always", False)
+
+
+@pytest.mark.parametrize("graph_holds", [True, False])
+def test_a_graph_is_tried_without_fsdp_and_recommended_if_it_was_used(tiny_job, monkeypatch, graph_holds):
+    def speed(settings):
+        if settings[CUDA_GRAPHS]:
+            return 100 if settings[MICRO_BATCH] < 6 else None
+        return settings[MICRO_BATCH] + (settings[REPLICATE] == 1)
+
+    monkeypatch.setattr(graphs, "DEVICES", ("cpu",))
+    best, tried = search(tiny_job(), speed, ranks=2, graph_holds=graph_holds)
+    assert [(s[MICRO_BATCH], s[REPLICATE]) for s in tried if s[CUDA_GRAPHS]] == [(6, 2), (3, 2)]
+    assert best[CUDA_GRAPHS] == graph_holds
 
 
 def test_what_is_refused_or_hopeless_is_not_launched(tiny_job):

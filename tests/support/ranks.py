@@ -6,6 +6,7 @@ import pickle
 import socket
 import tempfile
 import traceback
+from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from oellm.config.load import load_job
 from oellm.files import read_record
 from oellm.launch import worker
 from oellm.planning.choices import for_device
+from oellm.planning.degrees import REPLICATE
 from oellm.planning.plan import make_plan
 from oellm.run.layout import Layout
 from tests.support.commands import ROOT
@@ -98,6 +100,8 @@ def work(plan, prepare=None):
     """What torchrun would start. `prepare` runs first, to plant a fault."""
     if prepare:
         prepare()
+    if plan.job[REPLICATE] is None:  # A tiny model would always be replicated, and no test would reach FSDP.
+        plan = replace(plan, job=plan.job.with_values({REPLICATE: 1}))
     with tempfile.TemporaryDirectory() as name:
         private, rank = Path(name), os.environ["RANK"]
         (private / worker.HANDOVER).write_bytes(pickle.dumps((plan, Layout("test"), os.getppid())))

@@ -173,8 +173,10 @@ def chosen(tiny_job, settings, machine, ranks):
 @pytest.mark.parametrize(
     ("flavor", "settings", "machine", "expected"),
     [
-        ("0.6B", {}, Machine(4, 80), ("none", 4, "never", True)),
-        ("0.6B", {}, Machine(1, 80), ("none", 1, "never", True)),
+        ("0.6B", {}, Machine(4, 80), ("none", 16, "never", True)),
+        ("0.6B", {}, Machine(1, 80), ("none", 16, "never", True)),
+        ("4B", {}, Machine(4, 80), ("none", 4, "never", True)),
+        ("0.6B", {RESHARD: "never"}, Machine(4, 80), ("none", 4, "never", True)),
         ("0.6B", {}, Machine(4, None), ("selective", 1, "default", False)),
         ("32B", {}, Machine(4, 80), ("selective", 1, "default", False)),
         # There is room for one of the two, and the network decides.

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from oellm.errors import UserError
+from oellm.planning.choices import Machine, choose
+from oellm.planning.degrees import REPLICATE
 from tests.support.jobs import metrics
 from tests.support.ranks import on_ranks, plan_for, train, work
 from tests.training.cases import MOE, SHORT, assert_same_training, degrees, final_state
@@ -56,7 +58,6 @@ def watch_steps(plan):
         parameters = list(step._optimizers.parameters.values())
         assert {(type(each), each.dtype) for each in parameters} == {(torch.nn.Parameter, torch.float32)}
         tensors = [step._micro_batch.inputs, step._micro_batch.labels, step._sums.vector]
-        tensors += [parameter.grad for parameter in parameters]
         steps.append(([tensor.data_ptr() for tensor in tensors], list(reduced)))
         return result
 
@@ -65,7 +66,7 @@ def watch_steps(plan):
     return steps
 
 
-def test_replicas_sum_fixed_buffers_during_the_last_backward_pass_and_then_one_vector(tiny_job, one_process):
+def test_replicas_sum_flat_buffers_during_the_last_backward_pass_and_then_one_vector(tiny_job, one_process):
     settings = {**SHORT, **MOE}
     plan = plan_for(tiny_job({**settings, **degrees(replicate=2), "training.local_batch_size": 2}), ranks=2)
     first, *later = on_ranks(2, watch_steps, plan)[0]
@@ -89,10 +90,38 @@ def test_a_weight_without_a_gradient_keeps_none_and_a_frozen_one_is_cast():
 
     model = torch.nn.ModuleDict({name: torch.nn.Linear(4, 4) for name in ("used", "frozen", "unused")})
     model.frozen.requires_grad_(False)
-    with WholeWeights(model, torch.bfloat16, replicas=1).accumulating():
+    weights = WholeWeights(model, torch.bfloat16, replicas=1)
+    with weights.accumulating():
         model.frozen(model.used(torch.ones(4, dtype=torch.bfloat16))).sum().backward()
+        weights.after_backward()
     assert [layer.weight.grad is not None for layer in model.values()] == [True, False, False]
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
+
+
+@pytest.mark.parametrize("has_fixed_buffers", [False, True])
+def test_the_gradients_take_no_memory_in_a_steps_first_forward_pass_unless_a_graph_needs_them(has_fixed_buffers):
+    from oellm.parallel.weights import WholeWeights
+
+    model = torch.nn.Linear(4, 4)
+    weights = WholeWeights(model, torch.float32, replicas=1)
+    weights.has_fixed_buffers = has_fixed_buffers
+    for value in (1.0, 2.0):
+        with weights.accumulating():
+            assert (weights.gradients()[model.weight].untyped_storage().nbytes() > 0) == has_fixed_buffers
+            model(torch.full((4,), value)).sum().backward()
+            weights.after_backward()
+        assert torch.equal(model.weight.grad, torch.full((4, 4), value))
+
+
+def test_a_new_run_is_replicated_and_a_run_that_has_begun_stays_as_it_is(tiny_job):
+    def replicas_on_two_ranks(job):
+        return choose(plan_for(job, ranks=2), Machine()).degrees.replicas
+
+    for replicas in (1, 2):
+        job = tiny_job(SHORT, f"with-{replicas}")
+        assert replicas_on_two_ranks(job) == 2
+        train(job, "--training.steps=1", f"--{REPLICATE}={replicas}", ranks=2)
+        assert replicas_on_two_ranks(job) == replicas
 
 
 def test_the_profiler_writes_a_trace_of_the_steps_that_the_job_names(tiny_job, one_process):

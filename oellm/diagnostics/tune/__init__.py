@@ -1,1 +1,1 @@
-"""`tune`: short trials that find the fastest micro-batch size, activation checkpointing and sharding."""
+"""`tune`: short trials that find the fastest micro-batch size, activation checkpointing, sharding and CUDA graph."""

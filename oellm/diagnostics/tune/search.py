@@ -8,11 +8,12 @@ from typing import Any
 
 from oellm.errors import UserError
 from oellm.planning.degrees import REPLICATE, SHARD, check_split, resolve_degrees
-from oellm.planning.estimate import MODE, OPTION, REDUCE_ONCE, RESHARD, estimate_memory
+from oellm.planning.estimate import CUDA_GRAPHS, MODE, OPTION, REDUCE_ONCE, RESHARD, estimate_memory
+from oellm.planning.graphs import obstacle_to_graphs, tries_graph
 from oellm.planning.plan import Plan
 
 MICRO_BATCH = "training.local_batch_size"
-TUNED = (MICRO_BATCH, MODE, OPTION, REPLICATE, SHARD, RESHARD, REDUCE_ONCE)
+TUNED = (MICRO_BATCH, MODE, OPTION, REPLICATE, SHARD, RESHARD, REDUCE_ONCE, CUDA_GRAPHS)
 HOPELESS = 1.3  # Settings whose estimate is this many times the card's memory are not tried.
 # From the fastest to the one that saves the most memory.
 _ACTIVATION_CHECKPOINTING = (
@@ -26,11 +27,17 @@ Settings = dict[str, Any]
 
 @dataclass(frozen=True)
 class Result:
-    """What one trial measured. Both values are None if it ran out of memory."""
+    """What one trial measured. Both figures are None if it ran out of memory."""
 
     settings: Settings
     tokens_per_second: float | None = None
     memory_gib: float | None = None
+    used_graph: bool = False
+
+    @property
+    def can_be_recommended(self) -> bool:
+        """A trial that asked for a CUDA graph and fell back has only measured the plain path once more."""
+        return bool(self.tokens_per_second) and self.used_graph == self.settings[CUDA_GRAPHS]
 
 
 class Search:
@@ -45,20 +52,23 @@ class Search:
         self._measure = measure
         self.results: list[Result] = []
         self.start = {key: plan.job[key] for key in TUNED} | {SHARD: -1, REPLICATE: plan.degrees.replicas}
+        self.start[CUDA_GRAPHS] = tries_graph(plan)
         if self.start[MODE] != "selective":
             self.start[OPTION] = None
 
     def run(self) -> None:
         self._fits(self.start)
-        self._try_micro_batches(self.start)
+        plain = {**self.start, CUDA_GRAPHS: False}
+        self._try_micro_batches(plain)
         if not self.best():
-            self._try_micro_batches({**self.start, **self._sharding(replicas=1, stays_gathered=False)})
+            self._try_micro_batches({**plain, **self._sharding(replicas=1, stays_gathered=False)})
         for sharding in self._shardings():
             if best := self.best():
-                self._fits({**best.settings, **sharding})
+                self._fits({**best.settings, **sharding, CUDA_GRAPHS: False})
+        self._try_graphs()
 
     def best(self) -> Result | None:
-        fitting = [result for result in self.results if result.tokens_per_second]
+        fitting = [result for result in self.results if result.can_be_recommended]
         return max(fitting, key=lambda result: result.tokens_per_second or 0, default=None)
 
     def result_of(self, settings: Settings) -> Result | None:
@@ -80,6 +90,13 @@ class Search:
                     break
             if fitting:
                 sizes = [size for size in sizes if size > fitting[0]]
+
+    def _try_graphs(self) -> None:
+        """Add a CUDA graph to the fastest settings that allow one. It needs more memory, so it may not fit."""
+        measured = [result for result in self.results if result.tokens_per_second]
+        for result in sorted(measured, key=lambda result: result.tokens_per_second or 0, reverse=True):
+            if self._fits({**result.settings, CUDA_GRAPHS: True}):
+                return
 
     def _shardings(self) -> Iterator[Settings]:
         """FSDP over all ranks, within each node, and none at all."""
@@ -113,7 +130,9 @@ class Search:
             check_split(job, self._plan.shape, degrees)
         except UserError:
             return False
+        plan = replace(self._plan, job=job, degrees=degrees)
+        if settings[CUDA_GRAPHS] and obstacle_to_graphs(plan):
+            return False
         if not self._gpu_memory_gib:
             return True
-        needed = estimate_memory(replace(self._plan, job=job, degrees=degrees)).on_gpu
-        return needed <= HOPELESS * self._gpu_memory_gib
+        return estimate_memory(plan).on_gpu <= HOPELESS * self._gpu_memory_gib

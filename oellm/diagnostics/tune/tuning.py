@@ -21,7 +21,8 @@ from oellm.diagnostics.tune.search import MICRO_BATCH, Result, Search, Settings
 from oellm.errors import RunError
 from oellm.planning.choices import Machine, choose, for_device
 from oellm.planning.degrees import REPLICATE
-from oellm.planning.estimate import MODE, REDUCE_ONCE, RESHARD
+from oellm.planning.estimate import CUDA_GRAPHS, MODE, REDUCE_ONCE, RESHARD
+from oellm.planning.graphs import CHECKED_STEPS
 from oellm.planning.plan import Plan, make_plan
 from oellm.run.device import infiniband_ports, ranks_on_node, usable_gpus
 from oellm.run.folder import RunFolder
@@ -56,10 +57,12 @@ def tune(arguments: Sequence[str], processes: int | None, steps: int, minutes: f
             name = f".tune-{layout.allocation}-{os.environ.get('SLURM_STEP_ID')}"
             folder = RunFolder(job["job.dump_folder"]).path.parent / name
         plan = make_plan(job.with_values({"job.dump_folder": str(folder / "unused")}), layout.nodes * ranks)
-        shortened = _shortened(plan, steps)
 
         def train(run: RunFolder, settings: Settings) -> Trial:
-            return train_trial(arguments, run, {**shortened, **settings}, ranks)
+            trial_steps = steps
+            if settings[CUDA_GRAPHS]:  # The slow steps that check it must stay well under half of those measured.
+                trial_steps += 2 * CHECKED_STEPS + LOG_STEPS
+            return train_trial(arguments, run, {**_shortened(plan, trial_steps), **settings}, ranks)
 
         trials = NodeTrials(train, layout, folder, patience_seconds=4 * job["comm.init_timeout_seconds"])
         if layout.node_rank > 0:
@@ -97,7 +100,10 @@ def _search(plan: Plan, layout: Layout, trials: NodeTrials, deadline: float) -> 
             console.note(f"{_describe(settings)}: out of memory")
             return Result(settings)
         console.note(f"{_describe(settings)}: {trial.tokens_per_second:,.0f} tokens/s, {trial.memory_gib:.1f} GiB")
-        return Result(settings, trial.tokens_per_second, trial.memory_gib)
+        used_graph = bool(trial.by_step("cuda_graph"))
+        if settings[CUDA_GRAPHS] and not used_graph:
+            console.note(f"That trial gave its CUDA graph up. To see why, train with --{CUDA_GRAPHS}.")
+        return Result(settings, trial.tokens_per_second, trial.memory_gib, used_graph)
 
     search = Search(plan, layout.nodes, gpu_memory_gib, measure)
     is_complete = True
@@ -130,4 +136,6 @@ def _describe(settings: Settings) -> str:
     ]
     if settings[REDUCE_ONCE]:
         words.append("reduce once")
+    if settings[CUDA_GRAPHS]:
+        words.append("CUDA graph")
     return ", ".join(words)
