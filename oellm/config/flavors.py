@@ -8,12 +8,13 @@ from typing import Any
 
 from oellm.config.key import spelt_as
 from oellm.config.schema import KEYS
-from oellm.models.shape import DENSE, FULL, SLIDING, SPARSE, Shape
+from oellm.models.shape import DENSE, FULL, LINEAR, SLIDING, SPARSE, Shape
 
 SHAPE_KEYS = tuple(field.name for field in fields(Shape))
 # How many matrices of width x width, and of width x dim, an MLP of that activation and depth has. The counts are
 # Titan-OELLM's, which has one too many for four SiLU layers.
 _MLP_MATRICES = {"swiglu": {3: (2, 3), 4: (4, 3)}, "silu": {2: (0, 2), 3: (1, 2), 4: (2, 3)}}
+_WIDEST_LINEAR_HEAD = 128  # By default. A head's state grows with the square of its width.
 _TIED = {"enable_weight_tying": True}
 
 
@@ -99,10 +100,25 @@ def flavor_shape(name: str, flavor: str, **overrides: Any) -> Shape:
         values = {**derived, **values}
     if values.get("moe_bias_rate"):
         values.setdefault("moe_aux_loss_coeff", 0.0)
-    values["layer_types"] = tuple(spelt_as(kind, (FULL, SLIDING)) for kind in values.get("layer_types", ()))
+    values["layer_types"] = tuple(spelt_as(kind, (FULL, SLIDING, LINEAR)) for kind in values.get("layer_types", ()))
     values["mlp_layer_types"] = tuple(spelt_as(kind, (DENSE, SPARSE)) for kind in values.get("mlp_layer_types", ()))
     values["rope_layers"] = tuple(values.get("rope_layers", ()))
+    if LINEAR in values["layer_types"]:
+        values |= _linear_attention_sizes(values)
     return Shape(name, **values)
+
+
+def _linear_attention_sizes(values: dict[str, Any]) -> dict[str, int]:
+    """Where a job says nothing, the heads are as wide as attention's, and together about as wide as the model."""
+    key_dim = values.get("linear_key_head_dim", min(values["head_dim"], _WIDEST_LINEAR_HEAD))
+    heads = values.get("linear_num_value_heads", max(1, values["dim"] // max(1, key_dim)))
+    key_heads = values.get("linear_num_key_heads", heads)
+    return {
+        "linear_key_head_dim": key_dim,
+        "linear_value_head_dim": values.get("linear_value_head_dim", key_dim),
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": values.get("linear_num_value_heads", key_heads),
+    }
 
 
 def _mlp_width(dim: int, multiple: int, layers: int, activation: str) -> int:

@@ -12,7 +12,7 @@ from oellm.config.key import Key, Switch, show, spelt_as
 from oellm.config.schema import KEYS
 from oellm.config.unused_keys import check_unused_key
 from oellm.errors import suggestion
-from oellm.models.shape import SLIDING, SPARSE, Shape
+from oellm.models.shape import LINEAR, SLIDING, SPARSE, Shape
 
 TITAN_BIAS_RATE = 1e-3  # How both TorchTitan and Titan-OELLM balance experts.
 # The schema's key for each field of `Shape` that a flavor sets.
@@ -169,6 +169,10 @@ def _check_attention(job: Job, shape: Shape) -> None:
     if shape.n_heads % shape.n_kv_heads:
         problem = f"= {shape.n_heads} must be a multiple of model.n_kv_heads = {shape.n_kv_heads}."
         raise job.error("model.n_heads", problem)
+    if shape.linear_num_value_heads % shape.linear_num_key_heads and LINEAR in shape.token_mixers:
+        key_heads = f"model.linear_num_key_heads = {shape.linear_num_key_heads}"
+        problem = f"= {shape.linear_num_value_heads} must be a multiple of {key_heads}."
+        raise job.error("model.linear_num_value_heads", problem)
     if shape.rotated_width % 2 or not shape.rotated_width:
         if shape.partial_rotary_factor == 1:
             raise job.error("model.head_dim", f"= {shape.head_dim} must be even and above 0: RoPE rotates pairs.")

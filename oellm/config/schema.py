@@ -52,6 +52,8 @@ _SLIDING = Switch("model.layer_types", "without a sliding_attention layer", on=(
 _NO_BIASES = Switch("model.attention_bias", "beside model.attention_bias, which includes it", on=(False,))
 _GATED = Switch("model.attn_gate_type", "without an attention gate", off=("none",))
 _LOW_RANK = Switch("model.attn_gate_type", "on a full-rank gate", on=("elementwise_lowrank",))
+_LINEAR = Switch("model.layer_types", "without a linear_attention layer", on=("linear_attention",))
+_linear = partial(_shape, minimum=1, needs=(_LINEAR,))
 _MODEL = (
     _key("model.name", "str", "qwen3_custom",
          "The architecture. `qwen3` and `llama3` mark [TorchTitan's files](titan-oellm.md#stock-torchtitan).",
@@ -88,8 +90,8 @@ _MODEL = (
                 "`block_causal` keeps attention and positions inside each document.",
                 choices=("causal", "block_causal")),
     _branch_shape("model.layer_types", "list[str]", [],
-                  "The token mixer of each block: `full_attention`, `sliding_attention` or a registered name. "
-                  "The list repeats. Empty: all full.", optional=True),
+                  "The token mixer of each block: `full_attention`, `sliding_attention`, `linear_attention` or "
+                  "a registered name. The list repeats. Empty: all full.", optional=True),
     _shape("model.mlp_layer_types", "list[str]", [],
            "The MLP of each block: `dense`, `sparse` or a registered name. The list repeats. "
            "Empty: as `moe_enabled` says.", optional=True),
@@ -99,6 +101,13 @@ _MODEL = (
     _branch_shape("model.sliding_rope_theta", "float", None,
                   "Gives `sliding_attention` blocks a RoPE of their own, with this base and never scaled.",
                   above=0, needs=(_SLIDING,)),
+    _linear("model.linear_num_key_heads", "int", None,
+            "Query and key heads of a [`linear_attention`](recurrent.md) block. Unset: as many as its value heads."),
+    _linear("model.linear_num_value_heads", "int", None,
+            "Its value heads. Unset: `linear_num_key_heads`, or else `dim` / `linear_key_head_dim`."),
+    _linear("model.linear_key_head_dim", "int", None, "Width of its key heads. Unset: `head_dim`, and at most 128."),
+    _linear("model.linear_value_head_dim", "int", None, "Width of its value heads. Unset: `linear_key_head_dim`."),
+    _linear("model.linear_conv_kernel_dim", "int", None, "Taps of its convolutions. Unset: 4."),
     _shape("model.attention_bias", "bool", False, "Attention's four projections have biases."),
     _shape("model.qkv_bias", "bool", False, "Only the projections of queries, keys and values have biases.",
            needs=(_NO_BIASES,)),

@@ -9,6 +9,7 @@ from oellm.evaluation.scorer import Scorer
 from oellm.loss.fused import FusedLoss
 from oellm.loss.scores import stack_scores
 from oellm.models.decoder import Decoder
+from oellm.parallel.recurrent_kernels import choose_kernels
 from oellm.run.device import usable_gpus
 from oellm.weights.read import Weights, load_model
 from oellm.weights.stored import StoredModel
@@ -31,6 +32,7 @@ def open_model(stored: StoredModel, length: int, device: torch.device, dtype: st
     """Load a model for sequences of up to `length` tokens."""
     model = load_model(Weights.verified(stored), length, device, getattr(torch, dtype))
     model.output.loss_function = FusedLoss(_CHUNK_TOKENS[device.type])
+    choose_kernels(model, device, getattr(torch, dtype))
     return model
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from .shape import DENSE, FULL, SLIDING, SPARSE, Shape
+from .shape import DENSE, FULL, LINEAR, SLIDING, SPARSE, Shape
 
 if TYPE_CHECKING:
     from .layer import Layer
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 TOKEN_MIXERS = {
     FULL: "attention.Attention",
     SLIDING: "attention.SlidingAttention",
+    LINEAR: "delta_net.GatedDeltaNet",
 }
 MLPS = {
     DENSE: "feed_forward.DenseMLP",

@@ -9,8 +9,11 @@ from typing import Any
 # The names of the built-in layers. They are those of Transformers.
 FULL = "full_attention"
 SLIDING = "sliding_attention"
+LINEAR = "linear_attention"
 DENSE = "dense"
 SPARSE = "sparse"
+
+DELTA_RULE_CHUNK = 64  # The tokens that a linear_attention layer handles at once. It is also fla-core's number.
 
 
 class ModelError(ValueError):
@@ -62,6 +65,13 @@ class Shape:
     rope_beta_fast: float = 32.0
     rope_truncate: bool = True
     rope_attention_factor: float | None = None
+
+    # linear_attention. These defaults are Transformers'. A job's follow from its model's width.
+    linear_num_key_heads: int = 16
+    linear_num_value_heads: int = 32
+    linear_key_head_dim: int = 128
+    linear_value_head_dim: int = 128
+    linear_conv_kernel_dim: int = 4
 
     # qwen3_custom
     qk_norm: bool = False
@@ -143,6 +153,15 @@ class Shape:
     def key_width(self) -> int:
         """The width of the keys, and also of the values."""
         return self.n_kv_heads * self.head_dim
+
+    @property
+    def linear_key_width(self) -> int:
+        """The width of a linear_attention layer's keys, and also of its queries."""
+        return self.linear_num_key_heads * self.linear_key_head_dim
+
+    @property
+    def linear_value_width(self) -> int:
+        return self.linear_num_value_heads * self.linear_value_head_dim
 
     @property
     def attn_gate_input_width(self) -> int:

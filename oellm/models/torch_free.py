@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from .description import BlockInfo, Cost, ModelDescription, ParameterInfo, Role, residual_cost
-from .shape import DENSE, FULL, SLIDING, SPARSE, Shape
+from .shape import DELTA_RULE_CHUNK, DENSE, FULL, LINEAR, SLIDING, SPARSE, Shape
 
 Parameters = dict[str, ParameterInfo]
 
@@ -106,6 +106,44 @@ def _sliding_attention(shape: Shape, seq_len: int) -> tuple[Parameters, Cost]:
     return _attention(shape, min(seq_len, shape.sliding_window))
 
 
+def _linear_attention(shape: Shape, seq_len: int) -> tuple[Parameters, Cost]:
+    heads = shape.linear_num_value_heads
+    parameters = _linear("attention.wo", shape.linear_value_width, shape.dim, False, Role.BRANCH_OUTPUT)
+    parameters |= _linear("attention.w_gate", shape.dim, shape.linear_value_width, False)
+    parameters |= _linear("attention.w_beta", shape.dim, heads, False, Role.GATE)
+    parameters |= _linear("attention.w_dt", shape.dim, heads, False, Role.GATE)
+    for letter, width in (("q", shape.linear_key_width), ("k", shape.linear_key_width), ("v", shape.linear_value_width)):
+        parameters |= _linear(f"attention.w{letter}", shape.dim, width, False)
+        taps = (width, 1, shape.linear_conv_kernel_dim)
+        parameters[f"attention.{letter}_conv.weight"] = ParameterInfo(taps, Role.CONVOLUTION)
+    parameters["attention.dt_bias"] = ParameterInfo((heads,), Role.VECTOR)
+    parameters["attention.A_log"] = ParameterInfo((heads,), Role.VECTOR)
+    parameters["attention.out_norm.weight"] = ParameterInfo((shape.linear_value_head_dim,), Role.GAIN)
+    return parameters, linear_attention_cost(shape, seq_len)
+
+
+def linear_attention_cost(shape: Shape, seq_len: int) -> Cost:
+    heads = shape.linear_num_value_heads
+    key_dim = shape.linear_key_head_dim
+    value_dim = shape.linear_value_head_dim
+    chunk = min(seq_len, DELTA_RULE_CHUNK)
+    # A head has three matmuls with its state. Within a chunk it has three of the keys' width and two of the values'.
+    forward_flops = 2 * heads * (3 * key_dim * value_dim + chunk * (3 * key_dim + 2 * value_dim))
+    # What the plain form's backward pass holds for a head, in float32. The kernels need less.
+    working = 8 * chunk + 8 * key_dim + 6 * value_dim + 3 * key_dim * value_dim // chunk
+
+    values = shape.linear_value_width
+    convolved = 2 * shape.linear_key_width + values
+    return Cost(
+        mixing_flops=3 * forward_flops,
+        kept=convolved + 2 * values + heads * chunk,  # The projections, the rule's output, and the kernels' solution.
+        kept_uncompiled=convolved + 3 * values,
+        kept_uncompiled_float32=2 * convolved,
+        kept_by_op=convolved,
+        gradients=2 * heads * working,
+    )
+
+
 def _dense(shape: Shape, seq_len: int) -> tuple[Parameters, Cost]:
     width = shape.hidden_dim
     branches = ("w1", "w3") if shape.mlp_activation == "swiglu" else ("w1",)
@@ -142,6 +180,7 @@ def _sparse(shape: Shape, seq_len: int) -> tuple[Parameters, Cost]:
 _LAYERS: dict[str, Callable[[Shape, int], tuple[Parameters, Cost]]] = {
     FULL: _attention,
     SLIDING: _sliding_attention,
+    LINEAR: _linear_attention,
     DENSE: _dense,
     SPARSE: _sparse,
 }

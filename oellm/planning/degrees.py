@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from oellm.config.job import Job
-from oellm.models.shape import DENSE, SPARSE, Shape
+from oellm.models.shape import DENSE, LINEAR, SPARSE, Shape
 
 SHARD = "parallelism.data_parallel_shard_degree"
 REPLICATE = "parallelism.data_parallel_replicate_degree"
@@ -89,6 +89,8 @@ def check_split(job: Job, shape: Shape, degrees: Degrees) -> list[str]:
         raise job.error(EXPERT, f"= {degrees.expert} needs a mixture of experts. Remove it, or take an MoE flavor.")
     _require_multiples(job, EXPERT, {"model.moe_num_experts": shape.moe_num_experts})
     split = {"model.n_kv_heads": shape.n_kv_heads, "training.seq_len": job["training.seq_len"]}
+    if LINEAR in shape.token_mixers:
+        split["model.linear_num_key_heads"] = shape.linear_num_key_heads
     if DENSE in shape.mlps:
         split["model.hidden_dim"] = shape.hidden_dim
     if SPARSE in shape.mlps and degrees.expert == 1:

@@ -23,6 +23,7 @@ from oellm.parallel.collectives import to_device
 from oellm.parallel.compiling import CompilerSettings
 from oellm.parallel.fsdp import FsdpSettings
 from oellm.parallel.model import ParallelModel, ParallelSettings
+from oellm.parallel.recurrent_kernels import choose_kernels
 from oellm.parallel.shards import fill_shards
 from oellm.parallel.titan import api as titan
 from oellm.parallel.titan import cpu
@@ -153,6 +154,7 @@ def _build_model(plan: Plan, meshes: Meshes, device: torch.device) -> ParallelMo
     with torch.device("meta"):
         whole = build_model(job, plan.shape, plan.plugin)
     whole.output.loss_function = FusedLoss(job["training.loss_chunk_tokens"], job["training.z_loss"])
+    choose_kernels(whole, device, _compute_dtype(job), plan.degrees.tensor)
     rules = initial_rules(whole, plan.shape)
     model = ParallelModel(whole, meshes, parallel_settings(job, uses_fsdp(plan)), device)
     if plan.origin.is_fresh:

@@ -27,7 +27,7 @@ def test_a_lock_has_hashes_and_no_addresses(stack, architecture):
     assert versions["torch"] == {"cpu": "2.13.0+cpu", "cuda13": "2.13.0", "cuda12": "2.10.0"}[stack.name]
     assert (versions["torchtitan"], versions["tokenizers"][:2]) == ("0.2.1", "1.")
     assert "wandb" in versions
-    assert ("torchao" in versions) == stack.has_cuda
+    assert ("torchao" in versions) == ("fla-core" in versions) == stack.has_cuda
 
 
 @pytest.mark.parametrize("architecture", ["x86_64", "aarch64"])

@@ -85,6 +85,16 @@ FIRST_LOSS = [
         {"model.layer_types": ["sliding_attention", "full_attention"], "model.sliding_window": 4},
     ),
     (
+        {"model.layer_types": ["linear_attention"], "model.linear_num_key_heads": 2, "model.linear_num_value_heads": 2},
+        {
+            "model.linear_num_key_heads": 1,
+            "model.linear_num_value_heads": 4,
+            "model.linear_key_head_dim": 4,
+            "model.linear_value_head_dim": 4,
+            "model.linear_conv_kernel_dim": 2,
+        },
+    ),
+    (
         {
             "model.rope_scaling_type": "yarn",
             "model.rope_scaling_factor": 4,

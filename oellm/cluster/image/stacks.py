@@ -29,8 +29,8 @@ STACKS = {
     stack.name: stack
     for stack in (
         Stack("cpu", ("x86_64",), ("torch==2.13.0+cpu", "tokenizers>=1.0")),
-        Stack("cuda13", ("x86_64", "aarch64"), ("torch===2.13.0", "tokenizers>=1.0", "torchao")),
-        Stack("cuda12", ("x86_64",), ("torch===2.10.0", "tokenizers>=1.0", "torchao==0.16.0")),
+        Stack("cuda13", ("x86_64", "aarch64"), ("torch===2.13.0", "tokenizers>=1.0", "torchao", "fla-core==0.6.2")),
+        Stack("cuda12", ("x86_64",), ("torch===2.10.0", "tokenizers>=1.0", "torchao==0.16.0", "fla-core==0.6.2")),
     )
 }
 
