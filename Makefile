@@ -7,13 +7,13 @@ SHELL_FILES = submit_job.sh tests/stored/write_samples.sh $(wildcard .ci/* conta
 # These need Apptainer, Slurm or the hub, or start torchrun or the compiler again and again.
 SLOW_TESTS = tests/system tests/measuring tests/titan tests/test_demo.py tests/test_tutorial.py tests/cluster/test_without_slurm.py \
 	$(patsubst %,tests/data/test_%.py,commands hub megatron tokenizers) $(patsubst %,tests/evaluation/test_%.py,dashboards export secrets) \
-	$(patsubst %,tests/training/test_%.py,checkpoints estimate fast_paths graphs guards parallelism reproduce train)
+	$(patsubst %,tests/training/test_%.py,checkpoints estimate fast_paths graphs guards parallelism recurrent reproduce train)
 
 .DEFAULT_GOAL := help
-.PHONY: help setup login demo quick test lint build lock bench gpu-check render
+.PHONY: help setup login demo quick test test-kernels lint build lock bench gpu-check render
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 setup: $(INSTALLED) ## Create .venv, with the versions that the image has
 
@@ -27,6 +27,11 @@ quick: $(REFERENCE) ## Run all but the slow tests, before each commit
 
 test: $(REFERENCE) ## Run all tests; ARGS goes to pytest
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
+
+test-kernels: $(INSTALLED) ## Run fla-core's GPU kernels on the CPU, at the versions that the cuda13 image has
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target .venv/kernels \
+		$$(grep -oE '^(fla-core|triton)==[^ ]+' containers/locks/cuda13-x86_64.txt)
+	OELLM_THOROUGH=1 $(BIN)/python -m pytest tests/models/test_delta_kernels.py
 
 lint: $(INSTALLED) ## Run ruff, mypy and shellcheck
 	$(BIN)/ruff check .

@@ -40,7 +40,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -
     """Beside the output, the backward pass needs each chunk's running sums of log_decay, and its solved system."""
     q, k, v, log_decay, beta = (each.contiguous() for each in (q, k, v, log_decay, beta))
     running_sums, output, solution, *_ = _fla().chunk_gated_delta_rule_fwd(
-        q=q, k=k, v=v, g=log_decay, beta=beta, scale=1.0, initial_state=None, output_final_state=False
+        q, k, v, g=log_decay, beta=beta, scale=1.0, initial_state=None, output_final_state=False
     )
     return output, running_sums, solution
 
@@ -55,7 +55,7 @@ def _gradients(output_gradient: Tensor, inputs: list[Tensor], solution: Tensor) 
     """`inputs` are those of `_forward`, with the running sums in the place of log_decay."""
     q, k, v, running_sums, beta, output_gradient = (each.contiguous() for each in (*inputs, output_gradient))
     of_q, of_k, of_v, of_beta, of_log_decay, *_ = _fla().chunk_gated_delta_rule_bwd(
-        q=q, k=k, v=v, g=running_sums, beta=beta, A=solution, do=output_gradient, scale=1.0, initial_state=None, dht=None
+        q, k, v, g=running_sums, beta=beta, A=solution, do=output_gradient, scale=1.0, initial_state=None, dht=None
     )
     return [gradient.to(each.dtype) for gradient, each in zip((of_q, of_k, of_v, of_log_decay, of_beta), inputs)]
 

@@ -112,7 +112,8 @@ def _linear_attention(shape: Shape, seq_len: int) -> tuple[Parameters, Cost]:
     parameters |= _linear("attention.w_gate", shape.dim, shape.linear_value_width, False)
     parameters |= _linear("attention.w_beta", shape.dim, heads, False, Role.GATE)
     parameters |= _linear("attention.w_dt", shape.dim, heads, False, Role.GATE)
-    for letter, width in (("q", shape.linear_key_width), ("k", shape.linear_key_width), ("v", shape.linear_value_width)):
+    widths = {"q": shape.linear_key_width, "k": shape.linear_key_width, "v": shape.linear_value_width}
+    for letter, width in widths.items():
         parameters |= _linear(f"attention.w{letter}", shape.dim, width, False)
         taps = (width, 1, shape.linear_conv_kernel_dim)
         parameters[f"attention.{letter}_conv.weight"] = ParameterInfo(taps, Role.CONVOLUTION)
