@@ -34,39 +34,39 @@ class GatedDeltaNet(TokenMixer):
         self.value_dim = shape.linear_value_head_dim
         self.uses_kernels = False  # Whoever sets this has asked `delta_kernels.kernel_problem` first.
         heads = shape.linear_num_value_heads
-        self.wq = nn.Linear(shape.dim, shape.linear_key_width, bias=False)
-        self.wk = nn.Linear(shape.dim, shape.linear_key_width, bias=False)
-        self.wv = nn.Linear(shape.dim, shape.linear_value_width, bias=False)
-        self.q_conv = ShortConvolution(shape.linear_key_width, shape.linear_conv_kernel_dim)
-        self.k_conv = ShortConvolution(shape.linear_key_width, shape.linear_conv_kernel_dim)
-        self.v_conv = ShortConvolution(shape.linear_value_width, shape.linear_conv_kernel_dim)
+        self.w_query = nn.Linear(shape.dim, shape.linear_key_width, bias=False)
+        self.w_key = nn.Linear(shape.dim, shape.linear_key_width, bias=False)
+        self.w_value = nn.Linear(shape.dim, shape.linear_value_width, bias=False)
+        self.query_conv = ShortConvolution(shape.linear_key_width, shape.linear_conv_kernel_dim)
+        self.key_conv = ShortConvolution(shape.linear_key_width, shape.linear_conv_kernel_dim)
+        self.value_conv = ShortConvolution(shape.linear_value_width, shape.linear_conv_kernel_dim)
         self.w_beta = nn.Linear(shape.dim, heads, bias=False)
         self.w_dt = nn.Linear(shape.dim, heads, bias=False)
         self.dt_bias = nn.Parameter(torch.empty(heads))
         self.A_log = nn.Parameter(torch.empty(heads))
         self.out_norm = nn.RMSNorm(self.value_dim, shape.norm_eps)
         self.w_gate = nn.Linear(shape.dim, shape.linear_value_width, bias=False)
-        self.wo = nn.Linear(shape.linear_value_width, shape.dim, bias=False)
+        self.w_out = nn.Linear(shape.linear_value_width, shape.dim, bias=False)
 
-        self.roles = {"w_beta.weight": Role.GATE, "w_dt.weight": Role.GATE, "wo.weight": Role.BRANCH_OUTPUT}
+        self.roles = {"w_beta.weight": Role.GATE, "w_dt.weight": Role.GATE, "w_out.weight": Role.BRANCH_OUTPUT}
         self.initial_values = {
             "A_log": functools.partial(_initial_a_log, heads),
             "dt_bias": functools.partial(_initial_dt_bias, heads),
         }
-        self.tensor_parallel = dict.fromkeys(("wq", "wk", "wv", "w_beta", "w_dt", "w_gate"), "columns")
-        self.tensor_parallel |= {"dt_bias": "split", "A_log": "split", "out_norm": "copied", "wo": "rows"}
+        self.tensor_parallel = dict.fromkeys(("w_query", "w_key", "w_value", "w_beta", "w_dt", "w_gate"), "columns")
+        self.tensor_parallel |= {"dt_bias": "split", "A_log": "split", "out_norm": "copied", "w_out": "rows"}
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         # Each of these is (batch, length, heads, width of a head), in float32.
-        q = self.q_conv(self.wq(x), context).unflatten(-1, (-1, self.key_dim))
-        k = self.k_conv(self.wk(x), context).unflatten(-1, (-1, self.key_dim))
-        v = self.v_conv(self.wv(x), context).unflatten(-1, (-1, self.value_dim))
+        q = self.query_conv(self.w_query(x), context).unflatten(-1, (-1, self.key_dim))
+        k = self.key_conv(self.w_key(x), context).unflatten(-1, (-1, self.key_dim))
+        v = self.value_conv(self.w_value(x), context).unflatten(-1, (-1, self.value_dim))
         q = _at_unit_length(q) * self.key_dim**-0.5
         k = _at_unit_length(k)
         beta = self.w_beta(x).float().sigmoid()
 
         read = self._recur(q.type_as(x), k.type_as(x), v.type_as(x), self._log_decay(x, context), beta, context)
-        return self.wo(self.out_norm(read).flatten(2) * functional.silu(self.w_gate(x)))
+        return self.w_out(self.out_norm(read).flatten(2) * functional.silu(self.w_gate(x)))
 
     def _log_decay(self, x: Tensor, context: Context) -> Tensor:
         """(batch, length, heads). A document's first token forgets the whole state."""

@@ -108,15 +108,15 @@ def _sliding_attention(shape: Shape, seq_len: int) -> tuple[Parameters, Cost]:
 
 def _linear_attention(shape: Shape, seq_len: int) -> tuple[Parameters, Cost]:
     heads = shape.linear_num_value_heads
-    parameters = _linear("attention.wo", shape.linear_value_width, shape.dim, False, Role.BRANCH_OUTPUT)
+    parameters = _linear("attention.w_out", shape.linear_value_width, shape.dim, False, Role.BRANCH_OUTPUT)
     parameters |= _linear("attention.w_gate", shape.dim, shape.linear_value_width, False)
     parameters |= _linear("attention.w_beta", shape.dim, heads, False, Role.GATE)
     parameters |= _linear("attention.w_dt", shape.dim, heads, False, Role.GATE)
-    widths = {"q": shape.linear_key_width, "k": shape.linear_key_width, "v": shape.linear_value_width}
-    for letter, width in widths.items():
-        parameters |= _linear(f"attention.w{letter}", shape.dim, width, False)
+    widths = {"query": shape.linear_key_width, "key": shape.linear_key_width, "value": shape.linear_value_width}
+    for name, width in widths.items():
+        parameters |= _linear(f"attention.w_{name}", shape.dim, width, False)
         taps = (width, 1, shape.linear_conv_kernel_dim)
-        parameters[f"attention.{letter}_conv.weight"] = ParameterInfo(taps, Role.CONVOLUTION)
+        parameters[f"attention.{name}_conv.weight"] = ParameterInfo(taps, Role.CONVOLUTION)
     parameters["attention.dt_bias"] = ParameterInfo((heads,), Role.VECTOR)
     parameters["attention.A_log"] = ParameterInfo((heads,), Role.VECTOR)
     parameters["attention.out_norm.weight"] = ParameterInfo((shape.linear_value_head_dim,), Role.GAIN)

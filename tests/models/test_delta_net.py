@@ -91,7 +91,7 @@ def test_only_the_matrices_go_to_muon_and_no_vector_decays():
     settings = GroupSettings(weight_decay=0.1, decay_norms=False, decay_embeddings=True, groups=[])
     under_muon = {name.split(".")[3] for name, each in own.items() if suits_muon(name, each)}
     spared = {name.split(".")[3] for name, each in own.items() if not group_of(name, each.role, settings).weight_decay}
-    assert under_muon == {"wq", "wk", "wv", "w_gate", "wo"}
+    assert under_muon == {"w_query", "w_key", "w_value", "w_gate", "w_out"}
     assert spared == {"A_log", "dt_bias", "out_norm"}
 
 
