@@ -63,8 +63,10 @@ def generate_text(
         console.warn(f"The text may reach {length:,} tokens, and the model knows contexts of {stored.max_length:,}.")
     device = standalone.choose_device(device_name)
     model = standalone.open_model(stored, length, device, dtype or standalone.default_dtype(device))
-    # A plug-in's layers may mix tokens in ways that the cache does not know of.
-    samples = sample(model, ids, sampling, tokenizer.vocab_size, usage.stop_ids, cached=not stored.plugin())
+    # `build_model` may mix tokens in ways that the cache does not know of. A registered layer says whether it does.
+    plugin = stored.plugin()
+    is_cached = not (plugin and plugin.get("build_model"))
+    samples = sample(model, ids, sampling, tokenizer.vocab_size, usage.stop_ids, is_cached)
 
     decoder = codec.Decoder(tokenizer)
     prompt_length = len(decoder.decode(ids))  # Decoded alone, a sample could lose the space that it begins with.

@@ -20,10 +20,10 @@ class Block(nn.Module):
             number = 0
         # Parameter names are a stored format, so every token mixer is called `attention`.
         self.attention_norm = _norm(shape, is_wanted=shape.has_norms_before)
-        self.attention = kinds.build(shape.token_mixers[number], shape)
+        self.attention = kinds.build(shape.token_mixers[number], shape, number)
         self.attention_output_norm = _norm(shape, is_wanted=shape.has_norms_after)
         self.ffn_norm = _norm(shape, is_wanted=shape.has_norms_before)
-        mlp = kinds.build(shape.mlps[number], shape)
+        mlp = kinds.build(shape.mlps[number], shape, number)
         assert isinstance(mlp, MLP)
         self.mlp_name = mlp.stored_as
         self.add_module(self.mlp_name, mlp)

@@ -1,8 +1,8 @@
-"""What a block gets beside the residual stream, and how a layer reports its metrics and losses."""
+"""What a block gets beside the residual stream, and how a layer reports metrics and passes tensors to later blocks."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -58,6 +58,10 @@ class SequenceSplit:
         return x
 
 
+def _zero() -> Tensor:
+    return torch.zeros((), dtype=torch.int64)
+
+
 @dataclass(frozen=True)
 class Context:
     """What a block knows about its tokens."""
@@ -73,6 +77,14 @@ class Context:
     part: int = 0
     parts: int = 1
 
+    # These are tensors, because compiled code and CUDA graphs are made for one value of each Python number.
+    step: Tensor = field(default_factory=_zero)  # The step that is being trained, or else that was trained last.
+    block_number: Tensor = field(default_factory=_zero)
+
+    received: Mapping[str, Tensor] = field(default_factory=dict)  # What the `receives` of the block's modules name.
+    wanted: Collection[str] = ()  # The names that later blocks receive from this one.
+    sent: dict[str, Tensor] = field(default_factory=dict)
+
     declared: Mapping[str, Metric] = field(default_factory=dict)  # The `reports` of the block's modules.
     # For each name a vector of size + 1: the sums over targets, and then their number. Unlike means, these can be
     # added up over micro-batches and ranks.
@@ -83,6 +95,20 @@ class Context:
         """The length of each sequence, with the tokens in the cache."""
         cached = self.cache.length if self.cache else 0
         return cached + self.positions.shape[1]
+
+    def send(self, name: str, tensor: Tensor) -> Tensor:
+        """Offer a tensor to later blocks, and return it. It is kept only if one of them has it in its `receives`."""
+        if name in self.sent:
+            raise ModelError(f'"{name}" is sent twice in one block. Give one of the two another name.')
+        if name in self.wanted:
+            self.sent[name] = tensor
+        return tensor
+
+    def receive(self, name: str) -> Tensor:
+        """The tensor that an earlier block has sent in this forward pass, with its gradient."""
+        if name not in self.received:
+            raise ModelError(f'"{name}" is received, but is not in the `receives` of any module of its block.')
+        return self.received[name]
 
     def report(self, name: str, values: Tensor) -> None:
         """Record a metric or a loss that a module of the block lists in its `reports`.

@@ -20,6 +20,7 @@ from .layer import TokenMixer
 from .masks import Mask
 from .parameters import roles
 from .rope import dynamic_rope, rope_of_each_block, rope_table
+from .routes import Routes, find_routes
 from .shape import Shape
 
 
@@ -41,6 +42,8 @@ class Decoder(nn.Module):
     """
 
     rope: Tensor
+    step: Tensor  # See `Context.step`. Whoever trains or loads the model fills it.
+    block_numbers: Tensor
 
     def __init__(self, shape: Shape, max_length: int, kinds: LayerKinds = BUILT_IN) -> None:
         super().__init__()
@@ -51,6 +54,8 @@ class Decoder(nn.Module):
         self.norm = nn.RMSNorm(shape.dim, shape.norm_eps)
         self.output = Head(shape.dim, shape.vocab_size)
         self.register_buffer("rope", torch.empty(max_length, 2, shape.rotated_width), persistent=False)
+        self.register_buffer("step", torch.empty((), dtype=torch.int64), persistent=False)
+        self.register_buffer("block_numbers", torch.empty(shape.n_layers, dtype=torch.int64), persistent=False)
         self.roles = {"tok_embeddings.weight": Role.EMBEDDING, "output.weight": Role.HEAD}
         self.tensor_parallel = {"tok_embeddings": "vocabulary", "norm": "copied", "output.weight": "split"}
         self.sequence_split = SequenceSplit()
@@ -62,16 +67,7 @@ class Decoder(nn.Module):
         """x, labels and positions are (batch, length). A later pipeline stage gets the residual stream as x."""
         hidden = x if self.tok_embeddings is None else self.tok_embeddings(x)
         context = self._context(hidden, labels, positions, cache)
-        token_mixers = self.shape.token_mixers
-        masks = {kind: self._mask(kind, context) for kind in dict.fromkeys(token_mixers)}
-        ropes = rope_of_each_block(self.shape, context.rope, context.positions)
-
-        reported: dict[str, dict[str, Tensor]] = {}
-        for number, block in self.layers.items():
-            reported[number] = {}
-            own = replace(context, mask=masks[token_mixers[int(number)]], rope=ropes[int(number)])
-            block_context = replace(own, declared=self.declared[number], reported=reported[number])
-            hidden = block(hidden, block_context)
+        hidden, reported = self._run_blocks(hidden, context)
         if cache is not None:
             cache.length = context.seen_length
 
@@ -84,6 +80,30 @@ class Decoder(nn.Module):
         if named_losses is not None:
             loss = loss + named_losses
         return Output(reported, loss=loss, by_token=by_token)
+
+    def _run_blocks(self, hidden: Tensor, context: Context) -> tuple[Tensor, dict[str, dict[str, Tensor]]]:
+        """Returns the residual stream after the last block, and what each block reported."""
+        token_mixers = self.shape.token_mixers
+        masks = {kind: self._mask(kind, context) for kind in dict.fromkeys(token_mixers)}
+        ropes = rope_of_each_block(self.shape, context.rope, context.positions)
+        block_numbers = self.block_numbers.unbind()
+
+        reported: dict[str, dict[str, Tensor]] = {number: {} for number in self.layers}
+        sent: dict[str, dict[str, Tensor]] = {number: {} for number in self.layers}
+        for number, block in self.layers.items():
+            block_context = replace(
+                context,
+                mask=masks[token_mixers[int(number)]],
+                rope=ropes[int(number)],
+                block_number=block_numbers[int(number)],
+                received=self.routes[number].collect(sent),
+                wanted=self.routes[number].wanted,
+                sent=sent[number],
+                declared=self.declared[number],
+                reported=reported[number],
+            )
+            hidden = block(hidden, block_context)
+        return hidden, reported
 
     def _context(self, hidden: Tensor, labels: Tensor | None, positions: Tensor | None, cache: Cache | None) -> Context:
         """All that the blocks have in common."""
@@ -101,7 +121,7 @@ class Decoder(nn.Module):
             positions = torch.arange(first, first + length, device=hidden.device)[None]
             rope = self.rope[None, first : first + length]
 
-        context = Context(positions, rope, None, is_target, has_documents, cache, split.index, split.parts)
+        context = Context(positions, rope, None, is_target, has_documents, cache, split.index, split.parts, self.step)
         if self.shape.rope_scaling == "dynamic":
             return replace(context, rope=dynamic_rope(self.shape, positions, self._sequence_lengths(context)))
         return context
@@ -138,9 +158,14 @@ class Decoder(nn.Module):
                 declared[number] |= getattr(module, "reports", {})
         return declared
 
+    @functools.cached_property
+    def routes(self) -> dict[str, Routes]:
+        """What each block receives and must send. Like `declared`, it is fixed at the first use."""
+        return find_routes(self.layers)
+
     @property
     def can_use_cache(self) -> bool:
-        return all(getattr(self.kinds.layer_class(kind), "uses_cache", False) for kind in self.shape.token_mixers)
+        return all(self.kinds.uses_cache(kind) for kind in self.shape.token_mixers)
 
     def after_update(self, sums: Mapping[str, Mapping[str, Tensor]], applies: Tensor) -> None:
         """Give each block's MLP and token mixer the global batch's sums of what the block reported.
@@ -177,6 +202,8 @@ class Decoder(nn.Module):
 
     def init_buffers(self) -> None:
         self.rope.copy_(rope_table(self.shape, len(self.rope)))
+        self.step.zero_()
+        self.block_numbers.copy_(torch.arange(self.shape.n_layers))
 
     def describe(self) -> ModelDescription:
         """The parameters and the costs of the model as it is now. This works on the meta device."""

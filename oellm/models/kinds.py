@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -42,8 +43,18 @@ class LayerKinds:
         defaults = {name: option.default for name, option in self.layer_class(kind).options.items()}
         return {**defaults, **self.options.get(kind, {})}
 
-    def build(self, kind: str, shape: Shape) -> Layer:
-        return self.layer_class(kind)(shape, **self.option_values(kind))
+    def build(self, kind: str, shape: Shape, block_number: int) -> Layer:
+        layer_class = self.layer_class(kind)
+        arguments = self.option_values(kind)
+        if "block_number" in inspect.signature(layer_class.__init__).parameters:
+            arguments["block_number"] = block_number
+        return layer_class(shape, **arguments)
+
+    def uses_cache(self, kind: str) -> bool:
+        """A plug-in's token mixer must say so itself, since a hook may look at tokens that its parent does not keep."""
+        if kind in self.added:
+            return vars(self.added[kind]).get("uses_cache", False)
+        return getattr(self.layer_class(kind), "uses_cache", False)
 
 
 BUILT_IN = LayerKinds()

@@ -6,6 +6,7 @@ inside it may have these tables, by names that are relative to the module:
     roles            what each parameter is for (see `parameters`)
     initial_values   how each parameter starts (see `initial_weights`)
     reports          its named metrics and losses (see `context`)
+    receives         the tensors that it takes from earlier blocks (see `routes`)
     tensor_parallel  how ranks split its parameters
 """
 
@@ -39,6 +40,7 @@ class Layer(nn.Module):
     """A layer is built as `Layer(shape, **options)`, and called as `layer(x, context)`.
 
     Both x and the result are (batch, length, dim). The block has normalized x, and adds the result to the residual.
+    A constructor that has the argument `block_number` also gets that.
     """
 
     options: ClassVar[Mapping[str, Option]] = {}
@@ -53,7 +55,8 @@ class Layer(nn.Module):
 class TokenMixer(Layer):
     """A layer that lets a token see earlier ones."""
 
-    uses_cache: ClassVar[bool] = False  # True if it keeps what it needs of earlier tokens in `context.cache`.
+    # True if it keeps what it needs of earlier tokens in `context.cache`. A plug-in's layer does not inherit this.
+    uses_cache: ClassVar[bool] = False
 
     @classmethod
     def mask(cls, shape: Shape, context: Context, **options: Any) -> Mask:

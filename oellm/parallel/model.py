@@ -104,6 +104,11 @@ class ParallelModel:
             self.weights.after_backward()
         return [output]
 
+    def set_step(self, step: int) -> None:
+        """What the layers get as `context.step` from now on."""
+        for part in self.parts:
+            part.step.fill_(step)
+
     def after_update(self, sums: dict[str, dict[str, Tensor]], applies: Tensor) -> None:
         """Let float8 renew its scales, and give the layers the global batch's sums of what they reported."""
         self._converters.post_optimizer_hook(self.parts)

@@ -98,7 +98,7 @@ def check_finished(job: Job, dataset: Dataset, plugin: Plugin | None, saved: Sav
     if _has_other_data(job, dataset, saved):
         (key,) = [key for key in ("data.sources", "data.chunks_dir", "data.data_prefix") if job[key]]
         raise job.error(key, f"has changed, but {finished} other data or weights. {remedy}")
-    if _has_other_plugin(job, plugin, saved):
+    if has_other_plugin(job, plugin, saved):
         raise job.error("job.plugin", f"has changed, but {finished} another text of it, or with none. {remedy}")
 
 
@@ -116,10 +116,12 @@ def _mixing_weights(sources: list[dict[str, Any]]) -> dict[str, float | None]:
     return {source["name"]: source.get("weight") for source in sources}
 
 
-def _has_other_plugin(job: Job, plugin: Plugin | None, saved: Saved) -> bool:
+def has_other_plugin(job: Job, plugin: Plugin | None, saved: Saved) -> bool:
     allocations = read_allocations(RunFolder(job["job.dump_folder"]))
     allocation = allocation_of_step(allocations, saved.cursor.step)
     if not allocation:
         return False
     recorded = (allocation["plugin"] or {}).get("sha256")
-    return recorded != (plugin.digest if plugin else None)
+    if not plugin:
+        return recorded is not None
+    return not plugin.is_version(recorded)

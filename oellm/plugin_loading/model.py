@@ -84,6 +84,7 @@ def _build_and_describe(job: Job, shape: Shape, plugin: Plugin | None) -> ModelD
     with _blaming(plugin):
         _check_tensors(model)
         _check_reports(model)
+        _check_routes(model, job)
         initial_rules(model, shape)
         if job["parallelism.pipeline_parallel_degree"] > 1:
             _check_pipeline_stages(model)
@@ -118,6 +119,16 @@ def _check_reports(model: Decoder) -> None:
                 raise ModelError(f'"{name}" in the reports of {module_name} may have only letters, digits and "_".')
             if first_seen.setdefault(name, kind).size != kind.size:
                 raise ModelError(f'"{name}" is declared with two sizes. Give one of them another name.')
+
+
+def _check_routes(model: Decoder, job: Job) -> None:
+    """A pipeline sends only the residual stream. Under tensor parallelism, layers hold unlike parts of a tensor."""
+    for number, routes in model.routes.items():
+        for name, source in routes.sources.items():
+            for key in ("parallelism.pipeline_parallel_degree", "parallelism.tensor_parallel_degree"):
+                if job[key] > 1:
+                    problem = f'Block {number} receives "{name}" from block {source}, which needs {key} = 1.'
+                    raise ModelError(f"{problem} Sharding and replication work.")
 
 
 def _check_pipeline_stages(model: Decoder) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from oellm.errors import UserError
-from oellm.files import sha256_file, user_cache
+from oellm.files import user_cache
 
 VARIABLE = "OELLM_TRUST_PLUGIN"
 
@@ -26,15 +27,15 @@ def remember(digest: str) -> None:
         mark.touch()
 
 
-def require_trust(path: Path, digest: str | None = None) -> None:
-    """`digest` is of the bytes that will run, where they have been read already."""
-    digest = digest or sha256_file(path)
+def require_trust(path: Path, digest: str, helpers: Sequence[str] = ()) -> None:
+    """`digest` is of the bytes that will run: those of the file, and of the `helpers` beside it."""
     for mark in _marks(digest):
         with contextlib.suppress(OSError):
             if all(place.lstat().st_uid == os.getuid() for place in (mark, mark.parent)):
                 return  # A project may share its cache, so a mark counts only for the user who made it.
     if digest not in os.environ.get(VARIABLE, "").split(","):
+        what = f"it, and {', '.join(helpers)} beside it" if helpers else "it"
         raise UserError(
             f"{path} is a plug-in that you have not trained with here, and it would run as you. "
-            f"Read it. If you trust it, put {VARIABLE}={digest} before the command."
+            f"Read {what}. If you trust it, put {VARIABLE}={digest} before the command."
         )

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from oellm.errors import UserError
-from oellm.files import FORMAT_VERSION, drafted, read_record, write_bytes, write_record
+from oellm.files import FORMAT_VERSION, drafted, read_record, write_record
 from oellm.plugin_loading import trust
 from oellm.plugin_loading.plugin_file import Plugin
 
@@ -73,13 +73,11 @@ class RunFolder:
         copy = self._plugin_place(name, digest)
         if not copy.is_file():
             raise UserError(f"{self.path} was trained with the plug-in {copy}, which is missing. Restore it.")
-        trust.require_trust(copy)
+        Plugin.read(copy).require_trust()
         return copy
 
     def keep_plugin(self, plugin: Plugin) -> None:
-        copy = self._plugin_place(plugin.path.name, plugin.digest)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        write_bytes(copy, plugin.source)
+        plugin.copy_into(self._plugin_place(plugin.path.name, plugin.digest).parent)
         trust.remember(plugin.digest)
 
     def _plugin_place(self, name: str, digest: str) -> Path:

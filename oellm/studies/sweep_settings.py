@@ -17,8 +17,8 @@ from oellm.data.loading.mixing import Cursor
 from oellm.data.store.corpus import open_corpus
 from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.errors import UserError
-from oellm.files import sha256_file
 from oellm.planning.schedule import resolve_learning_rates
+from oellm.plugin_loading.plugin_file import Plugin
 from oellm.run.allocations import read_allocations
 from oellm.run.checkpoint_folder import Progress, step_folders
 from oellm.run.folder import RunFolder
@@ -83,7 +83,7 @@ def _require_same(job: Job, allocation: dict[str, Any]) -> None:
             continue
         raise job.error(name, f"is {show(fresh[name])}, but {run} was trained with {show(settings[name])}. {remedy}")
     plugin = Path(fresh["job.plugin"] or "")
-    if plugin.is_file() and sha256_file(plugin) != allocation["plugin"]["sha256"]:
+    if plugin.is_file() and not Plugin.read(plugin).is_version(allocation["plugin"]["sha256"]):
         raise job.error("job.plugin", f"was edited after {run} was trained with it. {remedy}")
 
 

@@ -82,6 +82,7 @@ def build_parts(plan: Plan, layout: Layout) -> Parts:
         model.parts, plan.model, job.settings(OptimizerSettings, "optimizer"), _compute_dtype(job), plugin
     )
     restore(plan, model.parts, optimizers)
+    model.set_step(plan.start.cursor.step)
     guard = Guard(job.settings(GuardSettings, "training", has_plugin=bool(plan.plugin)), device, plan.start)
     step = Step(_step_settings(plan), model, optimizers, guard)
 

@@ -81,6 +81,7 @@ class Step:
         """Start the sums anew, and do `work` on each micro-batch. That is `forward_backward`, or a graph of it."""
         if self._settings.plugin_seed is not None:
             _seed_generators(self._settings.plugin_seed, step, self._model.device)
+        self._model.set_step(step)
         self._sums.vector.zero_()
         for micro_batch in micro_batches:
             self._micro_batch.load(micro_batch)

@@ -174,6 +174,7 @@ def load_model(weights: Weights, length: int, device: torch.device, dtype: torch
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     model.to_empty(device=device).prepare_for_weights()
+    model.step.fill_(weights.stored.step or 0)
     is_tied = model.shape.enable_weight_tying
     weights.fill({name: tensor for name, tensor in model.state_dict().items() if name != HEAD or not is_tied})
     return model

@@ -22,7 +22,6 @@ from oellm.errors import UserError
 from oellm.files import read_json, sha256_json
 from oellm.models.shape import Shape
 from oellm.plugin_loading.plugin_file import Plugin
-from oellm.plugin_loading.trust import require_trust
 from oellm.run import checkpoint_folder as folder
 from oellm.run.allocations import allocation_of_step, read_allocations
 from oellm.run.checkpoint_folder import Saved
@@ -119,8 +118,8 @@ class StoredModel:
             path = self.run.plugin_copy(allocation["plugin"]["name"], allocation["plugin"]["sha256"])
         if not path.is_file():
             raise UserError(f"{self.path} was trained with the plug-in {path}, which is missing. Restore it.")
-        plugin = Plugin(path, path.read_bytes())
-        require_trust(path, plugin.digest)
+        plugin = Plugin.read(path)
+        plugin.require_trust()
         return plugin if plugin.changes_model else None
 
 

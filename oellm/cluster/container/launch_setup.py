@@ -21,6 +21,7 @@ from oellm.errors import UserError
 from oellm.files import sha256_file, user_cache
 from oellm.hub.cache import variables_for_jobs
 from oellm.plugin_loading import trust
+from oellm.plugin_loading.plugin_file import Plugin
 from oellm.versions import DEV_VARIABLE, revision
 
 PACKAGE_IN_IMAGE = f"/opt/oellm/venv/lib/python{PYTHON}/site-packages/oellm"
@@ -50,7 +51,7 @@ class Setup:
         binds = folders_to_bind(needed, _surroundings(list(variables.values())))
         binds = [path for path in binds if not any(path.is_relative_to(root) for root in self.profile.binds)]
         if job and job["job.plugin"] and os.path.isfile(job["job.plugin"]):
-            variables[trust.VARIABLE] = sha256_file(Path(job["job.plugin"]))  # Its plan has had the user's consent.
+            variables[trust.VARIABLE] = Plugin.read(Path(job["job.plugin"])).digest  # Its plan has the user's consent.
         options = []
         if self.dev:
             copy, variables[DEV_VARIABLE] = _copy_package(scratch)

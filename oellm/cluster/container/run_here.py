@@ -21,7 +21,7 @@ from oellm.cluster.submitting.script import Container, container_lines, words
 from oellm.config.job import Job
 from oellm.config.job_paths import paths_of
 from oellm.errors import UserError
-from oellm.plugin_loading.plugin_file import read_plugin
+from oellm.plugin_loading.plugin_file import plugin_paths, read_plugin
 from oellm.run.folder import RunFolder
 
 
@@ -65,7 +65,7 @@ def train_locally(job: Job, setup: Setup, processes: int | None, dry_run: bool =
         arguments = ["train", str(frozen)]
         if processes:
             arguments.append(f"--nproc={processes}")
-        return run_locally(arguments, [frozen.parent, *paths_of(job)], setup, dry_run)
+        return run_locally(arguments, [frozen.parent, *paths_of(job), *plugin_paths(job)], setup, dry_run)
 
 
 def run_in_foreground(command: Sequence[str]) -> int:

@@ -22,6 +22,7 @@ from oellm.hub import gathered
 from oellm.hub.cache import HUB_NAME, is_hub_name
 from oellm.hub.download import HubError
 from oellm.planning.origin.origin import LOAD_PATH
+from oellm.plugin_loading.plugin_file import plugin_paths
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ def _note_own_files(job: Job, tokenizers: list[str]) -> None:
     names = [job["job.dump_folder"], job["benchmarks.folder"], job["data.cache_dir"], *tokenizers]
     covered = {Path(name).expanduser().absolute() for name in names if name}
     paths = [job.path, *(path for path in paths_of(job) if path not in covered)]
+    paths += plugin_paths(job)[1:]  # The files that the plug-in imports.
     if job[TOKENIZER] and job[TOKENIZER] not in tokenizers:
         paths.append(Path(job[TOKENIZER]))
     own = [os.path.relpath(p) if p.is_relative_to(Path.cwd()) else str(p) for p in paths if "models--" not in str(p)]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -19,6 +18,7 @@ from oellm.config.job_paths import paths_of
 from oellm.config.toml_file import read_toml
 from oellm.errors import UserError
 from oellm.files import aside, read_record, write_bytes, write_record, write_text
+from oellm.plugin_loading.plugin_file import Plugin
 
 FOLDER = "slurm"
 DEFAULT_TRIES = 3
@@ -66,9 +66,9 @@ class Submission:
         write_record(self.path / "submission.json", record)
 
     def freeze(self, job: Job) -> Job:
-        """Write the job into the folder, with a copy of its plug-in. Return the job that names that copy."""
+        """Write the job into the folder, with a copy of its plug-in's files. Return the job that names that copy."""
         if plugin := job["job.plugin"]:
-            job = job.with_values({"job.plugin": str(shutil.copy(plugin, self.path))})
+            job = job.with_values({"job.plugin": str(Plugin.read(Path(plugin)).copy_into(self.path))})
         write_text(self.job_file, job.to_toml())
         signs = dict.fromkeys(filter(None, map(_sign_of_file_system, paths_of(job))))
         write_bytes(self.path / "file-systems", b"".join(os.fsencode(sign) + b"\n" for sign in signs))
