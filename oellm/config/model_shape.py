@@ -173,9 +173,9 @@ def _check_attention(job: Job, shape: Shape) -> None:
         key_heads = f"model.linear_num_key_heads = {shape.linear_num_key_heads}"
         problem = f"= {shape.linear_num_value_heads} must be a multiple of {key_heads}."
         raise job.error("model.linear_num_value_heads", problem)
+    if shape.head_dim % 2 or not shape.head_dim:
+        raise job.error("model.head_dim", f"= {shape.head_dim} must be even and above 0: RoPE rotates pairs.")
     if shape.rotated_width % 2 or not shape.rotated_width:
-        if shape.partial_rotary_factor == 1:
-            raise job.error("model.head_dim", f"= {shape.head_dim} must be even and above 0: RoPE rotates pairs.")
         raise job.error(
             "model.partial_rotary_factor",
             f"= {shape.partial_rotary_factor} gives {shape.rotated_width} of a head's {shape.head_dim} channels. "

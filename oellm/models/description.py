@@ -98,5 +98,9 @@ def block_number(parameter_name: str) -> int | None:
 
 
 def residual_cost(shape: Shape) -> Cost:
-    """The cost of a block's own work. Its two norms keep their input, and uncompiled two float32 copies of it."""
-    return Cost(kept=2 * shape.dim, kept_uncompiled_float32=4 * shape.dim, gradients=2 * shape.dim)
+    """The cost of a block's own work. Uncompiled, each of its norms keeps two float32 copies of its input."""
+    norms = 2 * (shape.has_norms_before + shape.has_norms_after)
+    kept = 2 * shape.dim  # What the two layers read.
+    if shape.has_norms_after:
+        kept += shape.dim  # The MLP's result, which is otherwise only added.
+    return Cost(kept=kept, kept_uncompiled_float32=2 * norms * shape.dim, gradients=2 * shape.dim)

@@ -6,6 +6,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from .shape import SLIDING, Shape, yarn_gain
 
@@ -15,18 +16,28 @@ def rotate(x: Tensor, rope: Tensor, neighbours: bool = False) -> Tensor:
 
     Channel i pairs with i + width / 2, or its neighbour. It works in float32, so that compiled and eager code agree.
     """
-    width = rope.shape[-1]
-    if width < x.shape[-1]:
-        return torch.cat([rotate(x[..., :width], rope, neighbours), x[..., width:]], dim=-1)
     cos, sin = rope.unsqueeze(-3).unbind(-2)
-    half = width // 2
+    half = rope.shape[-1] // 2
+    unrotated = x.shape[-1] - rope.shape[-1]
     precise = x.float()
-    if not neighbours:  # One expression over whole heads, which the compiler fuses with the norm before it.
-        return (precise * cos + precise.roll(half, dims=-1) * sin).type_as(x)
-    first, second = precise.unflatten(-1, (-1, 2)).unbind(-1)
-    cos = cos[..., half:]
-    sin = sin[..., half:]
-    return torch.stack([first * cos - second * sin, second * cos + first * sin], dim=-1).flatten(-2).type_as(x)
+    if neighbours:
+        cos, sin = _with_angles_of_zero(cos[..., half:], sin[..., half:], unrotated // 2)
+        first, second = precise.unflatten(-1, (-1, 2)).unbind(-1)
+        return torch.stack([first * cos - second * sin, second * cos + first * sin], dim=-1).flatten(-2).type_as(x)
+
+    # One expression over whole heads: the compiler fuses it with the norm before it, and does not keep its result.
+    cos, sin = _with_angles_of_zero(cos, sin, unrotated)
+    partners = precise.roll(half, dims=-1)
+    if unrotated:
+        is_in_first_half = torch.arange(x.shape[-1], device=x.device) < half
+        partners = torch.where(is_in_first_half, precise.roll(-half, dims=-1), partners)
+    return (precise * cos + partners * sin).type_as(x)
+
+
+def _with_angles_of_zero(cos: Tensor, sin: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    if not count:
+        return cos, sin
+    return functional.pad(cos, (0, count), value=1), functional.pad(sin, (0, count))
 
 
 def rope_table(shape: Shape, length: int) -> Tensor:

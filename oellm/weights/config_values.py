@@ -47,17 +47,24 @@ def without_nulls(config: Config) -> Config:
 
 def rope_config(shape: Shape, max_length: int) -> Config:
     """Return keys that Transformers 4 and 5 both read. Version 4 would ignore the `rope_parameters` of version 5."""
-    kind = shape.rope_scaling
-    scaling: Config | None = None
-    if kind:
-        scaling = {"rope_type": kind, "factor": shape.rope_scaling_factor}
-        for name in ROPE_SCALINGS[kind]:
-            value = getattr(shape, f"rope_{name}")
-            if value != _YARN_DEFAULTS.get(name):
-                scaling[name] = value
-        if kind == "dynamic":  # Its original length has no key of its own.
-            max_length = scaling.pop(_ORIGINAL_LENGTH)
+    if shape.rope_scaling == "dynamic":  # Its original length has no key of its own.
+        max_length = shape.rope_original_max_position_embeddings
+    scaling = rope_scaling_config(shape)
     return {"max_position_embeddings": max_length, "rope_theta": shape.rope_theta, "rope_scaling": scaling}
+
+
+def rope_scaling_config(shape: Shape) -> Config | None:
+    kind = shape.rope_scaling
+    if not kind:
+        return None
+    scaling = {"rope_type": kind, "factor": shape.rope_scaling_factor}
+    for name in ROPE_SCALINGS[kind]:
+        value = getattr(shape, f"rope_{name}")
+        if value != _YARN_DEFAULTS.get(name):
+            scaling[name] = value
+    if kind == "dynamic":
+        del scaling[_ORIGINAL_LENGTH]
+    return scaling
 
 
 def rope_fields(config: Config, context: int) -> dict[str, Any]:

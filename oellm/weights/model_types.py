@@ -7,12 +7,12 @@ entry does not claim.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oellm.config.key import show
 from oellm.models.shape import DENSE, FULL, SLIDING, SPARSE, Shape
-from oellm.weights.config_values import Config
+from oellm.weights.config_values import Config, read_value, rope_fields, rope_scaling_config
 
 
 def _no_objection(_: object) -> None:
@@ -101,15 +101,19 @@ def _has_window(config: Config) -> bool:
     return bool(config.get("use_sliding_window")) and "sliding_window" in config
 
 
+def _listed_layer_types(config: Config, n_layers: int) -> tuple[str, ...]:
+    kinds = config["layer_types"]
+    is_complete = isinstance(kinds, list) and len(kinds) == n_layers
+    if not is_complete or any(kind not in (FULL, SLIDING) for kind in kinds):
+        raise ValueError(f"layer_types must hold {FULL} or {SLIDING} for each of the {n_layers} layers.")
+    return tuple(kinds)
+
+
 def _qwen3_layer_types(config: Config, n_layers: int) -> tuple[str, ...]:
     if not _has_window(config):
         return ()
     if "layer_types" in config:
-        kinds = config["layer_types"]
-        is_complete = isinstance(kinds, list) and len(kinds) == n_layers
-        if not is_complete or any(kind not in (FULL, SLIDING) for kind in kinds):
-            raise ValueError(f"layer_types must hold {FULL} or {SLIDING} for each of the {n_layers} layers.")
-        return tuple(kinds)
+        return _listed_layer_types(config, n_layers)
     first_sliding = config.get("max_window_layers")
     if not isinstance(first_sliding, int):
         raise ValueError(f"max_window_layers must be a whole number, not {show(first_sliding)}.")
@@ -132,6 +136,20 @@ QWEN3 = ModelType(
         "max_window_layers": 28,
     },
     fixed={"qk_norm": True},
+    token_mixers=(FULL, SLIDING),
+    read_layer_types=_qwen3_layer_types,
+)
+
+
+QWEN2 = ModelType(
+    name="qwen2",
+    title="Qwen2",
+    architecture="Qwen2ForCausalLM",
+    is_nearest=lambda shape: shape.qkv_bias,
+    keys={name: key for name, key in _COMMON_KEYS.items() if name != "attention_bias"},
+    defaults={key: value for key, value in QWEN3.defaults.items() if key != "head_dim"},
+    fixed={"qkv_bias": True},
+    families=("qwen3_custom", "gpt_plus"),
     token_mixers=(FULL, SLIDING),
     read_layer_types=_qwen3_layer_types,
 )
@@ -198,8 +216,127 @@ QWEN3_MOE = ModelType(
     import_problem=_qwen3_moe_import_problem,
 )
 
+# These types would otherwise pad with an id of their own vocabulary, which a smaller one lacks.
+_NO_PADDING = {"pad_token_id": None}
+
+
+def _smollm3_rope_layers(config: Config) -> tuple[int, ...]:
+    """In spite of the name `no_rope_layers`, its 1 means that a layer has RoPE."""
+    n_layers = read_value(config, "num_hidden_layers", "n_layers")
+    if "no_rope_layers" not in config:
+        interval = read_value(config, "no_rope_layer_interval", "n_layers")
+        return tuple(int((layer + 1) % interval != 0) for layer in range(n_layers))
+    switches = config["no_rope_layers"]
+    if not isinstance(switches, list) or len(switches) < n_layers or any(each not in (0, 1) for each in switches):
+        raise ValueError(f"no_rope_layers must hold 1 or 0 for each of the {n_layers} layers.")
+    return tuple(map(int, switches[:n_layers]))
+
+
+def _smollm3_layer_types(config: Config, n_layers: int) -> tuple[str, ...]:
+    if "layer_types" in config:
+        return _listed_layer_types(config, n_layers)
+    if not _has_window(config):
+        return ()
+    return tuple(FULL if has_rope else SLIDING for has_rope in _smollm3_rope_layers(config))
+
+
+SMOLLM3 = ModelType(
+    name="smollm3",
+    title="SmolLM3",
+    architecture="SmolLM3ForCausalLM",
+    is_nearest=lambda shape: bool(shape.rope_layers) or SLIDING in shape.token_mixers,
+    keys=LLAMA.keys,
+    defaults={
+        "vocab_size": 128256,
+        "max_position_embeddings": 32768,
+        "hidden_size": 2048,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "rope_theta": 2e6,
+        "no_rope_layer_interval": 4,
+        "tie_word_embeddings": True,
+    },
+    families=("qwen3_custom", "gpt_plus"),
+    token_mixers=(FULL, SLIDING),
+    read_layer_types=_smollm3_layer_types,
+    other_fields=("rope_layers",),
+    read_other_fields=lambda config: {"rope_layers": _smollm3_rope_layers(config)},
+    write_other_keys=lambda shape: {"no_rope_layers": list(map(int, shape.has_rope)), **_NO_PADDING},
+)
+
+OLMO2 = ModelType(
+    name="olmo2",
+    title="OLMo 2",
+    architecture="Olmo2ForCausalLM",
+    is_nearest=lambda shape: shape.norm_position == "after",
+    keys=_COMMON_KEYS,
+    defaults={**LLAMA.defaults, "vocab_size": 50304, "rms_norm_eps": 1e-5},
+    fixed={"norm_position": "after", "qk_norm": True, "qk_norm_span": "all_heads"},
+    write_other_keys=lambda shape: _NO_PADDING,
+    renamings={
+        r"\.attention_output_norm\.": ".post_attention_layernorm.",
+        r"\.ffn_output_norm\.": ".post_feedforward_layernorm.",
+    },
+)
+_OLMO3_THETA = 5e5
+
+
+def _olmo3_layer_types(config: Config, n_layers: int) -> tuple[str, ...]:
+    if "layer_types" in config:
+        return _listed_layer_types(config, n_layers)
+    return tuple(SLIDING if (layer + 1) % 4 else FULL for layer in range(n_layers))
+
+
+def _read_olmo3_rope(config: Config) -> dict[str, Any]:
+    """Each kind of layer has its own `rope_parameters`. The keys `rope_theta` and `rope_scaling` are the full ones'."""
+    by_kind = config.get("rope_parameters", {})
+    is_by_kind = isinstance(by_kind, dict) and by_kind.keys() <= {FULL, SLIDING}
+    if not is_by_kind or not all(isinstance(rope, dict) for rope in by_kind.values()):
+        raise ValueError(f"rope_parameters must hold one object for {FULL} and one for {SLIDING}.")
+    context = config.get("max_position_embeddings") or OLMO2.defaults["max_position_embeddings"]
+    full = {**by_kind.get(FULL, {}), **(config.get("rope_scaling") or {})}
+    fields = rope_fields({"rope_theta": config["rope_theta"], "rope_scaling": full}, context)
+    if SLIDING not in _olmo3_layer_types(config, config["num_hidden_layers"]):
+        return fields
+    sliding = rope_fields({"rope_theta": _OLMO3_THETA, "rope_scaling": by_kind.get(SLIDING)}, context)
+    if "rope_scaling_type" in sliding:
+        raise ValueError(f"rope_parameters scales {SLIDING}, and oellm reads an Olmo 3 that scales only {FULL}.")
+    return {**fields, "sliding_rope_theta": sliding["rope_theta"]}
+
+
+def _write_olmo3_rope(shape: Shape) -> Config:
+    """Transformers 5 would give the sliding layers its default base, whatever `rope_theta` says."""
+    scaling = rope_scaling_config(shape) or {"rope_type": "default"}
+    full = {**scaling, "rope_theta": shape.rope_theta}
+    sliding = {"rope_type": "default", "rope_theta": shape.sliding_rope_theta or shape.rope_theta}
+    return {"rope_parameters": {FULL: full, SLIDING: sliding}, **_NO_PADDING}
+
+
+def _olmo3_export_problem(shape: Shape) -> str | None:
+    if shape.rope_scaling and shape.sliding_rope_theta is None:
+        return "model.sliding_rope_theta is unset, so RoPE is scaled in the sliding layers too, and its Olmo 3's is not"
+    return None
+
+
+OLMO3 = replace(
+    OLMO2,
+    name="olmo3",
+    title="Olmo 3",
+    architecture="Olmo3ForCausalLM",
+    is_nearest=lambda shape: OLMO2.is_nearest(shape) and SLIDING in shape.token_mixers,
+    defaults={**OLMO2.defaults, "rope_theta": _OLMO3_THETA, "sliding_window": 4096},
+    token_mixers=(FULL, SLIDING),
+    read_layer_types=_olmo3_layer_types,
+    other_fields=("sliding_rope_theta",),
+    read_other_fields=_read_olmo3_rope,
+    write_other_keys=_write_olmo3_rope,
+    export_problem=_olmo3_export_problem,
+)
+
 # The most special comes first: a shape is exported as the first type that is nearest to it.
-MODEL_TYPES = {model_type.name: model_type for model_type in (QWEN3_MOE, QWEN3, LLAMA)}
+MODEL_TYPES = {model_type.name: model_type for model_type in (QWEN3_MOE, OLMO3, OLMO2, QWEN3, QWEN2, SMOLLM3, LLAMA)}
 
 
 def nearest_type(shape: Shape) -> ModelType:

@@ -7,13 +7,24 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from oellm.data.tokenizer.files import Spec, vocabulary
+from oellm.data.tokenizer.classes import is_overruled
+from oellm.data.tokenizer.files import Spec, optional_json, vocabulary
 from oellm.data.tokenizer.rules import leading_ids, post_processor
 from oellm.data.tokenizer.tokenizer import Tokenizer, find_tokenizer
 from oellm.errors import UserError
 from oellm.files import aside, remove_stale_drafts, sync
 from oellm.run.checkpoint_folder import step_folders
 from oellm.run.folder import RunFolder
+
+_OWN_CLASS = '''\
+"""Transformers replaces the rules of tokenizer.json by this model type's, unless the folder has a class of its own."""
+
+from transformers import PreTrainedTokenizerFast
+
+
+class AsWrittenTokenizer(PreTrainedTokenizerFast):
+    pass
+'''
 
 
 def keep_model_files(run: RunFolder, tokenizer: Tokenizer) -> None:
@@ -59,6 +70,10 @@ def write_tokenizer(tokenizer: Tokenizer, spec: Spec, folder: Path, context: int
     for name, token_id in markers.items():
         if token_id in tokens:
             _rename_marker(settings, name, tokens[token_id])
+    if is_overruled(optional_json(folder / "config.json").get("model_type"), spec, settings):
+        # Without trust_remote_code the class is not run, and Transformers takes `tokenizer_class`, which is the same.
+        settings["auto_map"] = {"AutoTokenizer": [None, "tokenization.AsWrittenTokenizer"]}
+        (folder / "tokenization.py").write_text(_OWN_CLASS, encoding="utf-8")
     write_json(folder / "tokenizer_config.json", settings)
     write_json(folder / "tokenizer.json", spec)
 

@@ -124,8 +124,12 @@ def test_a_plug_ins_model_is_scored_from_the_runs_copy_and_not_exported(tiny_job
 
 
 def test_a_faulty_export_is_noticed_and_leaves_nothing(trained, tmp_path, monkeypatch):
-    right = export._as_theirs
-    monkeypatch.setattr(export, "_as_theirs", lambda n, tensor, s: right(n, tensor.flip(0) if "wk" in n else tensor, s))
+    right = export.as_theirs
+
+    def with_flipped_keys(pairing, ours, shape):
+        return right(pairing, {name: each.flip(0) if "wk" in name else each for name, each in ours.items()}, shape)
+
+    monkeypatch.setattr(export, "as_theirs", with_flipped_keys)
     with pytest.raises(RunError, match="logits differ"):
         here("export", trained(), "--output", tmp_path / "model")
     assert not list(tmp_path.iterdir())

@@ -1,9 +1,11 @@
-"""Biases, activations, windows and RoPE scaling: a folder that Transformers writes is read, trained on and exported."""
+"""Each model type, with its switches: a folder that Transformers writes is read, trained on and exported."""
 
 import pytest
 import torch
 
+from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.evaluation.sampling import Sampling, sample
+from oellm.files import read_json
 from oellm.hub.transformers_process import run_with_transformers
 from oellm.models.shape import FULL, SLIDING
 from oellm.weights.hugging_face import shape_of
@@ -24,6 +26,11 @@ ORIGINAL = {"original_max_position_embeddings": 29}
 YARN = {"rope_type": "yarn", "factor": 3.0, **ORIGINAL}
 LLAMA3 = {"rope_type": "llama3", "factor": 3.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
 DYNAMIC = {"rope_scaling": {"rope_type": "dynamic", "factor": 3.0}, "max_position_embeddings": 13}
+UNEVEN = {"hidden_size": 37, "pad_token_id": None}  # The heads do not divide it.
+QWEN2 = {"model_type": "qwen2", **UNEVEN}
+SMOLLM3 = {"model_type": "smollm3", "num_hidden_layers": 5, **UNEVEN}
+OLMO3 = {"model_type": "olmo3", "num_hidden_layers": 5, "sliding_window": 7, **UNEVEN}
+ROPE_BY_KIND = {FULL: {**YARN, "rope_theta": 70.0}, SLIDING: {"rope_type": "default", "rope_theta": 20.0}}
 CONFIGS = {
     "biases": BIASES,
     "biases-llama3": {**BIASES, "rope_scaling": LLAMA3},
@@ -38,14 +45,24 @@ CONFIGS = {
     "last-layers": {**QWEN3, **WINDOW, "max_window_layers": 1, **DYNAMIC},
     "listed-layers": {**QWEN3, **WINDOW, "layer_types": [SLIDING, FULL, SLIDING], "rope_scaling": YARN, **BIASES},
     "experts": {**MOE, **WINDOW, "max_window_layers": 2, "attention_bias": True, "rope_scaling": YARN},
+    "qwen2": {**QWEN2, "tie_word_embeddings": True},
+    "qwen2-windows": {**QWEN2, **WINDOW, "max_window_layers": 1, "rope_scaling": YARN},
+    "smollm3": {**SMOLLM3, "rope_scaling": YARN},
+    "smollm3-listed": {**SMOLLM3, **WINDOW, **BIASES, "no_rope_layers": [0, 1, 1, 0, 1], "tie_word_embeddings": False},
+    "olmo2": {"model_type": "olmo2", **UNEVEN, "attention_bias": True, "rope_scaling": YARN},
+    "olmo3": {**OLMO3, "rope_scaling": YARN},
+    "olmo3-by-kind": {**OLMO3, "layer_types": [FULL, SLIDING] * 2 + [FULL], "rope_parameters": ROPE_BY_KIND},
     **{name: {"hidden_act": name} for name in ("gelu", "gelu_new", "gelu_fast", "relu", "relu2")},
 }
 WITHOUT_SIZES = {key: None for key in TINY if key.startswith("model.")}
-TRAINED = ("listed-layers", "biases-llama3")
+TRAINED = ("listed-layers", "biases-llama3", "qwen2", "smollm3", "olmo3")
+TEXT = "Cafe\u0301 1234"  # Qwen2's tokenizer would compose the accent.
+FROM_KEYS = {"qwen2-from-keys": {"model.name": "gpt_plus", "model.qk_norm_type": "None", "model.qkv_bias": True}}
 # Writes random weights into each folder that has none.
 REFERENCE = """
 import json, os, pathlib, sys
 os.environ["USE_HUB_KERNELS"] = "0"
+os.environ["HF_MODULES_CACHE"] = f"{sys.argv[1]}-modules"
 import torch, transformers
 
 torch.manual_seed(0)
@@ -62,13 +79,17 @@ for folder in sorted(filter(pathlib.Path.is_dir, pathlib.Path(sys.argv[1]).iterd
     model = models.from_pretrained(folder, experts_implementation="eager")  # The grouped product needs round sizes.
     generated = model.generate(tokens[:, :9], max_new_tokens=12, do_sample=False, eos_token_id=None)[0, 9:]
     results[folder.name] = {"generated": generated.tolist(), "logits": model(tokens).logits[0, ::4].tolist()}
+    if model.config.model_type == "qwen2":
+        load = transformers.AutoTokenizer.from_pretrained
+        ids = [load(folder, trust_remote_code=trust)(sys.argv[3]).input_ids for trust in (None, True)]
+        results[folder.name]["ids"] = ids
 print(json.dumps(results))
 """
 
 
 def results_of_transformers(root):
     put(root / "script.py", REFERENCE)
-    return run_with_transformers(root / "script.py", root, str(TOKENS.tolist()), needed_for="This test")
+    return run_with_transformers(root / "script.py", root, str(TOKENS.tolist()), TEXT, needed_for="This test")
 
 
 def assert_same_logits(folder, theirs):
@@ -94,18 +115,29 @@ def test_logits_and_cached_samples_are_those_of_transformers(theirs, name):
     assert sample(model_of(folder), TOKENS[0, :9].tolist(), greedy, 257, []) == [expected["generated"]]
 
 
-def test_transformers_reads_the_exports_before_and_after_training(theirs, tiny_job, tmp_path):
+def test_transformers_reads_the_exports_before_and_after_training(theirs, tiny_job, byte_tokenizer, tmp_path):
     models = {name: theirs[0] / name for name in CONFIGS}
     for name in TRAINED:
         job = tiny_job({**WITHOUT_SIZES, "checkpoint.initial_load_path": models[name], "training.steps": 1}, name)
         train(job)
         models[f"trained-{name}"] = run = train(job, "--training.steps=2")
         assert find_model(str(run)).shape == find_model(str(models[name])).shape
+    for name, keys in FROM_KEYS.items():
+        models[name] = train(tiny_job({**keys, "training.steps": 1}, name))
     for name, model in models.items():
         here("export", model, "--output", tmp_path / "exports" / name, "--dtype=float32")
     exported = results_of_transformers(tmp_path / "exports")
     for name, model in models.items():
         assert_same_logits(model, exported[name])
+    for name in TRAINED:
+        config = read_json(tmp_path / "exports" / f"trained-{name}" / "config.json")
+        assert config["model_type"] == CONFIGS[name].get("model_type", "llama")
+    # Transformers gives any Qwen2 the rules of Qwen's tokenizer, which this model was not trained with.
+    assert exported["qwen2-from-keys"]["ids"] == [list(TEXT.encode())] * 2
+    assert (
+        find_tokenizer(str(tmp_path / "exports/qwen2-from-keys")).digest == find_tokenizer(str(byte_tokenizer)).digest
+    )
+    assert not (tmp_path / "exports/qwen2/tokenization.py").exists()
 
 
 @pytest.mark.parametrize("name", ["qwen3-biases", "qwen3-llama3", "dynamic", "biases-llama3"])
@@ -133,6 +165,10 @@ def test_padding_does_not_stretch_dynamic_rope(theirs):
         ({**QWEN3, "hidden_act": "mish"}, "hidden_act must be one of silu"),
         ({**QWEN3, **WINDOW, "layer_types": [SLIDING]}, "for each of the 3 layers"),
         ({**QWEN3, "rope_scaling": {"type": "linear"}}, "factor is missing"),
+        ({**SMOLLM3, "no_rope_layers": [1, 0]}, "1 or 0 for each of the 5 layers"),
+        ({**SMOLLM3, "no_rope_layer_interval": 0}, "no_rope_layer_interval must be at least 1"),
+        ({**OLMO3, "rope_parameters": YARN}, "one object for full_attention and one for sliding_attention"),
+        ({**OLMO3, "rope_parameters": {SLIDING: YARN}}, "scales only full_attention"),
         ({**QWEN3, "quantization_config": {"bits": 4}}, "not quantised"),
     ],
 )

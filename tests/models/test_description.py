@@ -20,6 +20,8 @@ SWITCHES = [
     ("qwen3_custom", {**EXPERTS, "moe_enabled": True, "moe_num_shared_experts": 2}),
     ("qwen3_custom", {**EXPERTS, "moe_enabled": True, "mlp_layer_types": ["dense", "sparse"]}),
     ("qwen3_custom", {"layer_types": ["linear_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 3}),
+    ("qwen3_custom", {"norm_position": "after", "qk_norm_span": "all_heads", "qkv_bias": True}),
+    ("qwen3_custom", {"norm_position": "both", "attn_gate_type": "elementwise_dense", "partial_rotary_factor": 0.5}),
     ("gpt_plus", {**BIASES, "mlp_layers": 4, "qk_norm_type": "RMSNorm", "attn_gate_type": "scalar"}),
     ("gpt_plus", {"mlp_layers": 3, "mlp_activation": "silu", "qk_norm_type": "None"}),
     ("gpt_plus", {"attn_gate_type": "elementwise_dense", "attn_gate_bias": False}),

@@ -38,6 +38,11 @@ FIRST_LOSS = [
             "model.attn_mask_type": "block_causal",
             "model.qk_norm": False,
             "model.attention_bias": True,
+            "model.qkv_bias": True,
+            "model.rope_layers": [1, 0],
+            "model.partial_rotary_factor": 0.5,
+            "model.norm_position": "both",
+            "model.qk_norm_span": "all_heads",
             "model.mlp_bias": True,
             "model.hidden_act": "relu",
             "model.moe_enabled": True,
@@ -82,7 +87,11 @@ FIRST_LOSS = [
     ),
     (
         {"model.layer_types": ["sliding_attention"], "model.sliding_window": 5},
-        {"model.layer_types": ["sliding_attention", "full_attention"], "model.sliding_window": 4},
+        {
+            "model.layer_types": ["sliding_attention", "full_attention"],
+            "model.sliding_window": 4,
+            "model.sliding_rope_theta": 10.0,
+        },
     ),
     (
         {"model.layer_types": ["linear_attention"], "model.linear_num_key_heads": 2, "model.linear_num_value_heads": 2},

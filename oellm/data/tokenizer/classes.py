@@ -17,7 +17,17 @@ GPT2 = "GPT2Tokenizer"
 NEOX = "GPTNeoXTokenizer"
 QWEN2 = "Qwen2Tokenizer"
 LLAMA = "LlamaTokenizer"
-_BY_MODEL_TYPE = {None: GENERIC, "llama": GENERIC, "gpt2": GPT2, "gpt_neox": NEOX, "qwen3": QWEN2, "qwen3_moe": QWEN2}
+_BY_MODEL_TYPE = {
+    None: GENERIC,
+    "llama": GENERIC,
+    "smollm3": GENERIC,
+    "gpt2": GPT2,
+    "gpt_neox": NEOX,
+    "qwen3": QWEN2,
+    "qwen3_moe": QWEN2,
+}
+# For these model types Transformers distrusts the class that a folder declares.
+_IMPOSED = {"qwen2": QWEN2, "olmo2": GENERIC, "olmo3": GENERIC}
 _END = "<|endoftext|>"
 DEFAULT_TOKENS: dict[str, dict[str, str]] = {
     GENERIC: {},
@@ -39,10 +49,10 @@ def known_class(file: Path, written: Spec, settings: dict[str, Any]) -> str | No
     model_type = config.get("model_type") or None
     if "auto_map" in settings and str(declared).removesuffix("Fast") not in DEFAULT_TOKENS:
         return GENERIC  # The class is the folder's own code, which is never run.
-    if settings.get("fix_mistral_regex") or model_type not in (*_BY_MODEL_TYPE, "qwen2"):
+    if settings.get("fix_mistral_regex") or model_type not in (*_BY_MODEL_TYPE, *_IMPOSED):
         return None
-    if model_type == "qwen2":  # Transformers distrusts what these models declare.
-        name = QWEN2
+    if model_type in _IMPOSED:
+        name = _IMPOSED[model_type]
     elif declared:
         name = str(declared).removesuffix("Fast")
     else:
@@ -56,6 +66,14 @@ def known_class(file: Path, written: Spec, settings: dict[str, Any]) -> str | No
     if name == GENERIC or (name in DEFAULT_TOKENS and is_bpe):
         return name
     return None
+
+
+def is_overruled(model_type: str | None, spec: Spec, settings: dict[str, Any]) -> bool:
+    """Whether `AutoTokenizer` would give this tokenizer other rules, because it lies beside a model of this type."""
+    name = _IMPOSED.get(model_type or "", GENERIC)
+    if name == GENERIC:
+        return False
+    return "merges" not in spec["model"] or rules_of({**spec, **_stages(name, spec, settings)}) != rules_of(spec)
 
 
 def built_by(name: str, file: Path, written: Spec, settings: dict[str, Any]) -> Spec | None:
