@@ -20,6 +20,16 @@ TINY = 1e-20  # Keeps a sum of scores from dividing by zero.
 GROUP_ALIGNMENT = 8  # torch's grouped matmul needs a multiple of so many tokens for each expert.
 
 
+def has_grouped_kernel() -> bool:
+    """Whether this GPU has a kernel for torch's grouped matmul, as Hopper and Blackwell do.
+
+    On any other, such as an A100 or an L40, that matmul is a loop which first waits for the GPU. A block calls it
+    nine times, where the loop of `Experts` waits once.
+    """
+    major, _ = torch.cuda.get_device_capability()
+    return major in (9, 10)
+
+
 class MixtureOfExperts(MLP):
     """The MLP `sparse`."""
 
@@ -72,8 +82,8 @@ class MixtureOfExperts(MLP):
         if shape.moe_score_before_experts:
             routed = (routed * weights.flatten()[order, None]).type_as(x)
         results = self.experts(routed, starts.diff())
-        # Back in the tokens' order, as (batch, length, top_k, dim).
-        results = torch.empty_like(results).index_copy(0, order, results).unflatten(0, chosen.shape)
+        # Back in the tokens' order, as (batch, length, top_k, dim). `index_copy` would keep its source too.
+        results = torch.empty_like(results).index_put_((order,), results).unflatten(0, chosen.shape)
         if shape.moe_score_before_experts:
             return results.sum(dim=2)
         return (weights[..., None, :] @ results.float()).squeeze(2).type_as(x)
@@ -167,7 +177,7 @@ class Experts(nn.Module):
         padding_before = padding.cumsum(dim=0) - padding
         places = torch.arange(len(x), device=x.device) + padding_before.repeat_interleave(counts, output_size=len(x))
         room = len(x) + -len(x) % GROUP_ALIGNMENT + len(counts) * GROUP_ALIGNMENT
-        padded = x.new_zeros(room, x.shape[1]).index_copy(0, places, x)
+        padded = x.new_zeros(room, x.shape[1]).index_put_((places,), x)
         return self._grouped(padded, counts + padding)[places]
 
     def _one_by_one(self, x: Tensor, counts: Tensor) -> Tensor:

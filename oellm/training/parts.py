@@ -15,7 +15,7 @@ from oellm.dashboards.dashboards import DashboardSettings
 from oellm.data.loading.loader import Loader
 from oellm.data.loading.mixing import Timeline
 from oellm.loss.fused import FusedLoss
-from oellm.models.experts import GROUP_ALIGNMENT
+from oellm.models.experts import GROUP_ALIGNMENT, has_grouped_kernel
 from oellm.models.initial_weights import initial_rules
 from oellm.optim.optimizers import Optimizers, OptimizerSettings
 from oellm.optim.plugin_optimizers import PluginBuilder
@@ -183,6 +183,8 @@ def uses_grouped_matmul(job: Job) -> bool:
     if job["model.moe_use_grouped_mm"] is not None:
         return job["model.moe_use_grouped_mm"]
     if job["training.device"] != "cuda" or job["training.mixed_precision_param"] != "bfloat16":
+        return False
+    if job["model.moe_inter_dim"] is None or not has_grouped_kernel():
         return False
     own_width = job["model.moe_inter_dim"] // job["parallelism.tensor_parallel_degree"]
     return job["model.dim"] % GROUP_ALIGNMENT == 0 and own_width % GROUP_ALIGNMENT == 0
