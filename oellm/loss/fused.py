@@ -13,6 +13,7 @@ from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from oellm.loss.padding import pad_vocabulary, padded_logits
 from oellm.loss.scores import SCORE_NAMES, token_scores
 from oellm.models.head import HeadLoss
 from oellm.parallel.shards import gather_sequence, local, own_region
@@ -89,9 +90,11 @@ class _Chunked(torch.autograd.Function):
         settings: FusedLoss,
         needs_gradients: bool,
     ) -> tuple[Tensor, Tensor]:
+        vocab_size = len(weight)
+        weight = pad_vocabulary(weight)
         is_target = labels[:, None] >= 0
         own_labels = labels[:, None] - first_id
-        columns = own_labels.clamp(0, len(weight) - 1)
+        columns = own_labels.clamp(0, vocab_size - 1)
         is_held = columns == own_labels  # Otherwise the label is in another rank's vocabulary, or is no target.
         losses = torch.empty(len(hidden), 2, dtype=torch.float32, device=hidden.device)
         buffer = hidden.new_empty(min(settings.chunk_tokens, len(hidden)), len(weight))
@@ -101,7 +104,7 @@ class _Chunked(torch.autograd.Function):
 
         for first in range(0, len(hidden), settings.chunk_tokens):
             chunk = slice(first, first + settings.chunk_tokens)
-            logits = torch.mm(hidden[chunk], weight.T, out=buffer[: len(columns[chunk])])
+            logits = padded_logits(hidden[chunk], weight, vocab_size, buffer)
             at_column = logits.gather(1, columns[chunk]).float()
             label_logit = _over_vocabulary(torch.where(is_held[chunk], at_column, 0.0), "sum", mesh)
             values, peak, total = settings.exponentiate(logits, mesh)
@@ -119,10 +122,11 @@ class _Chunked(torch.autograd.Function):
             scale *= is_target[chunk]
             hidden_gradient[chunk] = (values @ weight) * scale
             _add_matmul(weight_gradient, values.T, (hidden[chunk] * scale).to(values.dtype))
+            del values  # Compiled, they are a tensor of their own, which would live beside the next chunk's.
 
         if needs_gradients:
-            del buffer, logits, values  # This makes room for the copy on the next line.
-            ctx.save_for_backward(hidden_gradient, weight_gradient.to(weight.dtype))
+            del buffer, logits  # This makes room for the copy on the next line.
+            ctx.save_for_backward(hidden_gradient, weight_gradient[:vocab_size].to(weight.dtype))
         losses = torch.where(is_target, losses, 0.0)
         ctx.mark_non_differentiable(losses)
         return (losses[:, 0] + settings.z_loss * losses[:, 1]).sum(), losses

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import DeviceMesh
 
+from oellm.loss.padding import pad_vocabulary, padded_logits
+
 # The cross-entropy; 1 where the label has the highest logit; and the highest probability. All are 0 without a target.
 SCORE_NAMES = ("loss", "is_top", "top_probability")
 
@@ -24,14 +26,16 @@ def token_scores(
     hidden: Tensor, weight: Tensor, labels: Tensor, first_id: int, chunk_tokens: int, mesh: DeviceMesh | None
 ) -> Tensor:
     """From (tokens, dim) and (tokens,) to (tokens, scores). `weight` holds the vocabulary from `first_id` on."""
+    vocab_size = len(weight)
+    weight = pad_vocabulary(weight)
     scores = hidden.new_zeros(len(hidden), len(SCORE_NAMES), dtype=torch.float32)
     targets = (labels >= 0).nonzero()[:, 0]
     buffer = hidden.new_empty(min(chunk_tokens, len(targets)), len(weight))
     for first in range(0, len(targets), chunk_tokens):
         chunk = targets[first : first + chunk_tokens]
-        logits = torch.mm(hidden[chunk], weight.T, out=buffer[: len(chunk)]).float()
+        logits = padded_logits(hidden[chunk], weight, vocab_size, buffer).float()
         own_labels = labels[chunk] - first_id
-        columns = own_labels.clamp(0, len(weight) - 1)
+        columns = own_labels.clamp(0, vocab_size - 1)
         label_logit = torch.where(columns == own_labels, logits.gather(1, columns[:, None])[:, 0], -torch.inf)
         peak = logits.amax(dim=1)
 

@@ -3,6 +3,7 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from oellm.loss import padding
 from oellm.loss.fused import FusedLoss
 from oellm.models.head import Head
 
@@ -60,3 +61,25 @@ def test_a_batch_without_labels_has_no_loss_and_no_gradient():
     loss = head(hidden, torch.full_like(labels, -100)).total
     loss.backward()
     assert loss == 0 and not hidden.grad.any() and not head.weight.grad.any()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("training", [True, False])
+def test_padding_the_vocabulary_changes_no_score_and_no_gradient(monkeypatch, compiled, training):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiled)
+    head, hidden, labels = case()
+    with torch.no_grad():  # Every real logit is negative, so a logit of padding that stayed 0 would be the highest.
+        head.weight.abs_().neg_()
+        hidden.abs_()
+        labels[0] = head(hidden)[0].argmax(dim=-1)
+    head.loss_function = FusedLoss(16, z_loss=0.03)
+    head.train(training)
+
+    def results():
+        loss, by_token = head(hidden, labels)
+        return by_token, torch.autograd.grad(loss, [hidden, head.weight]) if training else ()
+
+    unpadded = results()
+    monkeypatch.setattr(padding, "PADDING_DEVICES", ("cpu",))
+    assert len(padding.pad_vocabulary(head.weight)) == 128
+    torch.testing.assert_close(results(), unpadded)
