@@ -7,6 +7,7 @@ import statistics
 from dataclasses import dataclass
 
 from oellm.models.description import BlockInfo, Role, block_number
+from oellm.models.shape import SPARSE
 from oellm.optim.groups import suits_muon
 from oellm.planning.degrees import stages_per_rank
 from oellm.planning.plan import Plan
@@ -89,7 +90,8 @@ def estimate_memory(plan: Plan) -> Memory:
 
     gathered = _gathered_bytes(plan, parameters, value_bytes, accumulates)
     early_state = with_gradients if accumulates else resting
-    in_head = _in_gib(early_state, gathered, activations.kept, loss)
+    # FSDP frees the buffer in which it gathered the head only after the head has run.
+    in_head = _in_gib(early_state, gathered + value_bytes * parameters.table, activations.kept, loss)
     back_in_last_block = _in_gib(
         state=early_state,
         gathered=gathered + (2 * value_bytes + FLOAT32) * parameters.block + FLOAT32 * parameters.table,
@@ -207,8 +209,12 @@ def _count_activations(plan: Plan, own_blocks: int, value_bytes: int) -> _Activa
     is_compiled = job["compile.enable"] and "model" in job["compile.components"]
     # Each of these is in bytes for one token.
     stream = value_bytes * plan.shape.dim
-    by_block = [_kept_without_checkpointing(block, value_bytes, is_compiled) for block in blocks]
+    by_block = []
+    for block, mlp in zip(blocks, plan.shape.mlps):
+        own = _kept_without_checkpointing(block, value_bytes, is_compiled)
+        by_block.append(own + _of_other_tensor_ranks(plan, mlp, value_bytes))
     working = value_bytes * max(sum(cost.gradients for cost in block.costs) for block in blocks)
+    working += max(_of_other_tensor_ranks(plan, mlp, value_bytes) for mlp in plan.shape.mlps)
 
     mode = job[MODE] or "selective"
     option = job[OPTION] or "2"
@@ -221,6 +227,7 @@ def _count_activations(plan: Plan, own_blocks: int, value_bytes: int) -> _Activa
     kept = checkpointed_share * stream + (1 - checkpointed_share) * statistics.fmean(by_block)
     if mode == "selective" and option == "op":
         kept += value_bytes * statistics.fmean(sum(cost.kept_by_op for cost in block.costs) for block in blocks)
+        kept += (plan.degrees.tensor - 1) * stream  # The MLP's result is kept before the ranks sum it.
     if checkpointed_share:
         working += max(by_block)
 
@@ -231,6 +238,18 @@ def _count_activations(plan: Plan, own_blocks: int, value_bytes: int) -> _Activa
         working=own_tokens * working,
         residual_stream=tokens * stream,
     )
+
+
+def _of_other_tensor_ranks(plan: Plan, mlp: str, value_bytes: int) -> int:
+    """Tensor ranks split a layer's inside, but each gathers its whole input. In bytes for each of a rank's own tokens.
+
+    A block keeps that much for the backward pass, and needs as much again there for the gradients.
+    """
+    shape = plan.shape
+    gathered = 2 * value_bytes * shape.dim  # For the token mixer and for the MLP.
+    if mlp == SPARSE and plan.degrees.expert == 1:  # Then each rank routes all tokens, and weighs all results.
+        gathered += (value_bytes + FLOAT32) * shape.moe_top_k * shape.dim
+    return (plan.degrees.tensor - 1) * gathered
 
 
 def _kept_without_checkpointing(block: BlockInfo, value_bytes: int, is_compiled: bool) -> int:
