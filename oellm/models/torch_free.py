@@ -131,7 +131,7 @@ def linear_attention_cost(shape: Shape, seq_len: int) -> Cost:
     # A head has three matmuls with its state. Within a chunk it has three of the keys' width and two of the values'.
     forward_flops = 2 * heads * (3 * key_dim * value_dim + chunk * (3 * key_dim + 2 * value_dim))
     # What the plain form's backward pass holds for a head, in float32. The kernels need less.
-    working = 8 * chunk + 8 * key_dim + 6 * value_dim + 3 * key_dim * value_dim // chunk
+    working = 13 * chunk + 8 * key_dim + 6 * value_dim + 3 * key_dim * value_dim // chunk
 
     values = shape.linear_value_width
     convolved = 2 * shape.linear_key_width + values
@@ -141,7 +141,7 @@ def linear_attention_cost(shape: Shape, seq_len: int) -> Cost:
         kept_uncompiled=convolved + 3 * values,
         kept_uncompiled_float32=2 * convolved,
         kept_by_op=convolved,
-        gradients=2 * heads * working,
+        gradients=2 * heads * working,  # In values of bf16.
     )
 
 

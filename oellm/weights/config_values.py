@@ -45,6 +45,15 @@ def without_nulls(config: Config) -> Config:
     return {key: value for key, value in config.items() if value is not None}
 
 
+def text_config(config: Config) -> Config:
+    """Return the config of the text model inside a multimodal Qwen3.5, and any other config as it is."""
+    inner = config.get("text_config")
+    if config.get("model_type") != "qwen3_5" or not isinstance(inner, dict):
+        return config
+    of_whole_model = {key: config[key] for key in ("tie_word_embeddings", "quantization_config") if config.get(key)}
+    return {**inner, **of_whole_model, "model_type": "qwen3_5_text"}
+
+
 def rope_config(shape: Shape, max_length: int) -> Config:
     """Return keys that Transformers 4 and 5 both read. Version 4 would ignore the `rope_parameters` of version 5."""
     if shape.rope_scaling == "dynamic":  # Its original length has no key of its own.

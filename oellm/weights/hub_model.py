@@ -31,6 +31,7 @@ from oellm.weights.pairings import their_sizes
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 FLOATS = ("F16", "BF16", "F32", "F64")
+_VISION_TOWER = "model.visual."
 _COMPARED_BYTES = 1 << 20
 
 
@@ -108,7 +109,9 @@ def choose_tensors(folder: Path, shape: Shape, entries: list[Entry]) -> dict[str
     """Return the tensors by their names in a causal model. The files must hold those of this shape, and no other."""
     found: dict[str, Entry] = {}
     for entry in _without_stale_copies(folder, entries):
-        name = entry.name
+        if entry.name.startswith(_VISION_TOWER):
+            continue
+        name = entry.name.replace("language_model.", "")  # The text model inside a multimodal one.
         if name.startswith(("embed_tokens.", "layers.", "norm.")):  # A model that was saved without its head.
             name = f"model.{name}"
         found |= _experts_in(name, entry) or {name: entry}

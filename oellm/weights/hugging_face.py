@@ -18,6 +18,7 @@ from oellm.weights.config_values import (
     read_value,
     rope_config,
     rope_fields,
+    text_config,
     without_nulls,
 )
 from oellm.weights.model_types import LLAMA, MODEL_TYPES, ModelType, nearest_type
@@ -135,6 +136,7 @@ def _window_config(shape: Shape) -> Config:
 
 def shape_of(config: Config) -> Shape:
     """Return the shape of a `config.json`. Raises ValueError for a model that we would compute differently."""
+    config = text_config(config)
     name = config.get("model_type")
     if not isinstance(name, str) or name not in MODEL_TYPES:
         raise ValueError(f"model_type is {show(name)}, and oellm reads {', '.join(sorted(MODEL_TYPES))}.")
@@ -179,6 +181,7 @@ def _completed(config: Config, model_type: ModelType) -> Config:
 
 def context_of(config: Config) -> int:
     """Return the context length of a config whose type is one of `MODEL_TYPES`."""
+    config = text_config(config)
     length = config.get("max_position_embeddings")
     if isinstance(length, int):
         return length

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oellm.config.key import show
-from oellm.models.shape import DENSE, FULL, SLIDING, SPARSE, Shape
+from oellm.models.shape import DENSE, FULL, LINEAR, SLIDING, SPARSE, Shape
 from oellm.weights.config_values import Config, read_value, rope_fields, rope_scaling_config
 
 
@@ -101,11 +101,11 @@ def _has_window(config: Config) -> bool:
     return bool(config.get("use_sliding_window")) and "sliding_window" in config
 
 
-def _listed_layer_types(config: Config, n_layers: int) -> tuple[str, ...]:
+def _listed_layer_types(config: Config, n_layers: int, other_kind: str = SLIDING) -> tuple[str, ...]:
     kinds = config["layer_types"]
     is_complete = isinstance(kinds, list) and len(kinds) == n_layers
-    if not is_complete or any(kind not in (FULL, SLIDING) for kind in kinds):
-        raise ValueError(f"layer_types must hold {FULL} or {SLIDING} for each of the {n_layers} layers.")
+    if not is_complete or any(kind not in (FULL, other_kind) for kind in kinds):
+        raise ValueError(f"layer_types must hold {FULL} or {other_kind} for each of the {n_layers} layers.")
     return tuple(kinds)
 
 
@@ -335,8 +335,98 @@ OLMO3 = replace(
     export_problem=_olmo3_export_problem,
 )
 
+
+def _qwen3_5_layer_types(config: Config, n_layers: int) -> tuple[str, ...]:
+    if "layer_types" in config:
+        return _listed_layer_types(config, n_layers, LINEAR)
+    interval = read_value(config, "full_attention_interval", "n_layers")
+    return tuple(LINEAR if (layer + 1) % interval else FULL for layer in range(n_layers))
+
+
+def _qwen3_5_export_problem(shape: Shape) -> str | None:
+    if shape.hidden_act != "silu":
+        return f"model.hidden_act is {show(shape.hidden_act)}, which its convolutions would use, and ours do not"
+    if FULL not in shape.token_mixers:
+        return f"model.layer_types has no {show(FULL)}, without which its Qwen3.5 cannot generate"
+    if shape.attn_gate_bias != shape.attention_bias:
+        return "model.attn_gate_bias differs from model.attention_bias, and its Qwen3.5 has one key for both"
+    return None
+
+
+def _qwen3_5_import_problem(config: Config) -> str | None:
+    if config["hidden_act"] != "silu":
+        return f"hidden_act is {show(config['hidden_act'])}, and oellm's {LINEAR} has only silu."
+    return None
+
+
+_LINEAR_SIZES = {
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+}
+_QWEN3_5_ATTENTION = {"qk_norm": True, "attn_gate_type": "elementwise_dense"}
+
+
+def _is_like_qwen3_5(shape: Shape) -> bool:
+    has_its_attention = all(getattr(shape, name) == value for name, value in _QWEN3_5_ATTENTION.items())
+    return has_its_attention or LINEAR in shape.token_mixers
+
+
+QWEN3_5 = ModelType(
+    name="qwen3_5_text",
+    title="Qwen3.5",
+    architecture="Qwen3_5ForCausalLM",
+    is_nearest=_is_like_qwen3_5,
+    keys={
+        **_COMMON_KEYS,
+        **{name: name for name in _LINEAR_SIZES},
+        "partial_rotary_factor": "partial_rotary_factor",
+        "attn_gate_bias": "attention_bias",
+    },
+    defaults={
+        **_LINEAR_SIZES,
+        "vocab_size": 248320,
+        "max_position_embeddings": 32768,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
+        "full_attention_interval": 4,
+    },
+    fixed=_QWEN3_5_ATTENTION,
+    token_mixers=(FULL, LINEAR),
+    read_layer_types=_qwen3_5_layer_types,
+    write_other_keys=lambda shape: {"layer_types": shape.token_mixers},
+    renamings={
+        r"\.attention\.w_query\.": ".linear_attn.in_proj_qkv.",
+        r"\.attention\.query_conv\.": ".linear_attn.conv1d.",
+        r"\.attention\.w_gate\.": ".linear_attn.in_proj_z.",
+        r"\.attention\.w_beta\.": ".linear_attn.in_proj_b.",
+        r"\.attention\.w_dt\.": ".linear_attn.in_proj_a.",
+        r"\.attention\.(A_log|dt_bias)$": r".linear_attn.\1",
+        r"\.attention\.out_norm\.": ".linear_attn.norm.",
+        r"\.attention\.w_out\.": ".linear_attn.out_proj.",
+    },
+    fusions=(
+        Fusion(("attention.w_query.weight", "attention.w_key.weight", "attention.w_value.weight")),
+        Fusion(("attention.query_conv.weight", "attention.key_conv.weight", "attention.value_conv.weight")),
+        Fusion(("attention.wq.weight", "attention.attn_gate.project.weight"), groups=lambda shape: shape.n_heads),
+        Fusion(("attention.wq.bias", "attention.attn_gate.project.bias"), groups=lambda shape: shape.n_heads),
+    ),
+    gains_around_zero=(r"^norm\.", r"\.(attention|ffn|q|k)_norm\."),  # All but that of the recurrent layers' output.
+    export_problem=_qwen3_5_export_problem,
+    import_problem=_qwen3_5_import_problem,
+)
+
 # The most special comes first: a shape is exported as the first type that is nearest to it.
-MODEL_TYPES = {model_type.name: model_type for model_type in (QWEN3_MOE, OLMO3, OLMO2, QWEN3, QWEN2, SMOLLM3, LLAMA)}
+MODEL_TYPES = {
+    model_type.name: model_type for model_type in (QWEN3_MOE, QWEN3_5, OLMO3, OLMO2, QWEN3, QWEN2, SMOLLM3, LLAMA)
+}
 
 
 def nearest_type(shape: Shape) -> ModelType:

@@ -12,6 +12,7 @@ from typing import Any
 
 from oellm.data.tokenizer.files import optional_json
 from oellm.data.tokenizer.tokenizer import Tokenizer
+from oellm.weights.config_values import text_config
 
 _WRITERS_NOTES = ("transformers_version", "_from_model_config", "_commit_hash")
 
@@ -91,7 +92,7 @@ def filled_from(settings: dict[str, Any], inherited: dict[str, Any]) -> dict[str
 
 def generation_in(folder: Path) -> dict[str, Any]:
     """Return the generation settings of a Hugging Face folder. Its `config.json` may add the ids."""
-    config = optional_json(folder / "config.json")
+    config = text_config(optional_json(folder / "config.json"))
     generation = optional_json(folder / "generation_config.json")
     ids = {key: config.get(key) for key in ("eos_token_id", "pad_token_id")}
     given = [*ids.items(), *generation.items()]

@@ -9,7 +9,7 @@ from oellm.models.shape import Shape
 from oellm.weights.hugging_face import config_of, inexpressible, shape_of
 from oellm.weights.model_types import MODEL_TYPES
 
-SHAPES = {name: shape_of({"model_type": name, "num_hidden_layers": 2}) for name in MODEL_TYPES}
+SHAPES = {name: shape_of({"model_type": name, "num_hidden_layers": 4}) for name in MODEL_TYPES}
 each_type = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 
 

@@ -1,5 +1,6 @@
 """Gated DeltaNet: its chunked form against the recurrence, documents, the cache, compilation and costs."""
 
+import itertools
 import math
 
 import pytest
@@ -116,6 +117,18 @@ def test_the_flops_are_those_of_the_matmuls():
     with FlopCounterMode(display=False) as counter:
         chunked_delta_rule(q, q, v, gate, gate)
     assert GatedDeltaNet.cost(shape, 128).mixing_flops == 3 * counter.get_total_flops() / 128
+
+
+@pytest.mark.parametrize("width", [32, 128])
+def test_the_cost_has_the_peak_of_the_backward_pass(width):
+    shape = flavor_shape("qwen3_custom", "0.6B", **HYBRID, linear_key_head_dim=width, linear_num_key_heads=2)
+    vectors = [torch.zeros(1, 256, 2, width, dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
+    output = delta_rule(*vectors, torch.zeros(1, 256, 2), torch.zeros(1, 256, 2))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        output.sum().backward()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    assert 2 * GatedDeltaNet.cost(shape, 256).gradients == pytest.approx(peak / 256, rel=0.15)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
