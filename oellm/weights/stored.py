@@ -247,7 +247,10 @@ def _hugging_face(path: Path) -> StoredModel:
         if shape.enable_weight_tying and hub_model.begins_with_other_head(tensors):
             console.warn(f"{path} is declared tied, but its embedding and its head differ. Both are read.")
             shape = replace(shape, enable_weight_tying=False)
-    context = hugging_face.context_of(read_json(path / "config.json"))
+    config = read_json(path / "config.json")
+    if "vision_config" in config:
+        console.note(f"{path} is multimodal. Only its text model is read.")
+    context = hugging_face.context_of(config)
     return StoredModel(HUGGING_FACE, path, shape, context, tokenizer_name=str(path))
 
 
