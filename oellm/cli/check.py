@@ -27,6 +27,7 @@ from oellm.planning import choices, estimate
 from oellm.planning.choices import for_device
 from oellm.planning.epochs import check_epochs, sequences_read
 from oellm.planning.graphs import check_graphs
+from oellm.planning.grouping import check_grouping
 from oellm.planning.origin.kept_settings import kept_from_checkpoint
 from oellm.planning.plan import Plan, make_plan
 from oellm.planning.titan_oellm import differences
@@ -82,7 +83,7 @@ def command(
     if partition.gpu:
         warnings += check_gpus(plan, partition)
     chosen = _as_it_will_run(plan, choices.Machine(nodes or 1, partition.gpu_memory_gib, has_infiniband))
-    warnings += check_graphs(chosen)
+    warnings += check_graphs(chosen) + check_grouping(chosen)
     print_warnings(warnings)
     facts = {**_facts(chosen), "estimate": _estimate(plan, chosen, partition), "differences": differences(plan.job)}
     if as_json:

@@ -355,6 +355,9 @@ _COMPILE = (
     _machine("compile.enable", "bool", None, "Use `torch.compile`. Unset: on GPUs only.",
              by_device={"cuda": True, "cpu": False}),
     _machine("compile.components", "list[str]", ["model", "loss"], "Any of `model` and `loss`.", needs=_COMPILING),
+    _machine("compile.group_blocks", "bool", None,
+             "Compile [up to six blocks as one](training.md#speed). Unset: where the host would be the limit.",
+             needs=_COMPILING),
     _machine("compile.backend", "str", "inductor", "The backend of `torch.compile`.",
              choices=("inductor", "aot_eager", "eager"), needs=_COMPILING),
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -35,6 +35,12 @@ class Output(NamedTuple):
     hidden: Tensor | None = None  # In a pipeline stage without the head: the residual stream, for the next stage.
 
 
+def run_in_turn(hidden: Tensor, group: Sequence[tuple[nn.Module, Context]]) -> Tensor:
+    for block, context in group:
+        hidden = block(hidden, context)
+    return hidden
+
+
 class Decoder(nn.Module):
     """The model for sequences of up to `max_length` tokens. Its tensors get their values in `init_weights`.
 
@@ -59,6 +65,9 @@ class Decoder(nn.Module):
         self.roles = {"tok_embeddings.weight": Role.EMBEDDING, "output.weight": Role.HEAD}
         self.tensor_parallel = {"tok_embeddings": "vocabulary", "norm": "copied", "output.weight": "split"}
         self.sequence_split = SequenceSplit()
+        # A trainer may compile several blocks as one. Their number must divide that of the layers.
+        self.group_size = 1
+        self.run_group = run_in_turn
         self.tie()
 
     def forward(
@@ -90,6 +99,7 @@ class Decoder(nn.Module):
 
         reported: dict[str, dict[str, Tensor]] = {number: {} for number in self.layers}
         sent: dict[str, dict[str, Tensor]] = {number: {} for number in self.layers}
+        group: list[tuple[nn.Module, Context]] = []
         for number, block in self.layers.items():
             block_context = replace(
                 context,
@@ -102,7 +112,10 @@ class Decoder(nn.Module):
                 declared=self.declared[number],
                 reported=reported[number],
             )
-            hidden = block(hidden, block_context)
+            group.append((block, block_context))
+            if len(group) == self.group_size:
+                hidden = self.run_group(hidden, group)
+                group = []
         return hidden, reported
 
     def _context(self, hidden: Tensor, labels: Tensor | None, positions: Tensor | None, cache: Cache | None) -> Context:

@@ -1,4 +1,4 @@
-"""Compiling a model block by block: the blocks share one graph, and FSDP's hooks stay outside it."""
+"""Compiling a model by blocks or groups of blocks: they share one graph, and FSDP's hooks stay outside it."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch._functorch import config as partitioner
 
-from oellm.models.decoder import Decoder
+from oellm.models.block import Block
+from oellm.models.context import Context
+from oellm.models.decoder import Decoder, run_in_turn
 from oellm.models.layer import MLP
 
 # By its own limits Inductor stores the rotation's gradient in float32, and the norm's kernel reads it back.
@@ -24,6 +26,7 @@ class CompilerSettings:
     enable: bool
     components: Sequence[str]
     backend: str
+    blocks_at_once: int = 1  # Above 1, the blocks must be alike, and have no wrappers.
 
 
 def apply_compile(model: Decoder, settings: CompilerSettings, device: torch.device) -> None:
@@ -39,11 +42,27 @@ def apply_compile(model: Decoder, settings: CompilerSettings, device: torch.devi
         partitioner.ban_recompute_materialized_backward = False
         partitioner.ban_recompute_used_far_apart = False
         partitioner.ban_recompute_long_fusible_chains = False
-        _compile_children(model.layers, options)
+        if settings.blocks_at_once > 1 and all(type(block) is Block for block in model.layers.values()):
+            _compile_groups(model, settings.blocks_at_once, options)
+        else:
+            _compile_children(model.layers, options)
     if "loss" in settings.components and model.output is not None:
         loss: Any = model.output.loss_function
         compiled = torch.compile(loss.exponentiate, dynamic=False, **options)
         model.output.loss_function = replace(loss, exponentiate=compiled)
+
+
+def _compile_groups(model: Decoder, size: int, options: dict[str, Any]) -> None:
+    """Entering compiled code costs the host about as much as launching a block's kernels. Groups enter less often."""
+    compiled = torch.compile(run_in_turn, **options)
+
+    def run_group(hidden: Tensor, group: Sequence[tuple[nn.Module, Context]]) -> Tensor:
+        if any(block._forward_pre_hooks for block, _ in group):  # Something looks inside the blocks, for one pass.
+            return run_in_turn(hidden, group)
+        return compiled(hidden, group)
+
+    model.group_size = size
+    model.run_group = run_group
 
 
 def _compile_children(parent: nn.Module, options: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ from oellm.config.job import Job
 from oellm.config.schema import FLOAT8
 from oellm.planning.degrees import REPLICATE, SHARD, resolve_degrees
 from oellm.planning.estimate import MODE, OPTION, REDUCE_ONCE, RESHARD, estimate_memory, uses_fsdp
+from oellm.planning.grouping import GROUP_BLOCKS, should_group_blocks
 from oellm.planning.plan import Plan
 from oellm.run.allocations import allocation_of_step, read_allocations
 
@@ -49,6 +50,8 @@ def choose(plan: Plan, machine: Machine) -> Plan:
         faster = replace(plan, job=job, degrees=resolve_degrees(job, plan.ranks))
         if _fits(faster, machine):
             plan = faster
+    if should_group_blocks(plan):
+        plan = replace(plan, job=_fill_unset(plan.job, {GROUP_BLOCKS: True}))
     return plan
 
 

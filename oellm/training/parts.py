@@ -33,6 +33,7 @@ from oellm.planning import choices
 from oellm.planning.degrees import Degrees
 from oellm.planning.estimate import GIB, uses_fsdp
 from oellm.planning.graphs import tries_graph
+from oellm.planning.grouping import blocks_at_once
 from oellm.planning.plan import Plan
 from oellm.plugin_loading.model import build_model
 from oellm.run.device import infiniband_ports
@@ -157,18 +158,18 @@ def _build_model(plan: Plan, meshes: Meshes, device: torch.device) -> ParallelMo
     whole.output.loss_function = FusedLoss(job["training.loss_chunk_tokens"], job["training.z_loss"])
     choose_kernels(whole, device, _compute_dtype(job), plan.degrees.tensor)
     rules = initial_rules(whole, plan.shape)
-    model = ParallelModel(whole, meshes, parallel_settings(job, uses_fsdp(plan)), device)
+    model = ParallelModel(whole, meshes, parallel_settings(job, uses_fsdp(plan), blocks_at_once(plan)), device)
     if plan.origin.is_fresh:
         for part in model.parts:
             fill_shards(part, rules, job["debug.seed"])
     return model
 
 
-def parallel_settings(job: Job, with_fsdp: bool) -> ParallelSettings:
+def parallel_settings(job: Job, with_fsdp: bool, group_size: int = 1) -> ParallelSettings:
     return ParallelSettings(
         compute_dtype=_compute_dtype(job),
         fsdp=job.settings(FsdpSettings, "parallelism") if with_fsdp else None,
-        compiler=job.settings(CompilerSettings, "compile"),
+        compiler=job.settings(CompilerSettings, "compile", blocks_at_once=group_size),
         uses_grouped_matmul=uses_grouped_matmul(job),
         titan=build_job_config(job.values),
     )

@@ -17,6 +17,7 @@ from oellm.files import read_record, sha256_file, sha256_json, write_record, wri
 from oellm.places import IS_CHECKOUT, PACKAGE
 from oellm.planning.choices import CHOSEN
 from oellm.planning.graphs import check_graphs
+from oellm.planning.grouping import check_grouping
 from oellm.planning.plan import Plan
 from oellm.run.allocations import differences, read_allocations
 from oellm.run.folder import now
@@ -36,7 +37,7 @@ def describe_run(plan: Plan, layout: Layout, device_name: str) -> None:
     for key, (old, new) in _record_allocation(plan, layout, device_name).items():
         log.info("%s changes from %s to %s.", key, show(old), show(new))
     log.info("Runs with %s.", ", ".join(f"{key} = {show(plan.job[key])}" for key in CHOSEN))
-    for warning in check_graphs(plan):
+    for warning in check_graphs(plan) + check_grouping(plan):
         log.warning(warning)
 
 

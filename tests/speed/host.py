@@ -3,7 +3,7 @@
 from oellm.diagnostics import synthetic
 from oellm.diagnostics.gpu_check.benchmark import OURS, STOCK, Contender
 from tests.speed.measure import Result
-from tests.speed.turns import step_seconds
+from tests.speed.turns import take_turns
 
 TARGET = 0.8
 STEPS_IN_A_TURN = 10
@@ -18,11 +18,13 @@ def run(scratch):
     for micro_batches in (1, 4):
         job = {**NARROW, "training.global_batch_size": micro_batches}
         folder = scratch / str(micro_batches)
-        ours, stock, ratio = step_seconds(folder, job, Contender(OURS, 1), Contender(STOCK, 1), STEPS_IN_A_TURN)
+        turns = take_turns(folder, job, Contender(OURS, 1), Contender(STOCK, 1), STEPS_IN_A_TURN)
         yield Result(
             f"a step of {micro_batches} micro-batch(es)",
-            f"{1000 * ours:.1f} ms ({ratio:.2f}x)",
-            f"{1000 * stock:.1f} ms",
+            f"{1000 * turns.our_seconds:.1f} ms ({turns.ratio:.2f}x)",
+            f"{1000 * turns.stock_seconds:.1f} ms",
             f"{TARGET}x or less",
-            ratio <= TARGET,
+            turns.ratio <= TARGET,
         )
+        gap = turns.largest_loss_difference
+        yield Result("largest difference of a loss", f"{gap:.1g}", "", "0.0001", gap <= 1e-4)

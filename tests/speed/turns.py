@@ -1,14 +1,33 @@
 """The CPU time of a step of ours and of stock TorchTitan's. Both are running, and take turns of a few steps each."""
 
+import ctypes
 import multiprocessing
 import statistics
 import time
+from typing import NamedTuple
 
 from oellm.diagnostics.gpu_check import benchmark
 from oellm.run.folder import RunFolder
+from tests.support.jobs import metrics
 from tests.support.ranks import Ranks, plan_for, work
 
 WARM_UP_TURNS = 2
+
+
+class Turns(NamedTuple):
+    """Medians over the turns."""
+
+    our_seconds: float
+    stock_seconds: float
+    ratio: float  # Of our time to stock's, in neighbouring turns.
+    largest_loss_difference: float
+
+
+def _keep_freed_memory():
+    """Both sides get what `oellm train` asks of glibc: large tensors are not handed back to the kernel."""
+    m_trim_threshold, m_mmap_max = -1, -4
+    ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
+    ctypes.CDLL(None).mallopt(m_mmap_max, 0)
 
 
 def _clock_turns(owner, method_name, baton, steps_in_a_turn):
@@ -36,6 +55,7 @@ def _clock_turns(owner, method_name, baton, steps_in_a_turn):
 def _ours(plan, baton, steps_in_a_turn):
     from oellm.training.loop import Loop
 
+    _keep_freed_memory()
     seconds = _clock_turns(Loop, "_train_step", baton, steps_in_a_turn)
     work(plan)
     baton.send(None)
@@ -45,14 +65,15 @@ def _ours(plan, baton, steps_in_a_turn):
 def _stock(folder, flags, baton, steps_in_a_turn):
     from oellm.diagnostics.gpu_check import stock_torchtitan
 
+    _keep_freed_memory()
     seconds = _clock_turns(stock_torchtitan.Trainer, "train_step", baton, steps_in_a_turn)
     baton.recv()  # The other side goes first.
     stock_torchtitan.main(folder, flags)
     return seconds
 
 
-def step_seconds(scratch, job, ours, stock, steps_in_a_turn):
-    """The median seconds of our step and of stock's, and the median of their ratios in neighbouring turns."""
+def take_turns(scratch, job, ours, stock, steps_in_a_turn):
+    """`ours` and `stock` are contenders, and `job` is their settings."""
     race = benchmark.Benchmark(benchmark.Case(job, stock.micro_batch, (stock,), (ours,), repeats=1), scratch)
 
     def settings(contender):
@@ -76,4 +97,6 @@ def step_seconds(scratch, job, ours, stock, steps_in_a_turn):
         stock_end.close()
         our_seconds, stock_seconds = (rank.results(1800)[0][WARM_UP_TURNS:] for rank in (our_rank, stock_rank))
     ratios = [own / theirs for own, theirs in zip(our_seconds, stock_seconds)]
-    return statistics.median(our_seconds), statistics.median(stock_seconds), statistics.median(ratios)
+    our_losses = {line["step"]: line["loss"] for line in metrics(plan.run.path)}
+    difference = max(abs(line["loss"] - our_losses[line["step"]]) for line in metrics(scratch / "stock"))
+    return Turns(*map(statistics.median, (our_seconds, stock_seconds, ratios)), difference)
