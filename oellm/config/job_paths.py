@@ -11,7 +11,7 @@ from typing import Any
 from oellm.config.job import Job
 from oellm.config.key import Key
 from oellm.config.placeholders import require_filled_in, require_plain_path
-from oellm.config.schema import DECLARED_LATER
+from oellm.config.schema import DECLARED_LATER, OPTIONS
 from oellm.hub.cache import folder_to_bind
 
 # These two may be names on the hub.
@@ -22,7 +22,7 @@ _PARENT = "checkpoint.initial_load_path"
 def refuse_placeholders(job: Job) -> None:
     """Refuse what is left of a template. Loading does not, because a launcher may still replace it."""
     for key in _keys_in_use(job):
-        if key.name == "job.description" or key.name.startswith(DECLARED_LATER):
+        if key.name == "job.description" or key.name.startswith(DECLARED_LATER + OPTIONS):
             continue
         try:
             for holder, text in _texts(key, job[key.name]):

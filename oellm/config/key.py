@@ -10,6 +10,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import tomli
+
 from oellm.errors import suggestion
 
 NONE = "None"  # TOML has no null, so this word clears an optional key in a file and in a flag alike.
@@ -27,6 +29,7 @@ _WANTED = {
     "patterns": "a pattern or a list of patterns",
     "list[str]": "a list of strings",
     "list[list[str]]": "a list of lists of strings",
+    "literal": "a number, true or false, a string, or a list of those",
     "tables": "an array of tables, each headed by the key in double brackets",
 }
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # The second kind stands for bytes of an argument that are not UTF-8.
@@ -91,6 +94,7 @@ class Switch:
     on: tuple[Any, ...] = ()  # The values that turn it on. Empty: any that is true, and not in `off`.
     off: tuple[Any, ...] = ()
     set_by: tuple[str, ...] = ()  # The keys with which a user decides it, where they are not just `key`.
+    or_key: str | None = None  # Another key that turns it on, with the same values.
 
     def is_on(self, value: Any) -> bool:
         if isinstance(value, list):
@@ -116,6 +120,7 @@ class Key:
     # Its values.
     optional: bool = False
     choices: tuple[str, ...] = ()
+    admits_dotted_name: bool = False  # Beside its choices, a class's name such as `torch.optim.SGD`.
     minimum: float | None = None
     maximum: float | None = None
     above: float | None = None
@@ -178,6 +183,8 @@ class Key:
             return self.convert([item for item in text.split(",") if item])
         if self.kind in ("list[int]", "list[float]"):
             return self.convert([_number(item) for item in text.replace(",", " ").split()])
+        if self.kind == "literal":
+            return self.convert(_literal(text))
         if self.kind == "bool":
             return self.convert(_TRUTH.get(text.lower(), text))
         if self.kind in ("int", "float"):
@@ -185,9 +192,13 @@ class Key:
         return self.convert(text)
 
     def _choose(self, word: str) -> str:
+        if self.admits_dotted_name and "." in word and all(part.isidentifier() for part in word.split(".")):
+            return word
         choice = spelt_as(word, self.choices)
         if choice not in self.choices:
             allowed = ", ".join(self.choices)
+            if self.admits_dotted_name:
+                allowed += ", or a dotted name such as torch.optim.SGD"
             raise ValueError(f"must be one of {allowed}, not {show(word)}.{suggestion(word, self.choices)}")
         return choice
 
@@ -239,6 +250,16 @@ def _number(text: str) -> int | float | str:
     return text
 
 
+def _literal(text: str) -> Any:
+    """A flag's value as TOML reads it. Text needs no quotes, and a list of several items no brackets."""
+    try:
+        return tomli.loads(f"value = {text}")["value"]
+    except tomli.TOMLDecodeError:
+        if "," in text:
+            return [_literal(item.strip()) for item in text.strip("[]()").split(",") if item]
+        return _TRUTH.get(text.lower(), _number(text))
+
+
 def _as_kind(kind: str, value: Any) -> Any:
     """`value` as that kind. Raises TypeError if it is of another."""
     is_number = type(value) in (int, float) and abs(value) < _LARGEST and math.isfinite(value)
@@ -251,6 +272,10 @@ def _as_kind(kind: str, value: Any) -> Any:
     if kind == "bool" and isinstance(value, bool):
         return value
     if kind == "str" and isinstance(value, str) and not _NOT_TEXT.search(value):
+        return value
+    if kind == "literal" and isinstance(value, list):
+        return _as_kind("list[literal]", value)
+    if kind == "literal" and isinstance(value, (bool, int, float, str)):
         return value
     if kind == "table" and isinstance(value, dict):
         return value

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from oellm.config.foreign.keys import ALL_KEYS
 from oellm.config.key import Key
-from oellm.config.schema import KEYS, key_of
+from oellm.config.schema import KEYS, OPTIONS, key_of
 from oellm.errors import UserError, suggestion
 
 # Every table of a job file. `quantize.linear.float8` lies three deep.
 SECTIONS = {name.rsplit(".", depth)[0] for name in ALL_KEYS for depth in (1, 2, 3)} | {"plugin", "layer"}
+SECTIONS |= {prefix.removesuffix(".") for prefix in OPTIONS}
 
 
 def find_key(name: str, origin: str) -> Key:
@@ -17,7 +18,7 @@ def find_key(name: str, origin: str) -> Key:
         return ALL_KEYS[name]
     section = name.rpartition(".")[0]
     is_of_a_layer = section.rpartition(".")[0] == "layer"
-    if section == "plugin" or is_of_a_layer:
+    if section == "plugin" or is_of_a_layer or f"{section}." in OPTIONS:
         return key_of(name)
     hint = _hint(name) or " docs/job-file.md lists the keys."
     raise UserError(f"{origin}: unknown key {name}.{hint}")

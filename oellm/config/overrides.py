@@ -73,7 +73,7 @@ def _take_words(key: Key, words: list[str], waiting: deque[str]) -> list[str]:
             words.append(waiting.popleft())
     elif not words and waiting and not waiting[0].startswith("--"):
         words.append(waiting.popleft())
-    if not words and key.kind in ("bool", "any"):
+    if not words and key.kind in ("bool", "any", "literal"):
         words.append("true")
     if not words:
         raise ValueError(f"needs a value, as in --{key.name}=VALUE.")

@@ -14,6 +14,7 @@ CURVES = ("linear", "cosine", "sqrt", "1-sqrt", "exp")
 FLOAT8 = "quantize.linear.float8"
 # A plug-in or a layer declares the keys that start with these, so they are loaded unchecked.
 DECLARED_LATER = ("plugin.", "layer.")
+OPTIONS = ("optimizer.options.", "optimizer.matrices.options.")  # Arguments of a published optimizer's constructor.
 
 
 def _key(name: str, kind: str, default: Any, help: str = "", **rules: Any) -> Key:
@@ -252,16 +253,20 @@ _TRAINING = (
              minimum=1, shapes_compiled_code=False),
 )
 
-_MUON = (Switch("optimizer.name", "without Muon", on=("Muon",)),)
+_MUON = (Switch("optimizer.name", "without Muon", on=("Muon",), or_key="optimizer.matrices.name"),)
+_CONSTRAINT = (Switch("optimizer.constraint", "without a constraint", off=("none",)),)
+_ROWS = (Switch("optimizer.constraint", "without a constraint on rows", on=("bounded_rows", "fixed_rows")),)
+_optimizer_name = partial(_recipe, admits_dotted_name=True, may_change=MayChange.WITH_WEIGHTS_ALONE)
 _GROUP = (
     Key("match", "patterns", None),
     _key("lr_factor", "float", None, minimum=0),
     _key("weight_decay", "float", None, minimum=0),
 )
 _OPTIMIZER = (
-    _recipe("optimizer.name", "str", "AdamW",
-            "`plugin`: the one that `job.plugin` builds. Unset: that one if there is one, else AdamW.",
-            choices=("AdamW", "Adam", "Muon", "plugin"), may_change=MayChange.WITH_WEIGHTS_ALONE),
+    _optimizer_name("optimizer.name", "str", "AdamW",
+                    "Or a [published one's dotted name](published-optimizers.md), with `[optimizer.options]`. "
+                    "`plugin`: the one that `job.plugin` builds. Unset: that one if there is one, else AdamW.",
+                    choices=("AdamW", "Adam", "Muon", "plugin")),
     _recipe("optimizer.lr", "float", 8e-4, "The peak learning rate.", above=0),
     _recipe("optimizer.beta1", "float", 0.9, "Decay of Adam's first moment.", minimum=0, below=1),
     _recipe("optimizer.beta2", "float", 0.95, "Decay of Adam's second moment.", minimum=0, below=1),
@@ -276,6 +281,20 @@ _OPTIMIZER = (
             minimum=0, below=1, needs=_MUON, is_demand=True),
     _recipe("optimizer.muon_ns_steps", "int", 5, "Muon's Newton-Schulz iterations.",
             minimum=1, needs=_MUON, is_demand=True),
+    _optimizer_name("optimizer.matrices.name", "str", None,
+                    "Another optimizer for [the blocks' matrices](optimizers.md#two-optimizers). It may be dotted too.",
+                    choices=("AdamW", "Adam", "Muon")),
+    _recipe("optimizer.matrices.lr", "float", None, "Their peak learning rate. Unset: `optimizer.lr`.", above=0),
+    _recipe("optimizer.matrices.weight_decay", "float", None, "Their decay. Unset: `optimizer.weight_decay`.",
+            minimum=0),
+    _recipe("optimizer.constraint", "str", "none", "Holds [the matrices' norms](optimizers.md#constraints).",
+            choices=("none", "hyperball", "bounded_rows", "fixed_rows"), may_change=MayChange.IN_A_BRANCH),
+    _recipe("optimizer.row_norm", "float", 1.0, "The length at which rows are bounded or fixed.",
+            above=0, needs=_ROWS, is_demand=True),
+    _recipe("optimizer.project_gradients", "bool", True, "Remove the radial part of a constrained row's gradient.",
+            needs=_ROWS, is_demand=True),
+    _recipe("optimizer.constrain_embeddings", "bool", False, "Constrain the embedding and the head too.",
+            needs=_CONSTRAINT, is_demand=True, may_change=MayChange.IN_A_BRANCH),
     _machine("optimizer.implementation", "str", "fused", "Which of torch's kernels to use.",
              choices=("for-loop", "foreach", "fused"), shapes_compiled_code=False,
              needs=(Switch("optimizer.name", "on a plug-in's optimizer", off=("plugin",)),)),
@@ -514,4 +533,6 @@ def key_of(name: str) -> Key:
     """The schema's key of that name. One that a plug-in or a layer has yet to declare admits any value."""
     if name in KEYS:
         return KEYS[name]
+    if name.startswith(OPTIONS):
+        return Key(name, "literal", None, may_change=MayChange.WITH_WEIGHTS_ALONE, shapes_compiled_code=False)
     return Key(name, "any", None, may_change=MayChange.ON_RESUME, is_chosen_later=True)

@@ -29,7 +29,7 @@ def check_switches(job: Job) -> list[str]:
     for name, key in job.keys.items():
         if name.removeprefix("model.") in SHAPE_KEYS:  # `resolve_shape` has checked it against the model.
             continue
-        off = [switch for switch in key.needs if not switch.is_on(job[switch.key])]
+        off = [switch for switch in key.needs if not switch.is_on([job[switch.key], job[switch.or_key or switch.key]])]
         if not off or not job.wrote(name):
             continue
         is_only_listed = job.source.lists_every_key and not job.is_flag(name)

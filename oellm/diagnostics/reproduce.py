@@ -18,6 +18,7 @@ from oellm.config.schema import KEYS, key_of
 from oellm.errors import UserError, error_of_exit_code
 from oellm.planning.degrees import REPLICATE
 from oellm.planning.origin.origin import INITIAL_STEP, LOAD_PATH, MODEL_ONLY
+from oellm.plugin_loading.trust import require_trusted_optimizer
 from oellm.processes import shut_out_working_folder
 from oellm.run.allocations import allocation_of_step, differences, read_allocations
 from oellm.run.checkpoint_folder import step_folders, step_of
@@ -135,6 +136,9 @@ def _settings(run: RunFolder, allocation: dict[str, Any]) -> dict[str, Any]:
         settings["model.tokenizer_path"] = str(run.tokenizer)
     if plugin := allocation["plugin"]:
         settings["job.plugin"] = str(run.plugin_copy(plugin["name"], plugin["sha256"]))
+    for key in ("optimizer.name", "optimizer.matrices.name"):  # The replay's job file will count as the user's own.
+        if "." in (settings.get(key) or ""):
+            require_trusted_optimizer(settings[key])
     return {key: value for key, value in settings.items() if value is not None or key in KEYS}
 
 

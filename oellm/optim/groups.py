@@ -10,14 +10,17 @@ from typing import Any
 from oellm.config.job import Job
 from oellm.models.description import ParameterInfo, Role, Sizes, block_number
 
-_NOT_DECAYED_BY_DEFAULT = (Role.GAIN, Role.BIAS, Role.VECTOR)
+VECTOR_ROLES = (Role.GAIN, Role.BIAS, Role.VECTOR)
 
 
 @dataclass(frozen=True)
 class GroupSettings:
     """The keys of `[optimizer]` that tell parameters apart."""
 
+    lr: float
     weight_decay: float
+    matrices_lr: float | None
+    matrices_weight_decay: float | None
     decay_norms: bool
     decay_embeddings: bool
     groups: Sequence[Mapping[str, Any]]
@@ -31,23 +34,27 @@ class Group:
     weight_decay: float
 
 
-def group_of(name: str, role: Role, settings: GroupSettings) -> Group:
+def group_of(name: str, parameter: ParameterInfo, settings: GroupSettings) -> Group:
     """A parameter's group. Of the entries of `optimizer.groups` that match it, a later one overrides an earlier one."""
     lr_factor = 1.0
     weight_decay = settings.weight_decay
-    if role is Role.EMBEDDING and not settings.decay_embeddings:
+    if is_matrix(name, parameter) and settings.matrices_weight_decay is not None:
+        weight_decay = settings.matrices_weight_decay
+    if parameter.role is Role.EMBEDDING and not settings.decay_embeddings:
         weight_decay = 0.0
-    if role in _NOT_DECAYED_BY_DEFAULT and not settings.decay_norms:
+    if parameter.role in VECTOR_ROLES and not settings.decay_norms:
         weight_decay = 0.0
     for entry in settings.groups:
         if any(fnmatchcase(name, pattern) for pattern in entry["match"]):
             lr_factor = entry.get("lr_factor", lr_factor)
             weight_decay = entry.get("weight_decay", weight_decay)
+    if is_matrix(name, parameter) and settings.matrices_lr is not None:
+        lr_factor *= settings.matrices_lr / settings.lr
     return Group(lr_factor, weight_decay)
 
 
-def suits_muon(name: str, parameter: ParameterInfo) -> bool:
-    """Whether Muon takes a parameter: the blocks' matrices and experts. AdamW takes the rest."""
+def is_matrix(name: str, parameter: ParameterInfo) -> bool:
+    """Whether a parameter is a matrix of a block or a stack of experts, as Muon and `[optimizer.matrices]` take."""
     if block_number(name) is None:
         return False
     if parameter.role is Role.EXPERT:
@@ -59,19 +66,25 @@ def suits_muon(name: str, parameter: ParameterInfo) -> bool:
     return False
 
 
-def check_muon_roles(job: Job, parameters: Mapping[str, ParameterInfo]) -> None:
-    """For a new run: refuse a parameter that Muon would take for its shape alone, such as a convolution's taps."""
-    if job["optimizer.name"] != "Muon":
+def check_matrix_roles(job: Job, parameters: Mapping[str, ParameterInfo]) -> None:
+    """For a new run: refuse a parameter that would count as a matrix for its shape alone, such as a filter's taps."""
+    keys = [
+        f"optimizer.matrices.{key}" for key, value in job.section("optimizer.matrices").items() if value is not None
+    ]
+    if job["optimizer.constraint"] != "none":
+        keys.append("optimizer.constraint")
+    if job["optimizer.name"] == "Muon":
+        keys.append("optimizer.name")
+    if not keys:
         return
     for name, parameter in parameters.items():
-        if parameter.role is Role.UNDECLARED and suits_muon(name, parameter):
+        if parameter.role is Role.UNDECLARED and is_matrix(name, parameter):
             attribute = name.rpartition(".")[2]
             role = Role.MATRIX if len(parameter.size) == 2 else Role.EXPERT
             raise job.error(
-                "optimizer.name",
-                f'is "Muon", and the plug-in does not say what {name} is. If it is a linear map, which Muon should '
-                f'orthogonalize, declare roles = {{"{attribute}": "{role.value}"}} in its module. '
-                'If not, declare it as "vector", and AdamW takes it.',
+                keys[-1],
+                f"treats matrices apart, and the plug-in does not say what {name} is. If it is a linear map, "
+                f'declare roles = {{"{attribute}": "{role.value}"}} in its module. If not, declare it as "vector".',
             )
 
 

@@ -1,4 +1,4 @@
-"""The optimizers of one rank: AdamW, Muon beside AdamW, or a plug-in's.
+"""The optimizers of one rank: the built-in Adam and Muon, published ones, or a plug-in's.
 
 Parameters may be plain tensors or DTensors. Settings always come from the job, and only the state from a checkpoint, so
 a setting that changes on resume takes effect.
@@ -6,9 +6,10 @@ a setting that changes on resume takes effect.
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,28 +20,22 @@ from torch.optim import Optimizer
 
 from oellm.errors import UserError
 from oellm.models.description import ModelDescription
-from oellm.optim.groups import GroupSettings, group_of, suits_muon
+from oellm.optim.constraints import Constraint
+from oellm.optim.groups import group_of
 from oellm.optim.muon import Muon
 from oellm.optim.plugin_optimizers import DTensorViews, PluginBuilder, parameters_of
 from oellm.optim.plugin_state import PluginState, has_plugin_state
+from oellm.optim.probe import probe, refuse_conflicts
+from oellm.optim.published import Published
+from oellm.optim.settings import Choice, OptimizerSettings, whole_size
+from oellm.optim.whole import WholeOptimizer
+from oellm.parallel.collectives import from_every_rank
+from oellm.parallel.replicas import Replicas
 from oellm.parallel.shards import local, plain_name
 from oellm.weights.dcp_files import DcpFiles
 
 _STATE_PREFIX = "optimizer.state."  # TorchTitan's checkpoint keys: optimizer.state.<parameter>.<entry>
-
-
-@dataclass(frozen=True)
-class OptimizerSettings(GroupSettings):
-    """The keys of `[optimizer]`."""
-
-    name: str
-    lr: float
-    beta1: float
-    beta2: float
-    eps: float
-    implementation: str
-    muon_momentum: float
-    muon_ns_steps: int
+_TRAINING_WEIGHT = "optimizer.training_weight."  # Where the weight's own key holds its average.
 
 
 class Optimizers:
@@ -52,49 +47,68 @@ class Optimizers:
         model: ModelDescription,
         settings: OptimizerSettings,
         compute_dtype: torch.dtype,
+        replicas: Replicas,
         plugin: PluginBuilder | None = None,
     ) -> None:
-        """Muon orthogonalizes in `compute_dtype`. `plugin` is needed where `settings.name` is "plugin"."""
+        """All ranks build it together. Muon orthogonalizes in `compute_dtype`."""
         self._described = model.parameters
         self._settings = settings
+        self._parts = parts
         self.parameters = _trainable_parameters(parts)
         self._optimized: Mapping[str, Tensor] = self.parameters  # The parameters as the torch optimizers hold them.
         self._views: DTensorViews | None = None
         self._plugin_state: PluginState | None = None
-        if settings.name == "plugin":
-            assert plugin
-            self._views = DTensorViews(self.parameters)
-            self._optimized = self._views.parameters
-            self._optimizers = plugin.build(self._groups(self.parameters))
-            self._plugin_state = PluginState(self._optimizers, self._optimized)
-        else:
-            self._optimizers = self._build_own(compute_dtype)
-        self._names = {parameter: name for name, parameter in self._optimized.items()}
+        self._optimizers: list[Optimizer] = []  # Those that keep their state in shards.
+        self._whole: list[WholeOptimizer] = []
+        for choice in settings.choices:
+            share = settings.share_of(choice, model.parameters)
+            names = [name for name in self.parameters if name in share]
+            if choice.is_dotted:
+                self._add_published(choice, names, replicas)
+            elif choice.name == "plugin":
+                assert plugin
+                self._add_plugins(plugin)
+            elif names:
+                self._optimizers.append(self._build_own(choice.name, names, compute_dtype, replicas))
+        self._names: dict[Tensor, str] = {parameter: name for name, parameter in self._optimized.items()}
+        self._constraint: Constraint | None = None
+        if settings.constraint != "none":
+            self._constraint = Constraint(self.parameters, model.parameters, settings)
 
-    def _build_own(self, compute_dtype: torch.dtype) -> list[Optimizer]:
+    @property
+    def has_whole_tensors(self) -> bool:
+        return any(choice.is_dotted for choice in self._settings.choices)
+
+    def _add_published(self, choice: Choice, names: Sequence[str], replicas: Replicas) -> None:
+        """Planning may have had no GPU for its probe, so each rank repeats it."""
         settings = self._settings
-        for_muon, for_adam = [], []
-        for name in self.parameters:
-            if settings.name == "Muon" and suits_muon(name, self._described[name]):
-                for_muon.append(name)
-            else:
-                for_adam.append(name)
+        published = Published(choice)
+        axes = {len(whole_size(parameter)) for parameter in settings.share_of(choice, self._described).values()}
+        findings = probe(published, axes, next(iter(self.parameters.values())).device, settings.saves)
+        findings = replace(findings, is_coupled=any(from_every_rank(findings.is_coupled)))
+        refuse_conflicts(findings, choice, settings.constraint, replicas.stages)
+        if names:
+            parameters = {name: self.parameters[name] for name in names}
+            self._whole.append(WholeOptimizer(published, findings, parameters, self._described, settings, replicas))
 
-        optimizers: list[Optimizer] = []
-        if for_muon:
-            muon = Muon(self._groups(for_muon), settings.muon_momentum, settings.muon_ns_steps, compute_dtype)
-            optimizers.append(muon)
-        if for_adam:
-            adam_class = torch.optim.Adam if settings.name == "Adam" else torch.optim.AdamW
-            adam = adam_class(
-                self._groups(for_adam),
-                betas=(settings.beta1, settings.beta2),
-                eps=settings.eps,
-                fused=settings.implementation == "fused",
-                foreach=settings.implementation == "foreach",
-            )
-            optimizers.append(adam)
-        return optimizers
+    def _add_plugins(self, plugin: PluginBuilder) -> None:
+        self._views = DTensorViews(self.parameters)
+        self._optimized = self._views.parameters
+        self._optimizers = plugin.build(self._groups(self.parameters))
+        self._plugin_state = PluginState(self._optimizers, self._optimized)
+
+    def _build_own(self, kind: str, names: Sequence[str], compute_dtype: torch.dtype, replicas: Replicas) -> Optimizer:
+        settings = self._settings
+        if kind == "Muon":
+            return Muon(self._groups(names), settings.muon_momentum, settings.muon_ns_steps, compute_dtype, replicas)
+        adam_class = torch.optim.Adam if kind == "Adam" else torch.optim.AdamW
+        return adam_class(
+            self._groups(names),
+            betas=(settings.beta1, settings.beta2),
+            eps=settings.eps,
+            fused=settings.implementation == "fused",
+            foreach=settings.implementation == "foreach",
+        )
 
     def _groups(self, names: Iterable[str]) -> list[dict[str, Any]]:
         """torch's parameter groups. Each stays on one device mesh, which the fused kernels require."""
@@ -102,7 +116,7 @@ class Optimizers:
         for name in names:
             parameter = self._optimized[name]
             mesh = parameter.device_mesh if isinstance(parameter, DTensor) else None
-            group = group_of(name, self._described[name].role, self._settings)
+            group = group_of(name, self._described[name], self._settings)
             members[group, mesh].append(name)
         return [
             {
@@ -137,6 +151,13 @@ class Optimizers:
             gradients = [local(gradient) for gradient in self._gradients()]
             if gradients:
                 torch._foreach_mul_(gradients, gradient_factor.float())
+        if self._constraint:
+            with self._constraint.around_step(lr, should_apply):
+                self._update(lr, should_apply)
+        else:
+            self._update(lr, should_apply)
+
+    def _update(self, lr: float, should_apply: Tensor) -> None:
         if self._views:
             self._views.share_gradients()
         for optimizer in self._optimizers:
@@ -147,12 +168,40 @@ class Optimizers:
                 optimizer.step()
             elif should_apply:  # The host waits for the device here.
                 optimizer.step()
+        if self._whole and should_apply:  # And here.
+            for whole in self._whole:
+                whole.step(lr)
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """The model has a schedule-free optimizer's averaged weights, and afterwards exactly those that it had."""
+        set_aside = self._averages()
+        self._swap_weights(set_aside)
+        yield
+        self._swap_weights(set_aside)
+
+    def _averages(self) -> dict[str, Tensor]:
+        return {name: each for whole in self._whole if whole.has_average for name, each in whole.averages().items()}
+
+    @torch.no_grad()
+    def _swap_weights(self, others: Mapping[str, Tensor]) -> None:
+        for name, other in others.items():
+            weight = local(self.parameters[name])
+            before = weight.clone()
+            weight.copy_(local(other))
+            local(other).copy_(before)
 
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
 
     def state_by_parameter(self) -> dict[str, dict[str, Any]]:
-        """The optimizer state of each parameter that has any, such as `exp_avg`, by the parameter's name."""
+        """Each parameter's state, such as `exp_avg`, by its name. A published optimizer's is on one rank alone."""
+        states = self._sharded_states()
+        for whole in self._whole:
+            states.update(whole.state_by_parameter())
+        return states
+
+    def _sharded_states(self) -> dict[str, dict[str, Any]]:
         states: dict[str, dict[str, Any]] = defaultdict(dict)
         for optimizer in self._optimizers:
             for parameter, state in optimizer.state.items():
@@ -161,17 +210,39 @@ class Optimizers:
         return states
 
     def saved_state(self) -> dict[str, Any]:
-        """The optimizers' entries of a checkpoint. All ranks call this together."""
+        """The optimizers' entries of a checkpoint, which override the model's. All ranks call this together."""
+        entries = self._averaged_entries()
+        for whole in self._whole:
+            entries.update(whole.entries())
+        if self._constraint:
+            entries.update(self._constraint.entries())
         if self._plugin_state:
-            return self._plugin_state.entries()
-        return {
-            f"{_STATE_PREFIX}{name}.{entry}": value
-            for name, state in self.state_by_parameter().items()
-            for entry, value in state.items()
-        }
+            return entries | self._plugin_state.entries()
+        for name, state in self._sharded_states().items():
+            entries.update({f"{_STATE_PREFIX}{name}.{entry}": value for entry, value in state.items()})
+        return entries
+
+    def _averaged_entries(self) -> dict[str, Any]:
+        """Averages take the weights' places, so whatever reads a checkpoint gets them and needs no optimizer."""
+        averages = {self.parameters[name]: average for name, average in self._averages().items()}
+        entries = self._training_weights()
+        for part in self._parts:
+            for name, parameter in part.named_parameters(remove_duplicate=False):  # A tied matrix has two names.
+                if parameter in averages:
+                    entries[plain_name(name)] = averages[parameter]
+        return entries
+
+    def _training_weights(self) -> dict[str, Any]:
+        names = [name for whole in self._whole if whole.has_average for name in whole.parameters]
+        return {_TRAINING_WEIGHT + name: self.parameters[name].detach() for name in names}
 
     def load_state(self, files: DcpFiles) -> None:
-        """Read the optimizer state from a checkpoint of any sharding. All ranks call this together."""
+        """Read the state from a checkpoint of any sharding, after the weights. All ranks call this together."""
+        files.load(self._training_weights(), together=False)
+        for whole in self._whole:
+            whole.load(files)
+        if self._constraint:
+            self._constraint.load(files)
         if self._plugin_state and has_plugin_state(files):
             self._plugin_state.load(files)
             return
@@ -183,7 +254,7 @@ class Optimizers:
             states[name][entry] = value
         for optimizer in self._optimizers:
             names = [self._names[parameter] for parameter in parameters_of(optimizer)]
-            if self._settings.name == "Muon":
+            if self._settings.matrices and self._settings.matrices.name == "Muon":
                 _refuse_state_of_other_optimizer(optimizer, {name: states[name] for name in names if name in states})
             state = {index: states[name] for index, name in enumerate(names) if name in states}
             optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})

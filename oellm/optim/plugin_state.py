@@ -29,7 +29,7 @@ from oellm.weights.dcp_files import DcpFiles
 
 _PREFIX = "optimizer.plugin."
 _LAYOUT = "/layout"
-_NEVER_STATE = {
+NEVER_STATE = {
     "group": ("params", "names", "lr"),
     "attributes": ("state", "param_groups", "defaults", "found_inf", "_step_count", "_opt_called"),
 }
@@ -73,7 +73,7 @@ class PluginState:
     """The state of a plug-in's optimizers. Build it before their first step, when all they hold are settings."""
 
     def __init__(self, optimizers: Sequence[Optimizer], parameters: Mapping[str, Tensor]) -> None:
-        self._optimizers = list(_with_wrapped(optimizers))
+        self._optimizers = list(with_wrapped(optimizers))
         self._parameters = parameters
         self._names = {parameter: name for name, parameter in parameters.items()}
         self._at_start = {namespace.name: self._fingerprints(namespace) for namespace in self._namespaces()}
@@ -134,7 +134,7 @@ class PluginState:
     def _fingerprints(self, namespace: _Namespace) -> dict[str, str]:
         fingerprints = {}
         for key, value in namespace.items.items():
-            if key not in _NEVER_STATE[namespace.kind]:
+            if key not in NEVER_STATE[namespace.kind]:
                 with contextlib.suppress(UnsavableError):  # Functions and other objects are taken for settings.
                     fingerprints[key] = Record(value, self._parameters).fingerprint(with_shards=True)
         return fingerprints
@@ -203,10 +203,10 @@ def _rank_suffix() -> str:
     return f"@rank-{dist.get_rank()}-of-{dist.get_world_size()}"
 
 
-def _with_wrapped(optimizers: Sequence[Optimizer]) -> Iterator[Optimizer]:
+def with_wrapped(optimizers: Sequence[Optimizer]) -> Iterator[Optimizer]:
     """Each optimizer, followed by those that it holds, as a wrapper such as Lookahead does."""
     for optimizer in optimizers:
         yield optimizer
         for value in vars(optimizer).values():
             held = value if isinstance(value, list) else [value]
-            yield from _with_wrapped([item for item in held if isinstance(item, Optimizer)])
+            yield from with_wrapped([item for item in held if isinstance(item, Optimizer)])

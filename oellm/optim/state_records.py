@@ -6,7 +6,8 @@ The layout of None, a number or a text is that value. Any other layout is an obj
     parameter, dtype, device        `name`
     sharded                         a DTensor that is sharded `like` a parameter; each rank writes its shard
     gathered                        any other DTensor, stored whole, with the `axes` that were sharded
-    tensor, array, generator        stored whole
+    tensor, array, generator        stored whole; a tensor that is not contiguous has its `strides`
+    random, numpy_random            a generator of Python or of NumPy, whose one item is its state
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from __future__ import annotations
 import collections
 import hashlib
 import json
+import random
 from collections.abc import Mapping
 from typing import Any
 
@@ -70,7 +72,14 @@ class Record:
         if isinstance(value, DTensor):
             return self._describe_dtensor(value)
         if isinstance(value, Tensor):
-            return self._add_whole(value.detach(), kind="tensor", device=value.device.type)
+            layout = self._add_whole(value.detach(), kind="tensor", device=value.device.type)
+            if not value.is_contiguous():  # A matrix product rounds otherwise in another memory order.
+                layout["strides"] = list(torch.empty_like(value, device="meta").stride())
+            return layout
+        if type(value) is random.Random:
+            return {"kind": "random", "items": [self._describe(value.getstate())]}
+        if isinstance(value, np.random.Generator) and isinstance(value.bit_generator, np.random.PCG64):
+            return {"kind": "numpy_random", "items": [self._describe(value.bit_generator.state)]}
         if isinstance(value, torch.Generator):
             return self._add_whole(value.get_state(), kind="generator", device=value.device.type)
         if isinstance(value, torch.dtype):
@@ -161,7 +170,10 @@ class StoredRecord:
             return tensor.numpy()[()]  # Without an axis, it was one of NumPy's scalars.
         if kind == "generator":
             return torch.Generator(self._device(layout["device"])).set_state(tensor)
-        return tensor.to(self._device(layout["device"]))
+        device = self._device(layout["device"])
+        if "strides" in layout:
+            return torch.empty_strided(tensor.shape, layout["strides"], dtype=tensor.dtype, device=device).copy_(tensor)
+        return tensor.to(device)
 
     def _distribute(self, whole: Tensor, layout: dict[str, Any]) -> DTensor:
         mesh = self._parameters[layout["like"]].device_mesh  # type: ignore[attr-defined]
@@ -181,6 +193,14 @@ class StoredRecord:
 def _container(layout: dict[str, Any], items: list[Any]) -> Any:
     if layout["kind"] == "deque":
         return collections.deque(items, layout["maxlen"])
+    if layout["kind"] == "random":
+        generator = random.Random()
+        generator.setstate(items[0])
+        return generator
+    if layout["kind"] == "numpy_random":
+        bits = np.random.PCG64()
+        bits.state = items[0]
+        return np.random.Generator(bits)
     if layout["kind"] == "dict":
         return dict(items)
     return _CONTAINERS[layout["kind"]](items)

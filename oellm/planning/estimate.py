@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from oellm.models.description import BlockInfo, Role, block_number
 from oellm.models.shape import SPARSE
-from oellm.optim.groups import suits_muon
+from oellm.optim.groups import is_matrix
 from oellm.planning.degrees import stages_per_rank
 from oellm.planning.plan import Plan
 
@@ -84,9 +84,13 @@ def estimate_memory(plan: Plan) -> Memory:
     accumulates = _accumulates(plan)
     loss = _loss_bytes(plan, parameters, activations, value_bytes)
     resting = FLOAT32 * (3 * parameters.own - parameters.own_under_muon)
+    for whole in plan.whole_tensors:  # Their state replaces Adam's two sharded tensors.
+        resting += whole.kept - 2 * FLOAT32 * parameters.own * whole.parameter_count / plan.parameters
     with_gradients = resting + FLOAT32 * parameters.own
+    in_update = _in_gib(with_gradients, max((whole.working for whole in plan.whole_tensors), default=0), activations=0)
     if not uses_fsdp(plan):
-        return _without_fsdp(plan, parameters, activations, resting, loss, value_bytes)
+        in_passes = _without_fsdp(plan, parameters, activations, resting, loss, value_bytes)
+        return max(in_passes, in_update, key=lambda memory: memory.tensors)
 
     gathered = _gathered_bytes(plan, parameters, value_bytes, accumulates)
     early_state = with_gradients if accumulates else resting
@@ -102,7 +106,7 @@ def estimate_memory(plan: Plan) -> Memory:
         gathered=gathered + (value_bytes + FLOAT32) * max(parameters.table, parameters.block),
         activations=2 * activations.residual_stream,
     )
-    return max(in_head, back_in_last_block, at_end_of_backward, key=lambda memory: memory.tensors)
+    return max(in_head, back_in_last_block, at_end_of_backward, in_update, key=lambda memory: memory.tensors)
 
 
 def _without_fsdp(
@@ -153,7 +157,7 @@ def _count_parameters(plan: Plan) -> _Parameters:
         in_blocks += parameter.count
         if parameter.role is Role.EXPERT:
             in_experts += parameter.count
-        if plan.job["optimizer.name"] == "Muon" and suits_muon(name, parameter):
+        if "Muon" in (plan.job["optimizer.name"], plan.job["optimizer.matrices.name"]) and is_matrix(name, parameter):
             under_muon += parameter.count
 
     blocks = math.ceil(shape.n_layers / degrees.pipeline)

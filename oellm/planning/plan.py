@@ -21,7 +21,7 @@ from oellm.evaluation.tasks import Task
 from oellm.evaluation.validation_set import ValidationSet
 from oellm.models.description import ModelDescription, Sizes
 from oellm.models.shape import Shape
-from oellm.optim.groups import check_groups, check_muon_roles
+from oellm.optim.groups import check_groups, check_matrix_roles
 from oellm.optim.schedule import LearningRates, Schedule
 from oellm.planning.benchmarks import open_benchmarks
 from oellm.planning.dashboards import resolve_dashboards
@@ -30,6 +30,7 @@ from oellm.planning.data.position import is_replay
 from oellm.planning.degrees import Degrees, check_split
 from oellm.planning.extending import check_finished
 from oellm.planning.length import tokens_per_step
+from oellm.planning.optimizers import WholeTensors, check_optimizers
 from oellm.planning.options import check_options
 from oellm.planning.origin.compatibility import check_same_model
 from oellm.planning.origin.imported import check_import
@@ -61,6 +62,7 @@ class Plan:
     shape: Shape
     model: ModelDescription  # With what a plug-in changes.
     plugin: Plugin | None
+    whole_tensors: Sequence[WholeTensors]  # For each optimizer with a dotted name.
     tokenizer: Tokenizer
     dataset: Dataset
     validation_sets: Sequence[ValidationSet]
@@ -124,7 +126,7 @@ def make_plan(
     """Plan a job for `ranks`, or for the fewest that its parallelism allows. The cheap checks come first.
 
     Without `will_train`, the run folder need not be writable. The run does not resume from `known_damaged` checkpoints.
-    Only a plug-in brings in torch, and only where it is installed.
+    Only a plug-in or a published optimizer brings in torch, and only where it is installed.
     """
     # Where the run starts, its batch, its length and its learning rates.
     outline = make_outline(asked.as_planned(), ranks, will_train, known_damaged)
@@ -160,6 +162,7 @@ def make_plan(
         shape=model.shape,
         model=model.description,
         plugin=model.plugin,
+        whole_tensors=model.whole_tensors,
         tokenizer=tokenizer,
         dataset=data.dataset,
         validation_sets=data.validation_sets,
@@ -182,6 +185,7 @@ class _Model:
     plugin: Plugin | None
     description: ModelDescription
     sizes: Sizes | None  # Of the parameters. None where a plug-in decides them, and torch is missing.
+    whole_tensors: Sequence[WholeTensors]
 
 
 def _resolve_model(job: Job, tokenizer_vocab_size: int, outline: Outline, warnings: list[str]) -> tuple[Job, _Model]:
@@ -204,6 +208,10 @@ def _resolve_model(job: Job, tokenizer_vocab_size: int, outline: Outline, warnin
     if checked.is_exact:
         check_groups(job, sizes)
     if not outline.origin.restores_optimizer and not is_replay():  # A run that has begun keeps its optimizer.
-        check_muon_roles(job, checked.description.parameters)
-    job = resolve_dashboards(job, sizes, warnings)
-    return job, _Model(shape, plugin, checked.description, sizes if checked.is_exact else None)
+        check_matrix_roles(job, checked.description.parameters)
+    optimizers = check_optimizers(job, checked.description.parameters, outline.degrees, outline.origin)
+    warnings += optimizers.warnings
+    job = resolve_dashboards(optimizers.job, sizes, warnings)
+    return job, _Model(
+        shape, plugin, checked.description, sizes if checked.is_exact else None, optimizers.whole_tensors
+    )

@@ -106,7 +106,11 @@ class Loop:
             progress = replace(self._plan.start, cursor=cursor, tokens=self._tokens(), guard=parts.guard.state())
             parts.checkpoints.save(progress, is_timed=not is_regular_save)
         for kind in evaluations:
-            parts.evaluations.run(kind, step)
+            self._evaluate(kind)
+
+    def _evaluate(self, kind: str) -> None:
+        with self._parts.optimizers.averaged():
+            self._parts.evaluations.run(kind, self.step)
 
     def _is_ending(self) -> bool:
         return self._vote.stop_reason is not None or self.step >= self._settings.steps
@@ -139,7 +143,7 @@ class Loop:
         if not self._plan.origin.own_checkpoint:
             parts.metrics.log_model(self.step, self._plan.model.sizes, self._count_trainable())
         for kind in missed:
-            parts.evaluations.run(kind, self.step)
+            self._evaluate(kind)
 
     def _count_trainable(self) -> int:
         own = {name: weight.numel() for name, weight in self._parts.optimizers.parameters.items()}

@@ -17,13 +17,15 @@ from oellm.data.loading.mixing import Timeline
 from oellm.loss.fused import FusedLoss
 from oellm.models.experts import GROUP_ALIGNMENT, has_grouped_kernel
 from oellm.models.initial_weights import initial_rules
-from oellm.optim.optimizers import Optimizers, OptimizerSettings
+from oellm.optim.optimizers import Optimizers
 from oellm.optim.plugin_optimizers import PluginBuilder
+from oellm.optim.settings import OptimizerSettings
 from oellm.parallel.collectives import to_device
 from oellm.parallel.compiling import CompilerSettings
 from oellm.parallel.fsdp import FsdpSettings
 from oellm.parallel.model import ParallelModel, ParallelSettings
 from oellm.parallel.recurrent_kernels import choose_kernels
+from oellm.parallel.replicas import Replicas
 from oellm.parallel.shards import fill_shards
 from oellm.parallel.titan import api as titan
 from oellm.parallel.titan import cpu
@@ -78,10 +80,7 @@ def build_parts(plan: Plan, layout: Layout) -> Parts:
     titan.set_determinism(meshes, device, config.debug, distinct_seed_mesh_dims=["pp"])
 
     model = _build_model(plan, meshes, device)
-    plugin = PluginBuilder(plan.plugin, job) if plan.plugin else None
-    optimizers = Optimizers(
-        model.parts, plan.model, job.settings(OptimizerSettings, "optimizer"), _compute_dtype(job), plugin
-    )
+    optimizers = _build_optimizers(plan, model)
     restore(plan, model.parts, optimizers)
     model.set_step(plan.start.cursor.step)
     guard = Guard(job.settings(GuardSettings, "training", has_plugin=bool(plan.plugin)), device, plan.start)
@@ -163,6 +162,17 @@ def _build_model(plan: Plan, meshes: Meshes, device: torch.device) -> ParallelMo
         for part in model.parts:
             fill_shards(part, rules, job["debug.seed"])
     return model
+
+
+def _build_optimizers(plan: Plan, model: ParallelModel) -> Optimizers:
+    job = plan.job
+    settings = OptimizerSettings.of(job)
+    replicas = Replicas()
+    if settings.deals_tensors:
+        timeout = timedelta(seconds=job["comm.train_timeout_seconds"])
+        replicas = Replicas.connect(plan.degrees.pipeline, plan.degrees.replicas, timeout)
+    plugin = PluginBuilder(plan.plugin, job) if plan.plugin else None
+    return Optimizers(model.parts, plan.model, settings, _compute_dtype(job), replicas, plugin)
 
 
 def parallel_settings(job: Job, with_fsdp: bool, group_size: int = 1) -> ParallelSettings:

@@ -47,7 +47,8 @@ class ParameterStatistics:
             for name, value in _statistics(whole.float()).items():
                 tags[f"{prefix}/{name}"] = value.item()
         beat()
-        if self._is_pipelined:  # Each stage has parameters of its own.
+        # Each pipeline stage has parameters of its own, and a whole tensor's state is on one rank.
+        if self._is_pipelined or self._optimizers.has_whole_tensors:
             for of_one_rank in from_every_rank(tags):
                 tags.update(of_one_rank)
         return tags

@@ -26,8 +26,10 @@ def build(flavor, ranks):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from oellm.models.decoder import Decoder
-    from oellm.optim.optimizers import Optimizers, OptimizerSettings
+    from oellm.optim.optimizers import Optimizers
+    from oellm.optim.settings import OptimizerSettings
     from oellm.parallel.model import parallelize
+    from oellm.parallel.replicas import Replicas
     from oellm.parallel.shards import local
     from oellm.parallel.titan import cpu
     from oellm.training.parts import build_meshes, parallel_settings
@@ -44,9 +46,9 @@ def build(flavor, ranks):
     with torch.device("meta"):
         model = Decoder(shape, 4096)
     described = model.describe()
-    settings = job.settings(OptimizerSettings, "optimizer")
+    settings = OptimizerSettings.of(job)
     parallelize(model, meshes, parallel_settings(job, with_fsdp=True), torch.device("cpu"))
-    parameters = Optimizers([model], described, settings, torch.float32).parameters
+    parameters = Optimizers([model], described, settings, torch.float32, Replicas()).parameters
     assert all(local(parameter).is_meta for parameter in parameters.values())
     share = (
         sum(local(parameter).numel() for parameter in parameters.values())

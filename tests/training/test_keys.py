@@ -10,7 +10,8 @@ from oellm.config.schema import FLOAT8
 from oellm.data.loading.loader import Loader
 from oellm.errors import UserError
 from oellm.evaluation.validation_set import ValidationSequences
-from oellm.optim.groups import GroupSettings, group_of
+from oellm.optim.groups import group_of
+from oellm.optim.settings import OptimizerSettings
 from oellm.plugin_loading.model import build_model
 from tests.support.jobs import losses
 from tests.support.ranks import on_ranks, plan_for, train
@@ -234,8 +235,8 @@ def test_a_key_whose_feature_the_job_forgot_is_refused(tiny_job, key, value, swi
 
 def test_by_default_only_matrices_are_decayed(tiny_job):
     plan = plan_for(tiny_job({**GPT_PLUS, "model.n_layers": 1}))
-    settings = plan.job.settings(GroupSettings, "optimizer")
-    spared = {name for name, p in plan.model.parameters.items() if not group_of(name, p.role, settings).weight_decay}
+    settings = OptimizerSettings.of(plan.job)
+    spared = {name for name, p in plan.model.parameters.items() if not group_of(name, p, settings).weight_decay}
     assert spared == {name for name in plan.model.sizes if "norm" in name or name.endswith(".bias")}
 
 

@@ -5,8 +5,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from oellm.data.loading.loader import Loader
 from oellm.errors import UserError
 from oellm.models.decoder import Decoder
-from oellm.optim.groups import GroupSettings, group_of, suits_muon
+from oellm.optim.groups import group_of, is_matrix
 from oellm.optim.muon import Muon
+from oellm.optim.settings import OptimizerSettings
+from oellm.parallel.replicas import Replicas
 from tests.support.jobs import metrics
 from tests.support.ranks import RankError, plan_for, train
 from tests.training.cases import GPT_PLUS, MOE, UNEVEN
@@ -52,7 +54,8 @@ def test_muon_is_torchs_to_the_precision_of_its_bf16(size):
     torch.manual_seed(0)
     start = torch.randn(size) / 10
     ours, theirs, stack = (torch.nn.Parameter(t.clone()) for t in (start, start, start.expand(2, -1, -1)))
-    muon = Muon([{"params": [ours, stack], "lr": 0.02, "weight_decay": 0.5}], 0.9, 5, torch.float32)
+    group = {"params": [ours, stack], "names": ["matrix", "stack"], "lr": 0.02, "weight_decay": 0.5}
+    muon = Muon([group], 0.9, 5, torch.float32, Replicas())
     muon.found_inf = torch.zeros(())
     reference = torch.optim.Muon([theirs], 0.02, 0.5, 0.9, adjust_lr_fn="match_rms_adamw")
     for _ in range(4):
@@ -71,9 +74,9 @@ def test_muon_takes_the_hidden_matrices_and_norms_can_be_spared(tiny_job):
     def leaves(is_chosen):
         return {name.removesuffix(".weight").split(".")[-1] for name, p in weights.items() if is_chosen(name, p)}
 
-    assert leaves(suits_muon) == {"wq", "wk", "wv", "wo", "w1", "w2", "w3"}
-    settings = plan.job.settings(GroupSettings, "optimizer")
-    spared = leaves(lambda name, parameter: group_of(name, parameter.role, settings).weight_decay == 0)
+    assert leaves(is_matrix) == {"wq", "wk", "wv", "wo", "w1", "w2", "w3"}
+    settings = OptimizerSettings.of(plan.job)
+    spared = leaves(lambda name, parameter: group_of(name, parameter, settings).weight_decay == 0)
     assert {leaf for leaf in spared if "norm" not in leaf} == {
         "gamma_q",
         "gamma_k",
@@ -118,7 +121,7 @@ def test_muon_needs_the_role_of_a_plugins_matrix_unless_the_run_has_begun(tiny_j
 
     def muon_takes_taps():
         name = "layers.0.ffn_norm.taps"
-        return suits_muon(name, plan_for(job).model.parameters[name])
+        return is_matrix(name, plan_for(job).model.parameters[name])
 
     job = tiny_job({"job.plugin": tmp_path / "taps.py", "optimizer.name": "Muon", "training.steps": 1})
     declare({})

@@ -1,6 +1,7 @@
 """The optimizers compute the same on plain tensors as on FSDP's shards, and a checkpoint moves between the two."""
 
 from datetime import timedelta
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -8,10 +9,13 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
+from oellm.config.job import Job
 from oellm.data.loading.mixing import Cursor
 from oellm.models.description import ModelDescription, ParameterInfo
 from oellm.models.parameters import roles
-from oellm.optim.optimizers import Optimizers, OptimizerSettings
+from oellm.optim.optimizers import Optimizers
+from oellm.optim.settings import OptimizerSettings
+from oellm.parallel.replicas import Replicas
 from oellm.run.checkpoint_folder import Progress
 from oellm.run.folder import RunFolder
 from oellm.training.checkpoints import Checkpoints, CheckpointSettings, RunFacts, model_state
@@ -32,8 +36,9 @@ def build(name):
     source = {}
     exec(REMEMBERS_EVERYWHERE, source)
     plugin = SimpleNamespace(build=lambda groups: [source["build_optimizer"](groups, {"plugin.by_rank": False})])
-    settings = OptimizerSettings(0.1, False, True, [], name, 0.01, 0.9, 0.95, 1e-8, "fused", 0.9, 5)
-    return model, Optimizers([model], ModelDescription(None, described, ()), settings, torch.float32, plugin)
+    settings = OptimizerSettings.of(Job.of(Path("job.toml"), {"optimizer.name": name, "optimizer.lr": 0.01}, {}))
+    replicas = Replicas.connect(stages=1, count=1)
+    return model, Optimizers([model], ModelDescription(None, described, ()), settings, torch.float32, replicas, plugin)
 
 
 def train_two_steps(folder, first_step):

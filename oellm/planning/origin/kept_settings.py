@@ -13,7 +13,7 @@ from typing import Any
 
 from oellm.config.job import Job
 from oellm.config.key import Kept
-from oellm.config.schema import DECLARED_LATER
+from oellm.config.schema import DECLARED_LATER, OPTIONS
 from oellm.hub.cache import is_hub_name
 from oellm.planning.origin.origin import Kind, Origin
 from oellm.run.allocations import allocation_of_step, read_allocations
@@ -63,7 +63,7 @@ def _kept_values(job: Job, saved: Saved, kind: Kind, ranks: int | None) -> dict[
         rules.append(Kept.WITH_THE_STEP)
     is_other_device = job["training.device"] != saved.settings["training.device"]
 
-    values = {name: value for name, value in saved.settings.items() if name.startswith(DECLARED_LATER)}
+    values = {name: value for name, value in saved.settings.items() if name.startswith(DECLARED_LATER + OPTIONS)}
     for name, key in job.keys.items():
         is_replaced = any(map(job.wrote, key.replaced_by))
         if key.kept in rules and not is_replaced and not (key.by_device and is_other_device):
@@ -95,6 +95,13 @@ def _outdated(job: Job, saved: Saved, kind: Kind) -> list[str]:
         names.append("plugin.")
         if stored["optimizer.name"] == "plugin":
             names.append("optimizer.name")
+
+    for table in ("optimizer", "optimizer.matrices"):  # A published optimizer's settings mean nothing to another.
+        now, before = job[f"{table}.name"], stored.get(f"{table}.name")
+        if job.wrote(f"{table}.name") and now != before and "." in f"{now}{before}":
+            names += [f"{table}.{name}" for name in ("options.", "beta1", "beta2", "eps", "weight_decay")]
+    if job.wrote("optimizer.name") and job["optimizer.name"] in ("Muon", "plugin"):  # These take the matrices.
+        names += ["optimizer.matrices.name", "optimizer.matrices.options."]
 
     if job.wrote("model.name") and job["model.name"] != stored["model.name"]:
         names.append("model.")
