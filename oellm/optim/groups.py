@@ -68,9 +68,7 @@ def is_matrix(name: str, parameter: ParameterInfo) -> bool:
 
 def check_matrix_roles(job: Job, parameters: Mapping[str, ParameterInfo]) -> None:
     """For a new run: refuse a parameter that would count as a matrix for its shape alone, such as a filter's taps."""
-    keys = [
-        f"optimizer.matrices.{key}" for key, value in job.section("optimizer.matrices").items() if value is not None
-    ]
+    keys = [key for key, value in job.values.items() if key.startswith("optimizer.matrices.") and value is not None]
     if job["optimizer.constraint"] != "none":
         keys.append("optimizer.constraint")
     if job["optimizer.name"] == "Muon":

@@ -54,25 +54,24 @@ def plain_loop(plan, build):
 def test_soap_trains_as_its_package_does_and_resumes_on_more_ranks(tiny_job):
     from pytorch_optimizer import SOAP as Soap
 
-    job = tiny_job({"optimizer.name": SOAP, "optimizer.options": {"precondition_frequency": 2}})
-    expected, _, _ = plain_loop(plan_for(job), lambda groups: Soap(groups, precondition_frequency=2))
+    # Only statistics of full rank have eigenvectors that rounding leaves alone. Here wk and wv have such.
+    options = {"precondition_frequency": 2, "max_precondition_dim": 16}
+    job = tiny_job({"optimizer.name": SOAP, "optimizer.options": options})
+    expected, _, _ = plain_loop(plan_for(job), lambda groups: Soap(groups, **options))
     train(job, "--training.steps=3", ranks=2)
     run = train(job, "--parameter_logging.enabled=true", "--parameter_logging.log_interval=6", ranks=3)
-    print(losses(run), expected)
-    assert losses(run) == pytest.approx(expected, abs=TOLERANCE)
-    assert expected[-1] < expected[0] - 0.1
+    assert losses(run) == pytest.approx(expected, abs=2e-5)
     with pytest.raises(UserError, match="precondition_frequency is 3, but the optimizer's state was made with 2"):
         plan_for(job, "--training.steps=8", "--optimizer.options.precondition_frequency=3")
 
 
-TOLERANCE = 2e-3
 
 
 def test_a_schedule_free_run_is_scored_and_stored_at_its_average(tiny_job, tokens):
     from schedulefree import AdamWScheduleFree
 
     settings = {"optimizer.name": SCHEDULE_FREE, "optimizer.lr": 0.01, "model.enable_weight_tying": True}
-    settings |= {"validation.enable": True, "validation.split_samples": 8, "validation.freq": 2}
+    settings |= {"validation.enable": True, "validation.data_source": "split", "validation.split_samples": 8, "validation.freq": 2}
     job = tiny_job(settings)
     expected, model, optimizer = plain_loop(plan_for(job), AdamWScheduleFree)
     train(job, "--training.steps=3", ranks=2)

@@ -128,7 +128,10 @@ def _respell_values(draft: Draft, source: Source) -> None:
 
     if draft["optimizer.name"] == "muon":
         if source.is_titan_oellm:
-            problem = '= "muon" bounds the weights in Titan-OELLM, which is not supported. Write "Muon" for plain Muon.'
+            problem = (
+                '= "muon" bounds the weights in Titan-OELLM. Write "Muon" for plain Muon, '
+                'and add optimizer.constraint = "fixed_rows" for rows of length 1.'
+            )
             raise draft.error("optimizer.name", problem)
         draft.written["optimizer.name"] = "Muon"
 
