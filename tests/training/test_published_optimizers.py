@@ -65,13 +65,16 @@ def test_soap_trains_as_its_package_does_and_resumes_on_more_ranks(tiny_job):
         plan_for(job, "--training.steps=8", "--optimizer.options.precondition_frequency=3")
 
 
-
-
 def test_a_schedule_free_run_is_scored_and_stored_at_its_average(tiny_job, tokens):
     from schedulefree import AdamWScheduleFree
 
     settings = {"optimizer.name": SCHEDULE_FREE, "optimizer.lr": 0.01, "model.enable_weight_tying": True}
-    settings |= {"validation.enable": True, "validation.data_source": "split", "validation.split_samples": 8, "validation.freq": 2}
+    settings |= {
+        "validation.enable": True,
+        "validation.data_source": "split",
+        "validation.split_samples": 8,
+        "validation.freq": 2,
+    }
     job = tiny_job(settings)
     expected, model, optimizer = plain_loop(plan_for(job), AdamWScheduleFree)
     train(job, "--training.steps=3", ranks=2)
