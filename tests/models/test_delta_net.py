@@ -12,7 +12,7 @@ from oellm.config.flavors import flavor_shape
 from oellm.models.context import Cache, Context
 from oellm.models.delta_net import GatedDeltaNet
 from oellm.models.delta_rule import chunked_delta_rule, delta_rule
-from oellm.optim.groups import GroupSettings, group_of, suits_muon
+from oellm.optim.groups import GroupSettings, group_of, is_matrix
 from tests.models.small import small
 
 HYBRID = {"layer_types": ["linear_attention", "full_attention"], "attn_mask_type": "block_causal"}
@@ -89,9 +89,11 @@ def test_the_cache_gives_the_logits_of_the_whole_sequence(taps):
 def test_only_the_matrices_go_to_muon_and_no_vector_decays():
     described = small("qwen3_custom", "0.6B", **HYBRID).describe().parameters
     own = {name: each for name, each in described.items() if name.startswith("layers.0.attention.")}
-    settings = GroupSettings(weight_decay=0.1, decay_norms=False, decay_embeddings=True, groups=[])
-    under_muon = {name.split(".")[3] for name, each in own.items() if suits_muon(name, each)}
-    spared = {name.split(".")[3] for name, each in own.items() if not group_of(name, each.role, settings).weight_decay}
+    settings = GroupSettings(
+        1e-3, 0.1, matrices_lr=None, matrices_weight_decay=None, decay_norms=False, decay_embeddings=True, groups=[]
+    )
+    under_muon = {name.split(".")[3] for name, each in own.items() if is_matrix(name, each)}
+    spared = {name.split(".")[3] for name, each in own.items() if not group_of(name, each, settings).weight_decay}
     assert under_muon == {"w_query", "w_key", "w_value", "w_gate", "w_out"}
     assert spared == {"A_log", "dt_bias", "out_norm"}
 
