@@ -32,12 +32,12 @@ def open_model(stored: StoredModel, length: int, device: torch.device, dtype: st
     """Load a model for sequences of up to `length` tokens."""
     model = load_model(Weights.verified(stored), length, device, getattr(torch, dtype))
     model.output.loss_function = FusedLoss(_CHUNK_TOKENS[device.type])
-    choose_kernels(model, device, getattr(torch, dtype))
     return model
 
 
 def scorer_of(model: Decoder) -> Scorer:
     device = model.rope.device
+    choose_kernels(model, device, model.tok_embeddings.weight.dtype)
 
     @torch.inference_mode()
     def forward(inputs: np.ndarray, labels: np.ndarray, positions: np.ndarray | None) -> np.ndarray:

@@ -121,7 +121,7 @@ def test_no_key_is_left_out(tiny_job, tmp_path):
         "model.rope_scaling_type": "yarn",
         "model.rope_scaling_factor": 2,
         "model.rope_original_max_position_embeddings": 16,
-        "model.layer_types": ["sliding_attention"],
+        "model.layer_types": ["sliding_attention", "linear_attention"],
         "optimizer.name": "Muon",
         "training.skip_spikes": True,
         "lr_scheduler.warm_steps": 1,

@@ -61,6 +61,12 @@ def test_sizes_that_cannot_work_are_refused(tiny_job, settings, message):
         plan_for(tiny_job({**HYBRID, **settings}), ranks=None)
 
 
+def test_a_branch_cannot_turn_a_recurrent_layer_into_attention(tiny_job, one_process):
+    swapped = {"model.layer_types": ["full_attention", "linear_attention"]}
+    with pytest.raises(UserError, match=r"model\.layer_types makes another model"):
+        plan_for(tiny_job({**HYBRID, **swapped, "checkpoint.initial_load_path": one_process(HYBRID)}))
+
+
 def pretend_kernels(fault_on_second_rank=None):
     """A stand-in for fla-core's two passes. tests/models/test_delta_kernels.py runs the real ones."""
     fault = fault_on_second_rank if os.environ["RANK"] == "1" else None

@@ -49,9 +49,12 @@ def _fixed_keys(job: Job, saved: Saved, kind: Kind) -> list[str]:
 
 
 def _require_same_parameters(job: Job, weights: Sizes, saved: Saved, remedy: str) -> None:
+    cause = "job.plugin"
+    if job["model.layer_types"] != saved.settings["model.layer_types"]:  # Not all token mixers have the same weights.
+        cause = "model.layer_types"
     for name in {**weights, **saved.weights}:
         here = list(weights.get(name, ())) or "absent"
         there = list(saved.weights.get(name, ())) or "absent"
         if here != there:
             problem = f"makes another model: {name} is {here} here and {there} in {saved.path}."
-            raise job.error("job.plugin", f"{problem} {remedy}")
+            raise job.error(cause, f"{problem} {remedy}")
