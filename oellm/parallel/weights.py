@@ -121,8 +121,9 @@ class WholeWeights:
         for weights in _in_buckets(trainable[::-1]):  # The backward pass reaches the last weights first.
             computed_with = [self._copies.get(weight, weight) for weight in weights]
             self._buckets.append(_Bucket(weights, computed_with))
-            # A hook on every weight would cost the host more than the additions do.
-            computed_with[-1].register_post_accumulate_grad_hook(self._collect_complete_buckets)
+        # A hook on every weight would cost the host more than the additions do. The last bucket ends with the pass.
+        for bucket in self._buckets[:-1]:
+            bucket.computed_with[-1].register_post_accumulate_grad_hook(self._collect_complete_buckets)
         self._collected = 0  # The buckets that the running backward pass is done with.
         self._reduces = False  # Whether it sums them over the replicas too.
         # A CUDA graph writes to the addresses that it saw, and tells nobody which weights it used.
@@ -160,6 +161,8 @@ class WholeWeights:
     def after_backward(self) -> None:
         for bucket in self._buckets:
             bucket.collect()
+            if self._reduces and bucket.reduction is None:
+                bucket.start_reduction()
         self._collected = 0
 
     def evaluating(self) -> AbstractContextManager[None]:

@@ -15,16 +15,18 @@ WARM_UP_TURNS = 2
 
 
 class Turns(NamedTuple):
-    """Medians over the turns."""
+    """The times are medians over the turns."""
 
     our_seconds: float
     stock_seconds: float
     ratio: float  # Of our time to stock's, in neighbouring turns.
     largest_loss_difference: float
+    our_gib: float  # The resident peak.
+    stock_gib: float
 
 
 def _keep_freed_memory():
-    """Both sides get what `oellm train` asks of glibc: large tensors are not handed back to the kernel."""
+    """What `oellm train` asks of glibc: large tensors are not handed back to the kernel."""
     m_trim_threshold, m_mmap_max = -1, -4
     ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
     ctypes.CDLL(None).mallopt(m_mmap_max, 0)
@@ -62,10 +64,11 @@ def _ours(plan, baton, steps_in_a_turn):
     return seconds
 
 
-def _stock(folder, flags, baton, steps_in_a_turn):
+def _stock(folder, flags, tuned_allocator, baton, steps_in_a_turn):
     from oellm.diagnostics.gpu_check import stock_torchtitan
 
-    _keep_freed_memory()
+    if tuned_allocator:
+        _keep_freed_memory()
     seconds = _clock_turns(stock_torchtitan.Trainer, "train_step", baton, steps_in_a_turn)
     baton.recv()  # The other side goes first.
     stock_torchtitan.main(folder, flags)
@@ -91,7 +94,7 @@ def take_turns(scratch, job, ours, stock, steps_in_a_turn):
     our_end, stock_end = multiprocessing.Pipe()
     with (
         Ranks(1, _ours, plan, our_end, steps_in_a_turn) as our_rank,
-        Ranks(1, _stock, scratch, stock_flags, stock_end, steps_in_a_turn) as stock_rank,
+        Ranks(1, _stock, scratch, stock_flags, stock.tuned_allocator, stock_end, steps_in_a_turn) as stock_rank,
     ):
         our_end.close()  # So a side that fails does not leave the other waiting.
         stock_end.close()
@@ -99,4 +102,5 @@ def take_turns(scratch, job, ours, stock, steps_in_a_turn):
     ratios = [own / theirs for own, theirs in zip(our_seconds, stock_seconds)]
     our_losses = {line["step"]: line["loss"] for line in metrics(plan.run.path)}
     difference = max(abs(line["loss"] - our_losses[line["step"]]) for line in metrics(scratch / "stock"))
-    return Turns(*map(statistics.median, (our_seconds, stock_seconds, ratios)), difference)
+    peaks = [metrics(run)[-1]["memory_gib"] for run in (plan.run.path, scratch / "stock")]
+    return Turns(*map(statistics.median, (our_seconds, stock_seconds, ratios)), difference, *peaks)
