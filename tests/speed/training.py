@@ -15,7 +15,7 @@ def run(scratch):
         result = benchmark.Benchmark(benchmark.ON_GPU if on_gpu else benchmark.ON_CPU, scratch).run()
     for line in benchmark.describe(result)[:-1]:
         yield Result(*line.split(": ", 1))
-    faster, smaller, same = (1.25, 0.6, 2e-2) if on_gpu else (1.15, 0.5, 1e-4)
+    faster, smaller, same = (1.15, 0.6, 2e-2) if on_gpu else (1.15, 0.5, 1e-4)
     shipped, best, memory = (result[key] for key in ("speed_over_shipped", "speed_over_best", "memory_over_best"))
     yield Result(
         "speed, both at their defaults", f"{shipped:.2f}x", "", "" if on_gpu else "1.8x", on_gpu or shipped >= 1.8

@@ -28,6 +28,7 @@ UNREAD = {
     "metrics.wandb_project": "It needs the package wandb.",
     **{name: "It needs the package torchao." for name in KEYS if name.startswith(FLOAT8)},
 }
+del UNREAD[f"{FLOAT8}.enable_fsdp_float8_all_gather"]  # The choice between replicas and FSDP reads it.
 
 
 class Reads:
