@@ -50,7 +50,8 @@ def _fixed_keys(job: Job, saved: Saved, kind: Kind) -> list[str]:
 
 def _require_same_parameters(job: Job, weights: Sizes, saved: Saved, remedy: str) -> None:
     cause = "job.plugin"
-    if job["model.layer_types"] != saved.settings["model.layer_types"]:  # Not all token mixers have the same weights.
+    # Not all token mixers have the same weights. The first checkpoints are older than this key.
+    if job["model.layer_types"] != saved.settings.get("model.layer_types", []):
         cause = "model.layer_types"
     for name in {**weights, **saved.weights}:
         here = list(weights.get(name, ())) or "absent"
