@@ -85,7 +85,7 @@ def test_the_models_import_each_other_relatively_and_nothing_else_does():
         imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
         if module.startswith("models"):
             assert not [node.module for node in imports if node.module.startswith("oellm")], module
-        else:
+        elif not module.startswith("weights.own_code"):  # Those files are copied to lie beside the models.
             assert not [node.module for node in imports if node.level], module
 
 

@@ -39,8 +39,11 @@ def command(
     result = export(stored, tokenizer, output.expanduser().resolve(), dtype, int(max_file_mb * 1e6))
     if as_json:
         print_json(result)
-    else:
-        click.echo(
-            f"Wrote {result['output']}: {result['architecture']}, {result['parameters']:,} parameters in {dtype}, from "
-            f"{stored.path}.\nRead back, its logits differ by at most {result['logit_difference']:.1e}."
-        )
+        return
+    click.echo(
+        f"Wrote {result['output']}: {result['architecture']}, {result['parameters']:,} parameters in {dtype}, from "
+        f"{stored.path}.\nRead back, its logits differ by at most {result['logit_difference']:.1e}."
+    )
+    if result["own_code"]:
+        click.echo(f"No type of Transformers matches it: {result['own_code']}.")
+        click.echo("So the folder has its own model code. Load it with trust_remote_code=True.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ from oellm import __version__
 from oellm.config.key import show
 from oellm.files import sha256_json
 from oellm.hub.cache import is_snapshot, name_of
-from oellm.models import torch_free
 from oellm.run.folder import RunFolder
 from oellm.weights.stored import StoredModel
 
@@ -18,23 +18,34 @@ _RECIPE = ("training.seq_len", "training.global_batch_size", "data.packing", "op
 _SEEDS = ("debug.seed", "data.seed")
 
 
-def model_card(stored: StoredModel, name: str, dtype: str, difference: float) -> str:
-    """Return the README of an export. `difference` is the largest by which its logits differed when read back."""
+@dataclass(frozen=True)
+class ExportFacts:
+    name: str
+    parameters: int
+    dtype: str
+    difference: float  # The largest by which a logit differed when the export was read back.
+    own_code: str | None  # Why no type of Transformers matches the model, if none does.
+
+
+def model_card(stored: StoredModel, export: ExportFacts) -> str:
+    """Return the README of an export."""
     shape = stored.shape
     source = f"{stored.kind} weights"
     if stored.step is not None:
         source += f" of step {stored.step:,}"
     facts = {
-        "Parameters": f"{torch_free.describe(shape).parameter_count:,}, stored as {dtype}",
+        "Parameters": f"{export.parameters:,}, stored as {export.dtype}",
         "Shape": f"{shape.n_layers} layers, width {shape.dim}, {shape.n_heads} heads ({shape.n_kv_heads} KV)",
         "Context": f"{stored.max_length:,} tokens",
         "Source": source,
         **_training(stored),
-        "Export": f"oellm {__version__}; read back, its logits differed by at most {difference:.1e}",
+        "Export": f"oellm {__version__}; read back, its logits differed by at most {export.difference:.1e}",
     }
+    if export.own_code:
+        facts["Loading"] = "It has its own code, which needs `trust_remote_code=True` and Transformers 5"
     rows = [f"| {_cell(label)} | {_cell(text)} |" for label, text in facts.items()]
     front = ["---", "library_name: transformers", "pipeline_tag: text-generation", "tags: [oellm]", "---"]
-    return "\n".join([*front, "", f"# {name}", "", "| | |", "|---|---|", *rows, ""])
+    return "\n".join([*front, "", f"# {export.name}", "", "| | |", "|---|---|", *rows, ""])
 
 
 def _training(stored: StoredModel) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Write a Hugging Face folder. Memory holds one file's tensors while writing, and one block while checking."""
+"""Write a Hugging Face folder. Memory holds one file's tensors while writing."""
 
 from __future__ import annotations
 
@@ -11,24 +11,22 @@ import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from oellm import console
 from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.errors import RunError, UserError
-from oellm.files import aside, read_json, remove_stale_drafts, sync
+from oellm.files import aside, remove_stale_drafts, sync
 from oellm.hub.cache import INDEX
-from oellm.models import torch_free
-from oellm.weights import first_release, hugging_face
-from oellm.weights.card import model_card
+from oellm.models.decoder import Decoder
+from oellm.weights import first_release, hugging_face, model_code
+from oellm.weights.card import ExportFacts, model_card
 from oellm.weights.conversion import as_theirs
 from oellm.weights.pairings import Pairing, pairings
-from oellm.weights.read import Weights, empty_model
-from oellm.weights.stored import StoredModel, describe
+from oellm.weights.read import HEAD, Weights, empty_model
+from oellm.weights.stored import StoredModel
 from oellm.weights.tokenizer_files import write_json, write_tokenizer
-
-CHECKED_TOKENS = 256
-TOLERANCE = 1e-4  # Of the largest logit, or of 1.
+from oellm.weights.verification import verify_by_import, verify_in_transformers
 
 
 def export(stored: StoredModel, tokenizer: Tokenizer, output: Path, dtype_name: str, file_bytes: int) -> dict[str, Any]:
@@ -36,16 +34,28 @@ def export(stored: StoredModel, tokenizer: Tokenizer, output: Path, dtype_name: 
     remove_stale_drafts(output)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{output} exists and is not an empty folder. Remove it, or give another --output.")
-    weights = _exportable(stored)
+    weights = Weights.verified(stored)
+    model = empty_model(weights, 1)  # This refuses a checkpoint whose tensors are not those of its model.
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    own_code = _why_own_code(weights)
     dtype = getattr(torch, dtype_name)
     output.parent.mkdir(parents=True, exist_ok=True)
     draft = aside(output)
     draft.mkdir()
     try:
-        _write_tensors(weights, draft, dtype, file_bytes)
-        _write_settings(weights.stored, tokenizer, draft, dtype_name)
-        difference = _compare(weights, Weights(describe(draft)), dtype)
-        card = model_card(weights.stored, output.name, dtype_name, difference)
+        if own_code:
+            model_code.write_model_code(weights.stored, draft)
+            config = model_code.own_config(weights.stored, dtype_name, draft)
+            contents = _under_own_names(model)
+            verify = verify_in_transformers
+        else:
+            config = hugging_face.config_of(weights.stored.shape, stored.max_length, dtype_name)
+            contents = pairings(weights.stored.shape)
+            verify = verify_by_import
+        _write_tensors(weights, contents, draft, dtype, file_bytes)
+        _write_settings(weights.stored, config, tokenizer, draft)
+        difference = verify(weights, draft, dtype)
+        card = model_card(weights.stored, ExportFacts(output.name, parameters, dtype_name, difference, own_code))
         (draft / "README.md").write_text(card, encoding="utf-8")
         for file in draft.iterdir():
             shutil.copymode(draft / "README.md", file)  # safetensors ignores the umask, and shuts the group out.
@@ -57,34 +67,43 @@ def export(stored: StoredModel, tokenizer: Tokenizer, output: Path, dtype_name: 
         "output": str(output),
         "model": str(stored.path),
         "step": stored.step,
-        "architecture": read_json(output / "config.json")["architectures"][0],
-        "parameters": torch_free.describe(weights.stored.shape).parameter_count,
+        "architecture": config["architectures"][0],
+        "own_code": own_code,
+        "parameters": parameters,
         "dtype": dtype_name,
         "logit_difference": difference,
     }
 
 
-def _exportable(stored: StoredModel) -> Weights:
-    def refusal(reason: str) -> UserError:
-        return UserError(
-            f"Transformers cannot express {stored.path}: {reason}. `benchmarks run` and `generate` take it as it is."
-        )
-
-    if plugin := stored.plugin():
-        raise refusal(f"the plug-in {plugin.path.name} changes the model")
-    if reason := hugging_face.inexpressible(stored.shape):
-        raise refusal(reason)
-    weights = Weights.verified(stored)
-    empty_model(weights, 1)  # This refuses a checkpoint whose tensors are not those of its shape.
+def _why_own_code(weights: Weights) -> str | None:
+    """Why no type of Transformers computes this model, or None if one does."""
+    plugin = weights.stored.plugin()
+    if plugin:
+        return f"the plug-in {plugin.path.name} changes the model"
     for name in weights.sizes:
         if name.endswith(".expert_bias") and weights.read(name).any():
-            raise refusal(f"{name} steers the routing (model.moe_bias_rate), and its Qwen3-MoE has no such bias")
-    return weights
+            return f"{name} steers the routing (model.moe_bias_rate), and its Qwen3-MoE has no such bias"
+    return hugging_face.inexpressible(weights.stored.shape)
 
 
-def _write_tensors(weights: Weights, folder: Path, dtype: torch.dtype, file_bytes: int) -> None:
+def _under_own_names(model: Decoder) -> list[Pairing]:
+    """Each of the model's tensors as it is, under the name that the exported code gives it."""
+    buffers = dict(model.named_buffers())
+    contents = []
+    for name, tensor in model.state_dict().items():
+        if name == HEAD and model.shape.enable_weight_tying:
+            continue
+        size = tuple(tensor.shape)
+        own_dtype = tensor.dtype if name in buffers else None
+        contents.append(Pairing({name: size}, {f"model.{name}": size}, own_dtype=own_dtype))
+    return contents
+
+
+def _write_tensors(
+    weights: Weights, contents: list[Pairing], folder: Path, dtype: torch.dtype, file_bytes: int
+) -> None:
     # Only the sizes are split, so that no tensor is read before its file is written.
-    by_name = {next(iter(pairing.ours)): pairing for pairing in pairings(weights.stored.shape)}
+    by_name = {next(iter(pairing.ours)): pairing for pairing in contents}
     split = split_state_dict_into_shards_factory(
         by_name,
         get_storage_size=lambda pairing: sum(map(math.prod, pairing.ours.values())) * dtype.itemsize,
@@ -106,15 +125,17 @@ def _write_file(weights: Weights, contents: list[Pairing], dtype: torch.dtype, p
     ours: dict[str, Tensor] = {}
     for pairing in contents:
         read_as = torch.float32 if pairing.offset else dtype  # It is rounded once the offset is gone.
-        ours |= {name: torch.empty(size, dtype=read_as) for name, size in pairing.ours.items()}
+        ours |= {name: torch.empty(size, dtype=pairing.own_dtype or read_as) for name, size in pairing.ours.items()}
     weights.fill(ours)
     theirs: dict[str, Tensor] = {}
     for pairing in contents:
+        written_as = pairing.own_dtype or dtype
         parts = {name: ours.pop(name) for name in pairing.ours}  # Memory never holds both forms of all tensors.
         for name, tensor in parts.items():
-            if not tensor.to(dtype).isfinite().all():
+            if not tensor.to(written_as).isfinite().all():
                 raise UserError(f"{weights.stored.path}: {name} is not finite in {dtype}. Try --dtype float32.")
-        theirs |= {name: tensor.to(dtype) for name, tensor in as_theirs(pairing, parts, weights.stored.shape).items()}
+        for name, tensor in as_theirs(pairing, parts, weights.stored.shape).items():
+            theirs[name] = tensor.to(written_as)
     try:
         save_file(theirs, path, metadata={"format": "pt"})
     except SafetensorError as error:
@@ -122,57 +143,16 @@ def _write_file(weights: Weights, contents: list[Pairing], dtype: torch.dtype, p
     return list(theirs)
 
 
-def _write_settings(stored: StoredModel, tokenizer: Tokenizer, folder: Path, dtype_name: str) -> None:
+def _write_settings(stored: StoredModel, config: dict[str, Any], tokenizer: Tokenizer, folder: Path) -> None:
     usage = stored.usage(tokenizer)
     stop_ids = usage.stop_ids if len(usage.stop_ids) > 1 else usage.eos_id
     ids = {"bos_token_id": usage.bos_id, "eos_token_id": stop_ids}  # A null beats Llama's defaults.
     pad_id = usage.generation.get("pad_token_id")
     if pad_id in range(stored.shape.vocab_size):
         ids["pad_token_id"] = pad_id
-    write_json(folder / "config.json", {**hugging_face.config_of(stored.shape, stored.max_length, dtype_name), **ids})
+    write_json(folder / "config.json", {**config, **ids})
     write_json(folder / "generation_config.json", {"pad_token_id": usage.eos_id, **usage.generation, **ids})
     spec = tokenizer.spec()
     if tokenizer.as_written and stored.saved and stored.saved.progress.parent:
         spec = first_release.with_parents_added_tokens(spec, tokenizer, stored.shape.vocab_size)
     write_tokenizer(tokenizer, spec, folder, stored.max_length)
-
-
-def _compare(original: Weights, written: Weights, dtype: torch.dtype) -> float:
-    """Return the largest difference between the logits of two models, and refuse one beyond the tolerance."""
-    stored = original.stored
-    size = (1, min(stored.max_length, CHECKED_TOKENS))
-    tokens = torch.randint(stored.shape.vocab_size, size, generator=torch.Generator().manual_seed(0))
-    expected = _streamed_logits(original, tokens, dtype)
-    found = _streamed_logits(written, tokens, dtype)
-    difference = (expected - found).abs().max().item()
-    if not difference <= TOLERANCE * max(1.0, expected.abs().max().item()):  # NaN fails too.
-        raise RunError(f"The export's logits differ from those of {stored.path} by {difference:.3g}. It was not kept.")
-    return difference
-
-
-@torch.no_grad()
-def _streamed_logits(weights: Weights, tokens: Tensor, dtype: torch.dtype) -> Tensor:
-    """Compute logits in float32, from weights rounded to `dtype`. A module has its weights only while it runs."""
-    model = empty_model(weights, tokens.shape[1])
-    model.rope = torch.empty_like(model.rope, device="cpu")
-    model.init_buffers()
-    prefixes = {module: name for name, module in model.named_modules()}
-    offsets = {name: pairing.offset for pairing in pairings(weights.stored.shape) for name in pairing.ours}
-
-    def rounded(name: str, tensor: Tensor) -> Tensor:
-        offset = offsets.get(name, 0.0)
-        return tensor.sub_(offset).copy_(tensor.to(dtype)).add_(offset)
-
-    def load(module: nn.Module, _: Any) -> None:
-        prefix = prefixes[module]
-        state = {name: torch.empty_like(meta, device="cpu") for name, meta in module.state_dict().items()}
-        weights.fill({f"{prefix}.{name}": tensor for name, tensor in state.items()})
-        module.load_state_dict({name: rounded(f"{prefix}.{name}", state[name]) for name in state}, assign=True)
-
-    def free(module: nn.Module, *_: Any) -> None:
-        module.to_empty(device="meta")
-
-    for module in (model.tok_embeddings, *model.layers.values(), model.norm, model.output):
-        module.register_forward_pre_hook(load)
-        module.register_forward_hook(free)
-    return model(tokens).logits

@@ -138,6 +138,8 @@ def shape_of(config: Config) -> Shape:
     """Return the shape of a `config.json`. Raises ValueError for a model that we would compute differently."""
     config = text_config(config)
     name = config.get("model_type")
+    if name == "oellm":
+        raise ValueError("it is an export with its own code, which only Transformers loads. Name the run instead.")
     if not isinstance(name, str) or name not in MODEL_TYPES:
         raise ValueError(f"model_type is {show(name)}, and oellm reads {', '.join(sorted(MODEL_TYPES))}.")
     if config.get("quantization_config"):

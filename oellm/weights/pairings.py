@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from oellm.models import torch_free
 from oellm.models.description import Sizes
@@ -37,6 +38,7 @@ class Pairing:
     offset: float = 0.0  # Ours is theirs plus this.
     is_expert: bool = False  # Ours is a stack of their matrices.
     is_reordered: bool = False  # gpt_plus rotates neighbouring channels, and Transformers two halves.
+    own_dtype: Any = None  # The torch type of a buffer, which keeps it whatever the parameters are stored as.
 
 
 def pairings(shape: Shape) -> list[Pairing]:

@@ -15,11 +15,12 @@ from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.errors import UserError
 from oellm.evaluation import prepare
 from oellm.evaluation.scorer import Request
-from oellm.evaluation.standalone import scorer_of
+from oellm.evaluation.standalone import open_model, scorer_of
 from oellm.evaluation.tasks import PUBLISHED, Question, Task
 from oellm.weights.hugging_face import config_of
 from oellm.weights.pairings import their_sizes
-from tests.evaluation.support import SMOL, here, here_json, model_of, refused, write_lines
+from oellm.weights.stored import find_model
+from tests.evaluation.support import SMOL, here, here_json, refused, write_lines
 from tests.support.commands import reference, refusal
 
 SEQ_LEN = 24
@@ -183,7 +184,7 @@ def test_a_word_that_the_model_gives_greedily_is_correct(trained, tmp_path):
 
 @pytest.mark.parametrize("batch_tokens", [12, 1000])
 def test_requests_score_in_a_batch_as_they_do_alone(trained, batch_tokens):
-    scorer = scorer_of(model_of(trained()))
+    scorer = scorer_of(open_model(find_model(str(trained())), 600, torch.device("cpu"), "float32"))
     texts = [(b"the mod", b"ei", 1), (b"ever", b"xyz", 1), (b"t", b"ho", 1), (b"it re", b"a", 1), (b"the m", b"oi", 2)]
     requests = [Request(np.array([*start, end]), scored) for start, ends, scored in texts for end in ends]
     requests = requests[::2] + requests[1::2]

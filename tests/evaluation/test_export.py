@@ -96,23 +96,7 @@ def test_the_step_and_dtype_are_those_asked_for_and_the_card_names_no_path(train
     assert str(tmp_path.parent) not in card
 
 
-@pytest.mark.parametrize(
-    ("settings", "reason"),
-    [
-        ({**MOE, "model.moe_bias_rate": 0.1}, "expert_bias steers the routing"),
-        ({**MOE, "model.moe_num_shared_experts": 1}, "model.moe_num_shared_experts is 1"),
-        ({"model.name": "gpt_plus"}, 'model.qk_norm_type is "QKNormPlus"'),
-    ],
-)
-def test_a_model_that_transformers_lacks_is_refused_but_can_be_sampled(trained, tmp_path, settings, reason):
-    assert reason in refused("export", trained(settings), "--output", tmp_path / "model")
-    assert not list(tmp_path.iterdir())
-    (sample,) = here_json("generate", trained(settings), "--prompt=the", "--temperature=0", "--max-tokens=8")["samples"]
-    tokens = torch.tensor([[*b"the", *sample["ids"]]])
-    assert model_of(trained(settings))(tokens).logits[0, 2:-1].argmax(dim=1).tolist() == sample["ids"] != []
-
-
-def test_a_plug_ins_model_is_scored_from_the_runs_copy_and_not_exported(tiny_job, tmp_path):
+def test_a_plug_ins_model_is_scored_from_the_runs_copy(tiny_job, tmp_path):
     plugin = shutil.copy(ROOT / "examples/plugin.py", tmp_path / "plugin.py")
     words = write_lines(tmp_path / "words.jsonl", [{"text": "the model reads"}, {"text": "every token"}])
     run = train(tiny_job({"job.plugin": plugin, "training.steps": 2, "benchmarks.lambada_path": words}))
@@ -120,7 +104,6 @@ def test_a_plug_ins_model_is_scored_from_the_runs_copy_and_not_exported(tiny_job
     expected = results(run, "benchmarks")[0][1]["lambada"]
     assert here_json("benchmarks", "run", run, "--lambada", words)["lambada"] == pytest.approx(expected, rel=1e-5)
     assert here("generate", run, "--prompt=the", "--max-tokens=3").startswith("the")
-    assert "the plug-in plugin.py changes the model" in refused("export", run, "--output", tmp_path / "model")
 
 
 def test_a_faulty_export_is_noticed_and_leaves_nothing(trained, tmp_path, monkeypatch):

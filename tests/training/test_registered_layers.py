@@ -8,7 +8,7 @@ import torch
 from oellm.errors import UserError
 from oellm.models.description import Role
 from oellm.plugin_loading.model import build_model
-from tests.support.commands import ROOT, oellm_json, refusal
+from tests.support.commands import ROOT, oellm_json
 from tests.support.jobs import losses
 from tests.support.ranks import plan_for, train
 from tests.test_sides import on_login_node
@@ -37,7 +37,7 @@ def test_a_hybrid_has_each_layer_where_the_job_says_and_keeps_documents_apart(ti
     torch.testing.assert_close(packed[:, 8:], model(tokens[:, 8:]).logits)
 
 
-def test_a_hybrid_resumes_with_its_option_and_can_be_sampled(tiny_job, one_process, tmp_path):
+def test_a_hybrid_resumes_with_its_option_and_can_be_sampled(tiny_job, one_process):
     unbroken = losses(one_process({**HYBRID, "layer.token_shift.reach": 1}))
     assert unbroken != losses(one_process(HYBRID))
     job = tiny_job({**HYBRID, **degrees(shard=2)})
@@ -47,7 +47,6 @@ def test_a_hybrid_resumes_with_its_option_and_can_be_sampled(tiny_job, one_proce
     run = train(job, ranks=2)
     assert losses(run) == pytest.approx(unbroken, abs=1e-4)
     assert oellm_json("generate", run, "--prompt=the model", "--max-tokens=4")["samples"]
-    assert "token_shift" in refusal("export", run, "--output", tmp_path / "model")
 
 
 def test_dense_and_sparse_blocks_mix(tiny_job, one_process):
