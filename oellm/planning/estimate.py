@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from oellm.models.description import BlockInfo, Role, block_number
 from oellm.models.shape import SPARSE
 from oellm.optim.groups import is_matrix
+from oellm.optim.settings import ROUND_VALUES
 from oellm.planning.degrees import stages_per_rank
 from oellm.planning.plan import Plan
 
@@ -130,7 +131,9 @@ def _without_fsdp(
     at_end_of_backward = _in_gib(
         with_gradients, copies + value_bytes * max(parameters.table, parameters.block), 2 * activations.residual_stream
     )
-    peak = max(in_head, back_in_last_block, at_end_of_backward, key=lambda memory: memory.tensors)
+    # Muon holds the directions and the updates of one round of matrices.
+    in_update = _in_gib(with_gradients, copies + 2 * value_bytes * min(parameters.own_under_muon, ROUND_VALUES), 0)
+    peak = max(in_head, back_in_last_block, at_end_of_backward, in_update, key=lambda memory: memory.tensors)
     if has_graph:  # It keeps its own memory while the plain path checks it, against a copy of the gradients.
         state = peak.state + FLOAT32 * parameters.own / GIB
         return Memory(state, peak.gathered, 2 * peak.activations, 2 * peak.loss)
