@@ -19,6 +19,7 @@ cores=$(scontrol show job "$SLURM_JOB_ID" | grep -oP ' CPUs/Task=\K[0-9]+')
 [ "${cores:-${SLURM_CPUS_PER_TASK:-}}" = "${SLURM_CPUS_PER_TASK:-}" ] || unset SLURM_CPUS_PER_TASK
 submission=''
 export NCCL_SOCKET_IFNAME=ib0
+export GLOO_SOCKET_IFNAME=ib0
 for name in "${!APPTAINERENV_@}"; do export "SINGULARITYENV_${name#*_}=${!name}"; done # Apptainer logs both values if they differ.
 [ "${APPTAINER_BIND:-}" = "${SINGULARITY_BIND:-}" ] || [ -z "${APPTAINER_BIND:-}" ] || export {APPTAINER,SINGULARITY}_BIND="$APPTAINER_BIND${SINGULARITY_BIND:+,$SINGULARITY_BIND}" # SingularityCE reads only its own.
 [ -n "${CONTAINER:-}" ] || [ -e titan_jupiter_0.2.1.sif ] || [ ! -e titan.sif ] || CONTAINER=titan.sif

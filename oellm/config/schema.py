@@ -151,7 +151,7 @@ _QWEN3_MODEL = (
          "Balance the load by a router bias that moves this far each step. Unset or 0: no bias.",
          minimum=0, may_change=MayChange.ON_RESUME),
     _planned("model.moe_use_grouped_mm", "bool", None,
-             "One grouped bf16 matmul for all experts. Unset: on GPUs in bf16.",
+             "One grouped bf16 matmul for all experts. Unset: on Hopper and Blackwell in bf16.",
              needs=(Switch("model.moe_enabled", "without model.moe_enabled"),)),
 )
 
@@ -514,8 +514,11 @@ _DEBUG = (
 
 _comm = partial(_planned, shapes_compiled_code=False)
 _COMM = (
-    _comm("comm.init_timeout_seconds", "int", 300, "How long ranks wait for each other at the start.", minimum=1),
-    _comm("comm.train_timeout_seconds", "int", 600, "The same after the first step. It must cover a save.", minimum=1),
+    _comm("comm.init_timeout_seconds", "int", 300,
+          "How long ranks wait to meet. Loading and compiling get four times this, and `train_timeout_seconds`.",
+          minimum=1),
+    _comm("comm.train_timeout_seconds", "int", 600,
+          "How long ranks wait for each other after the first step. It must cover a save.", minimum=1),
     _comm("comm.trace_buf_size", "int", 20_000, "Collectives that NCCL's flight recorder keeps. 0: none.", minimum=0),
 )
 

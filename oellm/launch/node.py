@@ -159,8 +159,8 @@ class _SignalRelay:
 
 
 def _watch_for_hang(plan: Plan, layout: Layout, private: Path) -> None:
-    def give_up(seconds: float) -> None:
-        failure = Failure(f"The ranks hung: no step ended in {seconds:.0f} s, twice comm.train_timeout_seconds.")
+    def give_up(reason: str) -> None:
+        failure = Failure(f"The ranks hung: {reason}")
         record_failure(plan.run, failure, layout.allocation, plan.job["training.steps"])
         console.note(f"error: {failure.message}")
         for pid in children():
@@ -168,6 +168,4 @@ def _watch_for_hang(plan: Plan, layout: Layout, private: Path) -> None:
                 os.kill(pid, signal.SIGKILL)
         os._exit(RunError.exit_code)
 
-    step_seconds = 2 * plan.job["comm.train_timeout_seconds"]
-    start_seconds = 4 * plan.job["comm.init_timeout_seconds"] + step_seconds
-    watch_heartbeat(private / "heartbeat", start_seconds, step_seconds, give_up)
+    watch_heartbeat(private / "heartbeat", plan.job, give_up)

@@ -15,6 +15,7 @@ from oellm.files import is_full, write_record
 from oellm.launch.numa import bind_rank
 from oellm.planning.plan import Plan
 from oellm.processes import end_with_parent
+from oellm.run.device import compiler_hazard
 from oellm.run.layout import Layout
 from oellm.run.node_faults import is_gpu_fault, is_out_of_memory
 from oellm.training.stopping import StopWatch
@@ -44,6 +45,8 @@ def memory_advice(plan: Plan) -> str:
 
 def explain(error: BaseException, plan: Plan, rank: int) -> str:
     """The message that the user gets for a rank's failure."""
+    if isinstance(error, RunError) and str(error).startswith("Training diverged"):
+        return _explain_divergence(error, plan)
     if isinstance(error, (UserError, RunError)):
         return str(error)
     if type(error).__name__ == "OutOfMemoryError":
@@ -52,6 +55,16 @@ def explain(error: BaseException, plan: Plan, rank: int) -> str:
     if isinstance(error, OSError) and is_full(error):
         return no_room(error, Path(error.filename).parent if error.filename else plan.run.path)
     return f"{type(error).__name__}: {str(error).strip()} (the traceback is in {plan.run.logs}/rank-{rank}.log)"
+
+
+def _explain_divergence(error: RunError, plan: Plan) -> str:
+    import torch
+
+    if plan.job["training.device"] == "cuda" and plan.job["compile.enable"]:
+        hazard = compiler_hazard(torch.__version__, torch.cuda.get_device_name())
+        if hazard:
+            return f"{error} {hazard}"
+    return str(error)
 
 
 def _belongs_on_screen(record: logging.LogRecord) -> bool:

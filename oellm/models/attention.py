@@ -21,8 +21,8 @@ from .masks import Mask, causal_mask
 from .rope import rotate
 from .shape import Shape
 
-# On Hopper, cuDNN's kernel takes 56% of the time of torch's FlashAttention. Not every torch prefers it by itself.
-_KERNELS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_TORCH_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_HOPPER = 9  # Its major compute capability.
 
 
 class Attention(TokenMixer):
@@ -201,12 +201,20 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
             kernel = _compiled_flex_attention()
         return kernel(q, k, v, block_mask=mask, enable_gqa=is_grouped).transpose(1, 2)
 
-    preference: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-    if q.is_cuda and q.requires_grad:  # cuDNN plans anew for each length, which only training keeps the same.
-        preference = sdpa_kernel(_KERNELS, set_priority=True)
-    with preference:
+    with _preferred_kernels(q):
         attended = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=is_grouped)
     return attended.transpose(1, 2)
+
+
+def _preferred_kernels(q: Tensor) -> contextlib.AbstractContextManager[Any]:
+    if not q.is_cuda:
+        return contextlib.nullcontext()
+    if not q.requires_grad:  # cuDNN plans anew for each length, which only training keeps the same.
+        return sdpa_kernel(_TORCH_KERNELS)
+    if torch.cuda.get_device_properties(q.device).major == _HOPPER:
+        # There cuDNN's kernel takes 56% of the time of torch's FlashAttention. Not every torch prefers it by itself.
+        return sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *_TORCH_KERNELS], set_priority=True)
+    return contextlib.nullcontext()
 
 
 @functools.cache

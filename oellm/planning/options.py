@@ -8,8 +8,9 @@ from oellm.config.job import Job
 from oellm.config.key import show
 from oellm.config.schema import FLOAT8
 from oellm.config.unused_keys import check_switches
-from oellm.models.shape import Shape
+from oellm.models.shape import DENSE, Shape
 
+FLOAT8_MULTIPLE = 16  # Of both sides of a weight, and of the tokens, over which the weight's gradient is summed.
 _AC_OPTION = "activation_checkpoint.selective_ac_option"
 
 
@@ -20,7 +21,7 @@ def check_options(job: Job, shape: Shape) -> list[str]:
     _check_values(job, shape)
     _check_float8(job)
     _check_profiling(job)
-    return [*map(str, job.refused_unless_begun), *check_switches(job)]
+    return [*map(str, job.refused_unless_begun), *check_switches(job), *_check_float8_sizes(job, shape)]
 
 
 def _check_values(job: Job, shape: Shape) -> None:
@@ -57,3 +58,54 @@ def _check_float8(job: Job) -> None:
     for name in ("enable_fsdp_float8_all_gather", "emulate"):
         if float8[name] and float8["recipe_name"]:
             raise job.error(f"{FLOAT8}.{name}", "works only without recipe_name. Remove one of them.")
+
+
+def _check_float8_sizes(job: Job, shape: Shape) -> list[str]:
+    """TorchTitan silently leaves out a layer whose whole weight is not aligned. Other such sizes fail on the GPU."""
+    if not job["model.converters"]:
+        return []
+    if not job[f"{FLOAT8}.emulate"]:
+        _require_float8_tokens(job, shape)
+    widths = {
+        "attention.wq": ("model.n_heads * model.head_dim", shape.query_width),
+        "attention.wk": ("model.n_kv_heads * model.head_dim", shape.key_width),
+    }
+    if DENSE in shape.mlps:
+        widths["feed_forward.w1"] = ("model.hidden_dim", shape.hidden_dim)
+    if shape.dim % FLOAT8_MULTIPLE:
+        return [_left_out_of_float8(job, "model.dim", shape.dim)]
+
+    warnings = []
+    tensor_ranks = job["parallelism.tensor_parallel_degree"]
+    for layer, (keys, width) in widths.items():
+        if any(text in layer for text in job[f"{FLOAT8}.filter_fqns"]):
+            continue
+        if width % FLOAT8_MULTIPLE:
+            warnings.append(_left_out_of_float8(job, keys, width))
+        elif width % (FLOAT8_MULTIPLE * tensor_ranks) and not job[f"{FLOAT8}.emulate"]:
+            raise job.error(
+                "parallelism.tensor_parallel_degree",
+                f"= {tensor_ranks} leaves each rank {width / tensor_ranks:g} of {keys} = {width}, and float8 needs a "
+                f"multiple of {FLOAT8_MULTIPLE}. Lower the degree, or remove model.converters.",
+            )
+    return warnings
+
+
+def _left_out_of_float8(job: Job, keys: str, width: int) -> str:
+    problem = f"{keys} = {width} is no multiple of {FLOAT8_MULTIPLE}"
+    return job.about("model.converters", f"leaves some layers out of float8, because {problem}.")
+
+
+def _require_float8_tokens(job: Job, shape: Shape) -> None:
+    sequences = job["training.local_batch_size"]
+    if job["parallelism.pipeline_parallel_degree"] > 1:
+        sequences = job["parallelism.pipeline_parallel_microbatch_size"]
+    tokens = sequences * job["training.seq_len"]
+    if shape.moe_enabled and shape.moe_num_shared_experts:  # They see only a tensor rank's own tokens.
+        tokens //= job["parallelism.tensor_parallel_degree"]
+    if tokens % FLOAT8_MULTIPLE:
+        raise job.error(
+            "training.seq_len",
+            f"= {job['training.seq_len']} gives a layer {tokens} tokens at a time, and float8 needs a multiple of "
+            f"{FLOAT8_MULTIPLE}. Change it, or remove model.converters.",
+        )

@@ -102,6 +102,16 @@ def likely_cause(torch_cuda: str | None, driver: int | None, environment: Mappin
     return "the driver shows no working GPU (see nvidia-smi)"
 
 
+def compiler_hazard(torch_version: str, device_name: str) -> str | None:
+    """What to tell the user of a compiled run that has diverged, if torch is known to cause that on this card."""
+    if not (torch_version.startswith("2.10.") and "A100" in device_name):
+        return None
+    return (
+        "Others have seen NaNs from compiling with torch 2.10 on A100s. "
+        "To rule that out, run again with --compile.enable=false."
+    )
+
+
 def infiniband_ports(devices: Path = INFINIBAND) -> list[Path]:
     """This node's active InfiniBand ports. RoCE counts too: NCCL reaches it through the same verbs."""
     return [port for port in sorted(devices.glob("*/ports/*")) if "ACTIVE" in (port / "state").read_text()]

@@ -9,7 +9,18 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from oellm.config.job import Job
+
 HEARTBEAT_VARIABLE = "OELLM_HEARTBEAT"
+_STARTED = ".started"  # The suffix of a second file, which exists once the first step has ended.
+
+
+def start_up_seconds(job: Job) -> int:
+    """How long a rank waits for another, from when they have met to the end of the first step.
+
+    One rank may load or compile for far longer than another, and a pipeline's stages compile one after the other.
+    """
+    return 4 * job["comm.init_timeout_seconds"] + job["comm.train_timeout_seconds"]
 
 
 def beat() -> None:
@@ -19,28 +30,39 @@ def beat() -> None:
             file.write(str(time.monotonic_ns()))
 
 
-def watch_heartbeat(path: Path, first_seconds: float, seconds: float, on_silence: Callable[[float], None]) -> None:
-    """Start a thread that calls `on_silence` once no rank has beaten for `seconds`.
+def end_start_up() -> None:
+    """Show that all ranks have loaded and compiled, so that the limit for a step applies from now on."""
+    beat()
+    if path := os.environ.get(HEARTBEAT_VARIABLE):
+        with contextlib.suppress(OSError):
+            Path(path).with_suffix(_STARTED).touch()
+
+
+def watch_heartbeat(path: Path, job: Job, on_silence: Callable[[str], None]) -> None:
+    """Start a thread that calls `on_silence`, with a message, once no rank has beaten for too long.
 
     Collectives time out by themselves, but not where every rank is stuck outside one, as on a dead disk.
-    Loading and compiling come before the second beat, so until then the limit is `first_seconds`.
+    Their own limit comes first, since its error says more.
     """
     os.environ[HEARTBEAT_VARIABLE] = str(path)
+    step_seconds = job["comm.train_timeout_seconds"]
 
     def watch() -> None:
         last_beat = ""
-        limit = first_seconds
         silence = 0  # Counted, not read from the clock, so that a suspended job does not seem hung.
-        while silence <= limit:
+        while True:
             time.sleep(1)
             silence += 1
+            has_started = path.with_suffix(_STARTED).exists()  # Asked first: the beat that goes with it is older.
             with contextlib.suppress(OSError):
                 newest_beat = path.read_text()
-                if newest_beat and newest_beat != last_beat:
-                    if last_beat:
-                        limit = seconds
+                if newest_beat != last_beat:
                     last_beat = newest_beat
                     silence = 0
-        on_silence(silence)
+            if has_started and silence > 2 * step_seconds:
+                return on_silence(f"no step ended in {silence} s, twice comm.train_timeout_seconds.")
+            if silence > start_up_seconds(job) + step_seconds:
+                remedy = "If loading or compiling takes that long, raise comm.init_timeout_seconds."
+                return on_silence(f"the first step did not end in {silence} s. {remedy}")
 
     threading.Thread(target=watch, name="heartbeat", daemon=True).start()

@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from oellm.config.job import Job
 from oellm.config.schema import key_of
 from oellm.files import sha256_json, user_cache, write_bytes
+from oellm.parallel.collectives import from_every_rank
 
-KEPT_FILES = 20
+KEPT_JOBS = 20
 log = logging.getLogger(__name__)
 
 
@@ -34,12 +36,16 @@ class CompileSettings:
 
 
 class CompileCache:
-    """One file of compiled code for each kind of job. Failing to read or write it only costs time."""
+    """The files of compiled code for one kind of job. Failing to read or write them only costs time.
 
-    def __init__(self, settings: CompileSettings, device_name: str) -> None:
+    A graph serves only the GPU number for which it was compiled, and each pipeline stage has graphs of its own.
+    So there is one file for each stage and each GPU of a node.
+    """
+
+    def __init__(self, settings: CompileSettings, device_name: str, device: torch.device, stage: int) -> None:
         # The name only finds a likely file. torch checks each graph in it against the code and the settings.
         digest = sha256_json([settings.code_settings, settings.plugin_digest, torch.__version__, device_name])
-        self.path = user_cache() / "compiled" / f"{digest[:24]}.bin"
+        self.path = user_cache() / "compiled" / f"{digest[:24]}-stage{stage}-{device.type}{device.index or 0}.bin"
         self._is_enabled = settings.enable
 
     def load(self) -> None:
@@ -52,8 +58,10 @@ class CompileCache:
             log.warning("Cannot use %s (%s).", self.path, error)
 
     def save(self) -> None:
-        """Call this after a step, on a rank that has the head."""
+        """All ranks call this together, after a step. Of those that share a file, the first writes it."""
         if not self._is_enabled:
+            return
+        if from_every_rank(self.path.name).index(self.path.name) != dist.get_rank():
             return
         artifacts = torch.compiler.save_cache_artifacts()
         if not artifacts:
@@ -62,10 +70,19 @@ class CompileCache:
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_bytes(self.path, code)
-            for old in sorted(self.path.parent.glob("*.bin"), key=os.path.getmtime)[:-KEPT_FILES]:
-                old.unlink()
+            if dist.get_rank() == 0:
+                _remove_old_jobs(self.path.parent)
         except OSError as error:
             log.warning("Cannot keep compiled code in %s (%s), so a restart compiles again.", self.path, error.strerror)
+
+
+def _remove_old_jobs(folder: Path) -> None:
+    newest_first = sorted(folder.glob("*.bin"), key=os.path.getmtime, reverse=True)
+    job_of = {path: path.stem.partition("-")[0] for path in newest_first}
+    kept_jobs = list(dict.fromkeys(job_of.values()))[:KEPT_JOBS]
+    for path, job in job_of.items():
+        if job not in kept_jobs:
+            path.unlink(missing_ok=True)
 
 
 def _is_private(path: Path) -> bool:

@@ -16,6 +16,7 @@ from oellm.errors import RunError
 from oellm.parallel.collectives import from_every_rank, on_first_rank
 from oellm.parallel.titan import api as titan
 from oellm.planning.plan import Plan
+from oellm.run.heartbeat import end_start_up
 from oellm.run.layout import Layout
 from oellm.training.ballot import Ballot, Vote
 from oellm.training.parts import Parts, build_parts
@@ -156,9 +157,9 @@ class Loop:
         """By now all is loaded and compiled."""
         if self._settings.saves and self._settings.has_plugin_optimizer:
             self._parts.optimizers.saved_state()  # State that cannot be saved shows now, and not after hours.
-        if dist.get_rank() == dist.get_world_size() - 1:
-            self._parts.compile_cache.save()
+        self._parts.compile_cache.save()
         titan.set_pg_timeouts(self._settings.timeout, self._parts.meshes)
+        end_start_up()
 
     def _finish(self) -> None:
         self._parts.checkpoints.wait()

@@ -9,6 +9,7 @@ from datetime import timedelta
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _set_pg_timeout
 
 from oellm.config.job import Job
 from oellm.dashboards.dashboards import DashboardSettings
@@ -39,6 +40,7 @@ from oellm.planning.grouping import blocks_at_once
 from oellm.planning.plan import Plan
 from oellm.plugin_loading.model import build_model
 from oellm.run.device import infiniband_ports
+from oellm.run.heartbeat import start_up_seconds
 from oellm.run.layout import Layout
 from oellm.training.checkpoints import Checkpoints, CheckpointSettings, RunFacts
 from oellm.training.compile_cache import CompileCache, CompileSettings
@@ -71,10 +73,13 @@ class Parts:
 def build_parts(plan: Plan, layout: Layout) -> Parts:
     """Join the other ranks, build every part, and load what the run starts from."""
     device = _join_ranks(plan)
+    start_up_timeout = timedelta(seconds=start_up_seconds(plan.job))
+    _set_pg_timeout(start_up_timeout)  # The ranks have met. Reading a checkpoint's checksums may take longer.
     plan = choices.choose(verified(plan), _least_machine(layout, device))
     job = plan.job
     config = build_job_config(job.values)
     meshes = build_meshes(plan.degrees)
+    titan.set_pg_timeouts(start_up_timeout, meshes)  # A mesh's groups begin with torch's default.
     # All ranks collect at the same steps, so that none keeps the others waiting.
     garbage_collection = titan.GarbageCollection(config.training.gc_freq, config.training.gc_debug)
     titan.set_determinism(meshes, device, config.debug, distinct_seed_mesh_dims=["pp"])
@@ -95,7 +100,8 @@ def build_parts(plan: Plan, layout: Layout) -> Parts:
     timeout = timedelta(seconds=job["comm.train_timeout_seconds"])
     checkpoint_settings = job.settings(CheckpointSettings, "checkpoint")
     plugin_digest = plan.plugin.digest if plan.plugin else None
-    compile_cache = CompileCache(CompileSettings.of(job, plugin_digest), metrics.device_name)
+    compile_settings = CompileSettings.of(job, plugin_digest)
+    compile_cache = CompileCache(compile_settings, metrics.device_name, device, stage=meshes.index_in("pp"))
     compile_cache.load()
     return Parts(
         plan=plan,

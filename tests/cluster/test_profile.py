@@ -41,6 +41,13 @@ def test_detection(hostname, variables, cluster):
     assert recognise(ALL_PROFILES, hostname, variables) == cluster
 
 
+def test_a_site_that_names_an_interface_for_nccl_names_it_for_gloo_too():
+    """Checkpoints go through Gloo."""
+    for path in PROFILES.glob("*.toml"):
+        variables = dict(setting.split("=", 1) for setting in load_profile(path.stem).environment)
+        assert variables.get("GLOO_SOCKET_IFNAME") == variables.get("NCCL_SOCKET_IFNAME"), path.stem
+
+
 def test_a_new_site_takes_one_file(tmp_path, dry_run):
     (tmp_path / "user/clusters").mkdir(parents=True)
     shutil.copy(ROOT / "user/example/my-site.toml", tmp_path / "user/clusters")

@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -16,6 +15,8 @@ from torch.distributed.pipelining import stage as pipeline_stage
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from oellm.models.experts import Experts
+from oellm.optim import optimizers
+from oellm.parallel import recurrent_kernels
 from oellm.parallel.titan import api as titan
 
 
@@ -40,7 +41,8 @@ def for_driver(gpu, card):
             gpu.wait()
 
     major, minor = card.capability
-    properties = SimpleNamespace(name=card.name, total_memory=card.memory_gib << 30, major=major, minor=minor)
+    properties = object.__new__(torch.cuda._CudaDeviceProperties)  # The compiler takes this class for a constant.
+    vars(properties).update(name=card.name, total_memory=card.memory_gib << 30, major=major, minor=minor)
     answers = dict.fromkeys(["_lazy_init", "set_device", "empty_cache", "reset_peak_memory_stats", "set_rng_state"])
     answers |= {
         "is_initialized": True,
@@ -48,13 +50,16 @@ def for_driver(gpu, card):
         "current_device": gpu.device.index,
         "current_stream": Stream(),
         "stream": contextlib.nullcontext(),
-        "get_device_properties": properties,
+        "_get_device_properties": properties,
         "get_rng_state": torch.zeros(16, dtype=torch.uint8),
         "memory_stats": {},
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     vars(torch.cuda).update(Event=Event, Stream=Stream, synchronize=lambda device=None: gpu.wait())
+    torch._utils._get_current_device_index = torch.cuda.current_device
+    torch._C._cuda_getDevice = lambda: gpu.device.index
+    torch.cuda.default_generators = tuple(torch.Generator() for _ in range(4))
     device_interface.CudaInterface.current_device = staticmethod(torch.cuda.current_device)
 
     torch.autograd.set_multithreading_enabled(False)  # A GPU's own thread would not see the fake GPU.
@@ -99,6 +104,9 @@ def for_kernels(gpu):
         return compile_with_backend(function, backend=without_triton, **settings)
 
     torch.compile = compile_without_triton
+    recurrent_kernels.kernel_problem = lambda *_: None  # Their check needs values.
+    probe = optimizers.probe  # So does the trial of a published optimizer, which the host can run.
+    optimizers.probe = lambda published, axes, device, saves: probe(published, axes, torch.device("cpu"), saves)
     torch.nn.functional.scaled_dot_product_attention = _fused_attention
 
 

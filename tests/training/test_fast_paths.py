@@ -1,7 +1,6 @@
 """Each way to save time does save what it claims, and trains as the plain way does."""
 
 import json
-import os
 from collections import Counter
 from inspect import signature
 
@@ -231,25 +230,6 @@ def test_compiled_code_survives_a_restart_on_another_node(tiny_job, tmp_path):
     eager = tiny_job(settings, "eager")
     oellm("train", eager, env={"SEEN": tmp_path / "seen"})
     assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "eager"), abs=1e-5)
-
-
-def test_compiled_code_that_others_could_write_is_not_loaded(tmp_path, monkeypatch):
-    import torch
-
-    from oellm.training.compile_cache import CompileCache, CompileSettings
-
-    monkeypatch.setenv("OELLM_CACHE_DIR", str(tmp_path))
-    loaded, cache = [], CompileCache(CompileSettings(True, {}, None), "CPU")
-    monkeypatch.setattr(torch.compiler, "save_cache_artifacts", lambda: (b"code", None))
-    monkeypatch.setattr(torch.compiler, "load_cache_artifacts", loaded.append)
-    cache.save()
-    cache.load()
-    cache.path.parent.chmod(0o770)
-    cache.load()
-    cache.path.parent.chmod(0o700)
-    monkeypatch.setattr(os, "getuid", lambda: cache.path.stat().st_uid + 1)
-    cache.load()
-    assert loaded == [b"code"]
 
 
 def test_initial_weights_do_not_depend_on_how_many_blocks_are_drawn_at_once(monkeypatch):

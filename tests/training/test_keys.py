@@ -256,7 +256,8 @@ def machinery(plan):
     parts.metrics.close()  # Waits for the thread that writes the events.
     torch.distributed.barrier()
     (model,), (optimizer,) = parts.model.parts, parts.optimizers._optimizers
-    (group, *_) = torch.distributed.distributed_c10d._world.pg_map
+    groups = [torch.distributed.group.WORLD, parts.meshes.get_mesh("fsdp").get_group()]
+    (start_up_seconds,) = {group._get_backend(torch.device("cpu")).options._timeout.seconds for group in groups}
     block = model.layers["0"]
     is_checkpointed = any(isinstance(module, CheckpointWrapper) for module in block.modules())
     return {
@@ -271,7 +272,7 @@ def machinery(plan):
         "metrics.save_tb_folder": next(plan.run.path.glob("*/events.*")).parent.name,
         "debug.deterministic": torch.are_deterministic_algorithms_enabled(),
         "debug.deterministic_warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
-        "comm.init_timeout_seconds": group._get_backend(torch.device("cpu")).options._timeout.seconds,
+        "comm.init_timeout_seconds": (start_up_seconds - plan.job["comm.train_timeout_seconds"]) / 4,
         "comm.trace_buf_size": int(os.environ["TORCH_FR_BUFFER_SIZE"]),
     }
 
