@@ -7,6 +7,7 @@ from dataclasses import dataclass
 OK = "ok"
 NOTE = "note"
 FAILED = "FAILED"
+NOT_RUN = "not run"
 
 
 @dataclass(frozen=True)

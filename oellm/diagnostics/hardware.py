@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import multiprocessing
+import signal
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
+from oellm.processes import usable_cores
+from oellm.run.device import driver_cuda_version
+
 Result = TypeVar("Result")
 
 
-def in_own_process(function: Callable[..., Result], *arguments: Any) -> Result:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+def in_own_process(function: Callable[..., Result], *arguments: Any, seconds: float | None = None) -> Result:
+    """After `seconds` an alarm ends the process, and this raises BrokenProcessPool."""
+    alarm = (signal.ITIMER_REAL, seconds or 0)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), signal.setitimer, alarm) as process:
         return process.submit(function, *arguments).result()
 
 
@@ -26,6 +32,11 @@ def describe_device(device: str) -> dict[str, Any]:
         "device": card.name,
         "devices": torch.cuda.device_count(),
         "memory_gib": card.total_memory / 2**30,
+        "capability": f"{card.major}.{card.minor}",
+        "cores": usable_cores(),
+        "cuda": torch.version.cuda,
+        "driver_cuda": driver_cuda_version(),
+        "nccl": ".".join(map(str, torch.cuda.nccl.version())),
         "cudnn": torch.backends.cudnn.version(),
         "has_float8": (card.major, card.minor) >= (8, 9),
     }

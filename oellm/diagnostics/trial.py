@@ -21,6 +21,7 @@ from oellm.run.folder import RunFolder
 WARMUP_LINES = 2
 # Stock TorchTitan writes no status.json, so only torch's exception in its traceback tells.
 _TORCH_OUT_OF_MEMORY = "OutOfMemoryError"
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 
 
 class OutOfMemory(RunError):
@@ -60,12 +61,14 @@ class Trial:
         return {line["step"]: line[metric] for line in self.lines if metric in line}
 
 
-def run_trial(command: Sequence[str], run: RunFolder, variables: Mapping[str, str] | None = None) -> Trial:
-    """Run a command that trains in `run`. Raises OutOfMemory, or the error that it ended with."""
+def run_trial(
+    command: Sequence[str], run: RunFolder, variables: Mapping[str, str] | None = None, seconds: float | None = None
+) -> Trial:
+    """Run a command that trains in `run`. Raises OutOfMemory, TimeoutExpired after `seconds`, or its own error."""
     shut_out_working_folder()
     launched = time.time()
     environment = {**os.environ, **(variables or {})}
-    ended = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", timeout=seconds)
     if ended.returncode == 0:
         return Trial(list(run.read_metrics()), launched)
     recorded = run.read_status().get("error")
@@ -86,11 +89,12 @@ def train_trial(
     settings: Mapping[str, Any],
     processes: int = 1,
     variables: Mapping[str, str] | None = None,
+    seconds: float | None = None,
 ) -> Trial:
     """Run `oellm train` with `settings` as overrides."""
     flags = as_flags({**settings, "job.dump_folder": str(run.path)})
     command = [sys.executable, "-m", "oellm", "train", *map(str, arguments), *flags, f"--nproc={processes}"]
-    return run_trial(command, run, variables)
+    return run_trial(command, run, variables, seconds)
 
 
 def own_caches(folder: Path) -> dict[str, str]:

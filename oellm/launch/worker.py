@@ -13,6 +13,7 @@ from pathlib import Path
 from oellm.errors import RunError, UserError
 from oellm.files import is_full, write_record
 from oellm.launch.numa import bind_rank
+from oellm.launch.shared_gpus import take_shared_gpu
 from oellm.planning.plan import Plan
 from oellm.processes import end_with_parent
 from oellm.run.device import compiler_hazard
@@ -104,6 +105,7 @@ def _train(plan: Plan, layout: Layout, stop_watch: StopWatch) -> None:
 
 def main(private: Path) -> int:
     bind_rank()
+    take_shared_gpu()
     plan, layout, launcher_pid = pickle.loads((private / HANDOVER).read_bytes())
     end_with_parent(launcher_pid)
     rank = int(os.environ["RANK"])

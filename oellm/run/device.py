@@ -13,6 +13,7 @@ from oellm import console
 from oellm.errors import NodeError, UserError
 
 GPUS_VARIABLE = "OELLM_GPUS_ON_NODE"  # A batch script sets it where Slurm does not count GPUs.
+SHARED_GPUS_VARIABLE = "OELLM_SHARED_GPUS"  # `gpu-check` sets it to the number of GPUs, if it starts more ranks.
 INFINIBAND = Path("/sys/class/infiniband")
 _OLDEST_DRIVER = {12: 525, 13: 580}  # By CUDA's major version.
 # Dense bf16, from NVIDIA's data sheets, by words of the card's name. The first match counts.
@@ -151,6 +152,8 @@ def usable_gpus(device: str, setting: str = "training.device") -> int:
 
 def ranks_on_node(gpus: int, asked: int | None) -> int:
     """Return the number of ranks to start on a node with this many usable GPUs."""
+    if asked and os.environ.get(SHARED_GPUS_VARIABLE):
+        return asked
     counted = counted_gpus(os.environ)
     if gpus and asked and asked > gpus:
         # Under Slurm the job is taken to have been given what it asks for, unless a count says otherwise.

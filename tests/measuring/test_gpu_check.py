@@ -1,25 +1,36 @@
 import json
+import math
+import time
+from pathlib import Path
 
 import pytest
-import torch
 
-from oellm.diagnostics.gpu_check import agreement, kernels
-from oellm.diagnostics.trial import Trial
-from oellm.loss import fused
-from oellm.models import masks
+from oellm.diagnostics.finding import FAILED, NOT_RUN, Finding
+from oellm.diagnostics.gpu_check import agreement, benchmark, checking, comparisons, sharing
+from oellm.diagnostics.gpu_check.budget import Budget, NotRun
+from oellm.diagnostics.gpu_check.record import Record
+from oellm.diagnostics.hardware import in_own_process
+from oellm.diagnostics.trial import OutOfMemory, Trial
+from oellm.launch.shared_gpus import take_shared_gpu
+from oellm.run.device import SHARED_GPUS_VARIABLE, ranks_on_node
 from tests.support.commands import oellm, refusal
 
+NEED_A_GPU = {comparison.name for comparison in comparisons.COMPARISONS if comparison.needs_gpu}
 
-def test_the_whole_check_runs_on_cpus_and_our_losses_are_stock_torchtitans(tmp_path):
-    oellm("gpu-check", "--cpu", "--output", tmp_path / "check.json", timeout=1200)
+
+@pytest.mark.parametrize(
+    "only", [("fsdp", "cuda-graph", "speed-130M"), pytest.param((), marks=pytest.mark.thorough, id="all")]
+)
+def test_the_check_runs_on_cpus_and_our_losses_are_stock_torchtitans(tmp_path, only):
+    flags = [f"--only={name}" for name in only]
+    oellm("gpu-check", "--cpu", *flags, "--output", tmp_path / "check.json", timeout=2400)
     record = json.loads((tmp_path / "check.json").read_text())
-    verdicts = {check["check"].split(" against")[0]: check["holds"] for check in record["checks"]}
-    assert verdicts == dict.fromkeys(
-        ("resumed", "compiled", "fused loss", "FlexAttention", "two ranks", "losses"), True
-    )
-    benchmark = record["benchmark"]
-    assert benchmark["largest_loss_difference"] < 1e-5
-    assert [each["settings"].split()[0] for each in benchmark["tried"]].count("TorchTitan") == 2
+    results = {check["check"]: check["result"] for check in record["checks"]}
+    passed = set(only or checking.NAMES) - NEED_A_GPU
+    assert results == dict.fromkeys(checking.NAMES, "not run") | dict.fromkeys(passed, "passed")
+    race = record["benchmarks"]["speed-130M"]
+    assert race["largest_loss_difference"] < 1e-5 and not race["oellm"]["used_cuda_graph"]
+    assert [each["settings"].split()[0] for each in race["tried"]] == ["TorchTitan", "oellm"]
 
 
 def test_without_a_gpu_it_says_so(tmp_path):
@@ -27,28 +38,72 @@ def test_without_a_gpu_it_says_so(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_the_checks_notice_wrong_results(monkeypatch):
-    monkeypatch.setattr(fused, "_add_matmul", lambda total, left, right: total.copy_(left @ right))
-    monkeypatch.setattr(masks, "dense_mask", lambda given: None)
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    assert kernels.fused_loss_error("cpu", "float32", "eager", 64, 301) > 0.1
-    assert kernels.flex_attention_error("cpu", "float32", "eager", 64) > 0.1
-
-    def trial(last_norm):
-        norms = [1.0] * (agreement.STEPS - 1) + [last_norm]
-        return Trial([{"step": n + 1, "loss": 2.0, "grad_norm": norm} for n, norm in enumerate(norms)], 0)
-
-    assert agreement.difference(trial(1.5), trial(1.0)) == 0.5
-    for measure in (lambda: 0.5, lambda: float("nan"), lambda: 1 / 0):
-        assert agreement.Check("anything", 0.1, measure).run().has_failed
+def test_what_meets_the_time_limit_is_stopped_and_reported_as_not_run(tmp_path):
+    checks = agreement.Agreement(comparisons.ON_CPU, {"devices": 1}, tmp_path, Budget(0.5)).checks()
+    stopped, late = checks["resume"].run(), checks["fused-loss"].run()
+    assert stopped.verdict == late.verdict == NOT_RUN
+    assert "stopped unfinished" in stopped.detail and "no time was left" in late.detail
+    with pytest.raises(NotRun, match="stopped unfinished"), Budget(0.2).spending() as seconds:
+        in_own_process(time.sleep, 600, seconds=seconds)
 
 
-def test_a_document_mask_without_effect_fails_the_comparison_for_gpus(tmp_path):
-    check = agreement.Agreement(agreement.ON_GPU, {}, tmp_path)
-    unmasked = {**agreement.PLAIN, "model.attn_mask_type": "causal"}
-    error = check.training_error("no mask", agreement.MODELS["document masks"], fast=unmasked)
-    assert error > 5 * agreement.ON_GPU.tolerance
+def test_where_ranks_cannot_share_a_gpu_the_parallelisms_are_not_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(sharing, "TORCHRUN", ("sh", "-c", "echo Duplicate GPU detected; exit 1"))
+    run = agreement.Agreement(comparisons.ON_GPU, {"devices": 1}, tmp_path, Budget()).run
+    for finding in run(["fsdp", "replicas", "hsdp", "tensor", "pipeline", "expert", "resume-fsdp"]):
+        assert finding.verdict == NOT_RUN and "Duplicate GPU detected" in finding.detail
+
+
+def test_ranks_that_share_gpus_take_them_in_turn_and_are_hosts_of_their_own(monkeypatch):
+    places = []
+    for rank in "0123":
+        environment = {SHARED_GPUS_VARIABLE: "2", "RANK": rank, "LOCAL_RANK": rank}
+        with monkeypatch.context() as patch:
+            patch.setattr("os.environ", environment)
+            assert ranks_on_node(gpus=2, asked=4) == 4
+            take_shared_gpu()
+        places.append(environment)
+    assert [place["LOCAL_RANK"] for place in places] == ["0", "1", "0", "1"]
+    assert len({place["NCCL_HOSTID"] for place in places}) == 4
+
+
+def test_the_file_holds_no_secret_and_claims_nothing_before_its_time(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "made-up-secret")
+    record = Record(tmp_path / "check.json", {}, ["first", "second"])
+    record.add(Finding("first", FAILED, f"made-up-secret at https://me:word@example.org in {Path.home()}/x.py"))
+    first, second = json.loads((tmp_path / "check.json").read_text())["checks"]
+    assert (first["result"], first["detail"]) == ("failed", "$WANDB_API_KEY at https://example.org in ~/x.py")
+    assert second["result"] == "not run"
+
+
+def trial_of(losses, seconds_a_step=1.0, memory_gib=1.0):
+    common = {"grad_norm": 1.0, "memory_gib": memory_gib}
+    steps = enumerate(losses, 1)
+    return Trial([{"step": n, "loss": loss, "tokens": n, "time": n * seconds_a_step, **common} for n, loss in steps], 0)
+
+
+def test_a_race_reports_each_sides_best_and_what_it_left_out(tmp_path, monkeypatch):
+    def train(self, contender, seconds):
+        if contender.micro_batch == 16:
+            raise OutOfMemory
+        if (contender.program, contender.micro_batch) == (benchmark.STOCK, 8):
+            raise NotRun("no time was left")
+        is_ours = contender.program == benchmark.OURS
+        return trial_of([2.0, 2.0, 2.0 + is_ours], 1 / contender.micro_batch, contender.micro_batch - is_ours)
+
+    monkeypatch.setattr(benchmark.Benchmark, "_train", train)
+    monkeypatch.setattr(benchmark, "in_own_process", lambda *_, seconds: 1e12)
+    result = benchmark.Benchmark(checking.BENCHMARKS["speed-0.6B"], tmp_path).run()
+    assert (result["speed_over_best"], result["memory_over_best"], result["largest_loss_difference"]) == (2, 0.75, 1)
+    assert list(result["left_out"].values()) == ["no time was left", "out of memory"]
+    assert sum("left out" in line for line in benchmark.describe(result)) == 2
+    assert 125e6 < benchmark.Benchmark(benchmark.SMALL_ON_GPU, tmp_path / "small").run()["parameters"] < 135e6
+
+
+def test_a_result_that_is_no_number_fails():
+    sound, broken = trial_of([2.0] * comparisons.STEPS), trial_of([2.0] * (comparisons.STEPS - 1) + [math.nan])
+    for measure in (agreement.difference, benchmark.loss_difference, lambda *_: 1 / 0):
+        assert agreement.Check("anything", 0.1, lambda measure=measure: measure(broken, sound)).run().has_failed
 
 
 def test_a_trial_leaves_its_first_steps_out():

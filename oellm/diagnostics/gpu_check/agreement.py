@@ -1,66 +1,36 @@
-"""The fast paths against the plain ones, on small models, several at a time."""
+"""Running the comparisons of fast paths with plain ones, several at a time."""
 
 from __future__ import annotations
 
 import importlib.util
 import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from oellm.config.schema import FLOAT8
+import numpy as np
+
 from oellm.diagnostics import synthetic
-from oellm.diagnostics.finding import FAILED, OK, Finding
-from oellm.diagnostics.gpu_check import kernels
+from oellm.diagnostics.finding import FAILED, NOT_RUN, OK, Finding
+from oellm.diagnostics.gpu_check import comparisons, kernels
+from oellm.diagnostics.gpu_check.budget import Budget, NotRun
+from oellm.diagnostics.gpu_check.comparisons import COMPARISONS, STEPS, Comparison, Size
+from oellm.diagnostics.gpu_check.sharing import obstacle_to_sharing
 from oellm.diagnostics.hardware import in_own_process
-from oellm.diagnostics.trial import Trial, train_trial
+from oellm.diagnostics.trial import Trial, own_caches, train_trial
+from oellm.errors import RunError
+from oellm.files import sha256_json
 from oellm.processes import usable_cores
+from oellm.run.device import SHARED_GPUS_VARIABLE
 from oellm.run.folder import RunFolder
 
-STEPS = 6
-# A sequence then holds many documents, so a document mask that has no effect changes the gradients a lot.
-MEDIAN_DOCUMENT_LENGTH = 8
-_MASKED = {"model.attn_mask_type": "block_causal"}
-MODELS: dict[str, dict[str, Any]] = {
-    "qwen3_custom": {"model.enable_weight_tying": True, "training.z_loss": 1e-4},
-    "document masks": {**_MASKED, "activation_checkpoint.mode": "selective"},
-    "gpt_plus with Muon": {"model.name": "gpt_plus", "model.attn_gate_type": "scalar", "optimizer.name": "Muon"},
-    "experts": {**_MASKED, "model.moe_enabled": True, "model.moe_inter_dim": 128, "model.moe_top_k": 2},
-}
-# The reference trains on the CPU, with a dense document mask, so it shares no kernel with the GPU's side.
-PLAIN = {"training.device": "cpu", "compile.enable": False, "training.mixed_precision_param": "float32"}
-
-
-@dataclass(frozen=True)
-class Size:
-    """The small model that is compared on a kind of device."""
-
-    device: str
-    dtype: str
-    backend: str
-    dim: int
-    seq_len: int
-    vocab_size: int
-    models: tuple[str, ...]
-    tolerance: float  # Relative, for one rounding to `dtype` at each operation.
-
-    def job(self) -> dict[str, Any]:
-        model = {"dim": self.dim, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "head_dim": self.dim // 4}
-        training = {"seq_len": self.seq_len, "local_batch_size": 2, "global_batch_size": 8, "steps": STEPS}
-        return synthetic.settings(
-            model={**model, "vocab_size": self.vocab_size},
-            training={**training, "device": self.device, "mixed_precision_param": self.dtype},
-            compile={"enable": True, "backend": self.backend},
-            optimizer={"lr": 1e-3},
-        )
-
-
-ON_GPU = Size("cuda", "bfloat16", "inductor", 256, seq_len=512, vocab_size=8192, models=tuple(MODELS), tolerance=2e-2)
-ON_CPU = Size("cpu", "float32", "aot_eager", 32, seq_len=32, vocab_size=320, models=("qwen3_custom",), tolerance=1e-4)
+Value = TypeVar("Value")
+NAMES = ("resume", *(comparison.name for comparison in COMPARISONS), "resume-fsdp", "fused-loss", "flex-attention")
 
 
 @dataclass(frozen=True)
@@ -74,6 +44,8 @@ class Check:
     def run(self) -> Finding:
         try:
             error = self.measure()
+        except NotRun as reason:
+            return Finding(self.name, NOT_RUN, str(reason), limit=self.limit)
         except Exception as failure:  # One broken path must not hide the verdicts on the others.
             return Finding(self.name, FAILED, f"{type(failure).__name__}: {failure}", limit=self.limit)
         if not math.isfinite(error):
@@ -83,67 +55,124 @@ class Check:
 
 
 class Agreement:
-    """The comparisons that this hardware allows, and the short runs that they need."""
+    """The checks, and the short runs that they need."""
 
-    def __init__(self, size: Size, hardware: Mapping[str, Any], scratch: Path) -> None:
+    def __init__(self, size: Size, hardware: Mapping[str, Any], scratch: Path, budget: Budget) -> None:
         self._size = size
         self._hardware = hardware
         self._scratch = scratch
-        self._file = synthetic.write_job(scratch / "job", size.job(), MEDIAN_DOCUMENT_LENGTH)
+        self._budget = budget
+        self._file = synthetic.write_job(scratch / "job", size.job(), comparisons.MEDIAN_DOCUMENT_LENGTH)
+        self._shared = _SharedResults()
 
-    def run(self) -> Iterator[Finding]:
-        with ThreadPoolExecutor(max(1, usable_cores() * 3 // 4)) as threads:
-            yield from threads.map(Check.run, self._checks())
+    def run(self, names: Sequence[str]) -> Iterator[Finding]:
+        """Yield the findings as they come."""
+        checks = self.checks()
+        with ThreadPoolExecutor(max(1, usable_cores() // 2)) as threads:  # A check keeps about two cores busy.
+            futures = [threads.submit(checks[name].run) for name in names]
+            try:
+                yield from (future.result() for future in as_completed(futures))
+            finally:  # After Ctrl-C, no further check begins.
+                threads.shutdown(cancel_futures=True)
 
-    def _checks(self) -> Iterator[Check]:
+    def checks(self) -> dict[str, Check]:
         size = self._size
-        yield Check("resumed against unbroken", 0.0, partial(self._resumed_error, ranks=1))
-        for model in size.models:
-            measure = partial(self.training_error, model, MODELS[model], fast={})
-            yield Check(f"compiled against eager float32, {model}", size.tolerance, measure)
-
         operands = (size.device, size.dtype, size.backend, 2 * size.seq_len)
-        measure = partial(in_own_process, kernels.fused_loss_error, *operands, 4 * size.vocab_size + 1)
-        yield Check("fused loss against the plain one", size.tolerance, measure)
-        measure = partial(in_own_process, kernels.flex_attention_error, *operands)
-        yield Check("FlexAttention against the dense mask", size.tolerance, measure)
+        fused_loss = partial(self._kernel_error, kernels.fused_loss_error, *operands, 4 * size.vocab_size + 1)
+        flex_attention = partial(self._kernel_error, kernels.flex_attention_error, *operands)
+        checks = [
+            Check("resume", 0.0, partial(self._resumed_error, comparisons.RESUMED, ranks=1)),
+            Check("resume-fsdp", 0.0, partial(self._resumed_error, comparisons.RESUMED_ON_SHARDS, ranks=2)),
+            Check("fused-loss", size.tolerance, fused_loss),
+            Check("flex-attention", size.tolerance, flex_attention),
+        ]
+        for each in COMPARISONS:
+            checks.append(Check(each.name, each.limit or size.tolerance, partial(self._training_error, each)))
+        return {check.name: check for check in checks}
 
-        if self._hardware["has_float8"] and importlib.util.find_spec("torchao"):
-            measure = partial(self.training_error, "float8", {}, fast={"model.converters": FLOAT8})
-            yield Check("float8 against eager float32", 5 * size.tolerance, measure)
-        if self._hardware["devices"] > 1 or size.device == "cpu":
-            measure = partial(self.training_error, "two", {}, fast={}, ranks=2)
-            yield Check("two ranks against one in eager float32", size.tolerance, measure)
-        if self._hardware["devices"] > 1:
-            yield Check("resumed against unbroken, two ranks", 0.0, partial(self._resumed_error, ranks=2))
+    def _kernel_error(self, measure: Callable[..., float], *operands: Any) -> float:
+        with self._budget.spending() as seconds:
+            return in_own_process(measure, *operands, seconds=seconds)
 
-    def training_error(self, name: str, model: Mapping[str, Any], fast: Mapping[str, Any], ranks: int = 1) -> float:
-        """The difference between `model` trained with the settings `fast`, and trained plainly on one rank."""
+    def _training_error(self, comparison: Comparison) -> float:
+        self._require_means(comparison)
+        self._require_devices(comparison.ranks)
+        settings = {**comparison.model, **comparison.fast}
         with ThreadPoolExecutor(1) as beside:
-            plain = beside.submit(self._train, f"{name}, plain", {**model, **PLAIN})
-            return difference(self._train(name, {**model, **fast}, ranks), plain.result())
+            reference = beside.submit(self._trained, {**comparison.model, **comparison.reference}, ranks=1)
+            trial = self._trained(settings, comparison.ranks)
+        log = (self._folder(settings, comparison.ranks).logs / "rank-0.log").read_text()
+        lacks_graph = settings.get("training.cuda_graphs") and STEPS not in trial.by_step("cuda_graph")
+        lacks_proof = comparison.proof and comparison.proof not in log
+        if lacks_graph or lacks_proof:
+            warnings = [line.partition(" WARNING ")[2] for line in log.splitlines() if " WARNING " in line]
+            raise RunError(" ".join(["The run did not use the fast path.", *warnings[-3:]]))
+        return difference(trial, reference.result())
 
-    def _resumed_error(self, ranks: int) -> float:
-        name = f"resumed on {ranks}"
-        exact = {"debug.deterministic": True, "checkpoint.async_mode": "async", "checkpoint.interval": STEPS // 2}
-        unbroken = self._train(name, exact, ranks)
-        # As if the job had been killed before its last save.
-        shutil.rmtree(RunFolder(self._scratch / name).checkpoints / f"step-{STEPS}")
-        resumed = self._train(name, exact, ranks)
-        if resumed.lines[-1]["time"] <= resumed.launched:  # It trained nothing, and these are the first run's lines.
-            return math.inf
+    def _resumed_error(self, settings: Mapping[str, Any], ranks: int) -> float:
+        self._require_devices(ranks)
+        run = self._folder(settings, ranks)
+        unbroken = self._train(run, settings, ranks)
+        shutil.rmtree(run.checkpoints / f"step-{STEPS}")  # As if the job had been killed before its last save.
+        resumed = self._train(run, settings, ranks)
+        times = resumed.by_step("time")
+        if not times[min(times)] < resumed.launched < times[STEPS]:
+            raise RunError("The second run did not go on from the first one's checkpoint.")
         return difference(resumed, unbroken)
 
-    def _train(self, name: str, settings: Mapping[str, Any], ranks: int = 1) -> Trial:
+    def _require_means(self, comparison: Comparison) -> None:
+        if comparison.needs_gpu and self._size.device != "cuda":
+            raise NotRun("it needs a GPU")
+        if comparison.needs_package and not importlib.util.find_spec(comparison.needs_package):
+            raise NotRun(f"the package {comparison.needs_package} is not installed")
+        if comparison.fast.get("model.converters") and not self._hardware["has_float8"]:
+            raise NotRun("this card has no float8")
+
+    def _require_devices(self, ranks: int) -> None:
+        devices = self._hardware["devices"]
+        if ranks <= devices:
+            return
+        with self._budget.spending() as seconds:
+            obstacle = self._shared.get("sharing", partial(obstacle_to_sharing, self._size.device, seconds))
+        if obstacle:
+            raise NotRun(f"it needs {ranks} ranks on {devices} GPU(s), and {obstacle}")
+
+    def _trained(self, settings: Mapping[str, Any], ranks: int) -> Trial:
+        """A run that several comparisons need is trained once."""
+        run = self._folder(settings, ranks)
+        return self._shared.get(run.path.name, partial(self._train, run, settings, ranks))
+
+    def _folder(self, settings: Mapping[str, Any], ranks: int) -> RunFolder:
+        return RunFolder(self._scratch / sha256_json([settings, ranks])[:12])
+
+    def _train(self, run: RunFolder, settings: Mapping[str, Any], ranks: int) -> Trial:
         # Many of these run at once, so none gets a pool of compilers or threads.
-        variables = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
-        return train_trial([self._file], RunFolder(self._scratch / name), settings, ranks, variables)
+        variables = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1", **own_caches(self._scratch)}
+        if ranks > self._hardware["devices"]:
+            variables[SHARED_GPUS_VARIABLE] = str(self._hardware["devices"])
+        with self._budget.spending() as seconds:
+            return train_trial([self._file], run, settings, ranks, variables, seconds)
+
+
+class _SharedResults:
+    """Results that several threads ask for. The first does the work, and the others wait for it."""
+
+    def __init__(self) -> None:
+        self._results: dict[str, Any] = {}
+        self._locks: dict[str, threading.Lock] = {}
+
+    def get(self, name: str, work: Callable[[], Value]) -> Value:
+        with self._locks.setdefault(name, threading.Lock()):
+            if name not in self._results:
+                self._results[name] = work()
+            return self._results[name]
 
 
 def difference(trial: Trial, reference: Trial) -> float:
-    """The largest relative difference of any step's loss or gradient norm."""
-    return max(
-        abs(trial.by_step(metric)[step] / reference.by_step(metric)[step] - 1)
+    """The largest relative difference of any step's loss or gradient norm, or NaN if any is NaN."""
+    ratios = [
+        trial.by_step(metric)[step] / reference.by_step(metric)[step]
         for metric in ("loss", "grad_norm")
         for step in range(1, STEPS + 1)
-    )
+    ]
+    return float(np.abs(np.array(ratios) - 1).max())

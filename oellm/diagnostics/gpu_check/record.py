@@ -1,71 +1,83 @@
-"""All of `gpu-check` in its order, and the JSON file that records it."""
+"""The one file that `gpu-check` writes. It is made to be sent to others, so it holds no secret and no home folder."""
 
 from __future__ import annotations
 
-import tempfile
+import os
+import re
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from oellm import console
-from oellm.diagnostics.finding import FAILED, Finding
-from oellm.diagnostics.gpu_check import benchmark
-from oellm.diagnostics.gpu_check.agreement import Agreement, Check, Size
-from oellm.diagnostics.hardware import describe_device, in_own_process
-from oellm.errors import RunError
+from oellm.diagnostics.finding import FAILED, NOT_RUN, OK, Finding
 from oellm.files import write_record
 from oellm.run.folder import now
-from oellm.versions import versions
+from oellm.versions import installed_packages, revision, versions
 
-_SAME_LOSSES = "losses against stock TorchTitan's"
-
-
-def check_and_record(size: Size, output: Path, with_benchmark: bool, show: Callable[[str], None]) -> bool:
-    """Run the checks, `show` each result as it comes, write `output`, and return whether all passed."""
-    began = time.monotonic()
-    hardware = in_own_process(describe_device, size.device)
-    record: dict[str, Any] = {"date": now(), "versions": versions(), "hardware": hardware, "checks": []}
-
-    def add(finding: Finding) -> None:
-        record["checks"].append(_as_json(finding))
-        show(f"{finding.verdict:7}{finding.check}: {finding.detail}")
-
-    console.note(f"Checking on {hardware['devices']} x {hardware['device']}.")
-    with tempfile.TemporaryDirectory(prefix="oellm-gpu-check-") as scratch:
-        for finding in Agreement(size, hardware, Path(scratch, "agreement")).run():
-            add(finding)
-        write_record(output, record)  # The benchmark may meet the job's time limit.
-        if with_benchmark:
-            try:
-                result = benchmark.Benchmark(_case_for(size), Path(scratch, "benchmark")).run()
-            except RunError as error:
-                add(Finding(_SAME_LOSSES, FAILED, str(error), limit=size.tolerance))
-            else:
-                record["benchmark"] = result
-                show("\n".join(benchmark.describe(result)))
-                add(Check(_SAME_LOSSES, size.tolerance, lambda: result["largest_loss_difference"]).run())
-    seconds = time.monotonic() - began
-    write_record(output, {**record, "seconds": seconds})
-    console.note(f"Wrote {output} after {seconds:.0f} s.")
-    return all(check["holds"] for check in record["checks"])
+_RESULTS = {OK: "passed", FAILED: "failed", NOT_RUN: "not run"}
+_PACKAGES = ("triton", "torchao", "fla-core")
+_SECRET_VARIABLE = re.compile("TOKEN|KEY|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
+_SHORTEST_SECRET = 8  # A shorter value is a switch, as in TOKENIZERS_PARALLELISM=false.
+_LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s@]+@")
 
 
-def _case_for(size: Size) -> benchmark.Case:
-    """The benchmark for GPUs. On CPUs it takes the same steps, once each and with a tiny model."""
-    case = benchmark.ON_GPU
-    if size.device == "cuda":
-        return case
-    job = {**size.job(), "compile.enable": False, "metrics.log_freq": 1}
-    return replace(case, job=job, stock=case.stock[:1], ours=case.ours[:1], repeats=1)
+class Record:
+    """It is written anew after every result. Until a check has one, the file says that it was not run."""
+
+    def __init__(self, path: Path, hardware: dict[str, Any], names: Sequence[str]) -> None:
+        self._path = path
+        self._began = time.monotonic()
+        self._facts = {"date": now(), "versions": _versions(), "hardware": hardware}
+        self._findings = {name: Finding(name, NOT_RUN, "gpu-check ended before it") for name in names}
+        self._benchmarks: dict[str, Any] = {}
+        self._write()
+
+    def add(self, finding: Finding) -> None:
+        self._findings[finding.check] = finding
+        self._write()
+
+    def add_benchmark(self, name: str, result: dict[str, Any]) -> None:
+        self._benchmarks[name] = result
+        self._write()
+
+    def counts(self) -> dict[str, int]:
+        verdicts = [finding.verdict for finding in self._findings.values()]
+        return {result: verdicts.count(verdict) for verdict, result in _RESULTS.items()}
+
+    def _write(self) -> None:
+        results = {
+            "seconds": round(time.monotonic() - self._began),
+            "summary": self.counts(),
+            "checks": [_as_json(finding) for finding in self._findings.values()],
+            "benchmarks": self._benchmarks,
+        }
+        write_record(self._path, {**self._facts, **results})
+
+
+def _versions() -> dict[str, Any]:
+    own = versions()
+    installed = installed_packages()
+    return {
+        **{name: own[name] for name in ("oellm", "python", "torch", "torchtitan", "tokenizers")},
+        **{name: installed.get(name) for name in _PACKAGES},
+        "commit": revision().commit,
+        "image": own["digest"],
+    }
 
 
 def _as_json(finding: Finding) -> dict[str, Any]:
     return {
         "check": finding.check,
-        "limit": finding.limit,
+        "result": _RESULTS[finding.verdict],
         "error": finding.error,
-        "problem": finding.detail if finding.error is None else None,
-        "holds": not finding.has_failed,
+        "limit": finding.limit,
+        "detail": _without_secrets(finding.detail),
     }
+
+
+def _without_secrets(text: str) -> str:
+    """A library's error may quote anything."""
+    for name, value in os.environ.items():
+        if _SECRET_VARIABLE.search(name) and len(value) >= _SHORTEST_SECRET:
+            text = text.replace(value, f"${name}")
+    return _LOGIN_IN_URL.sub("", text).replace(f"{Path.home()}/", "~/")

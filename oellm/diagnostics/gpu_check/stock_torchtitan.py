@@ -6,6 +6,7 @@ torchrun starts it with a folder that holds `stock.json` and `batches.bin`, then
 from __future__ import annotations
 
 import json
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -31,6 +32,7 @@ from oellm.models.initial_weights import initial_rules
 from oellm.models.shape import Shape
 from oellm.parallel.shards import fill_shards
 from oellm.parallel.titan import cpu
+from oellm.processes import end_with_parent
 from oellm.run.folder import RunFolder
 
 _SHAPE = ("vocab_size", "dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "hidden_dim", "norm_eps", "rope_theta")
@@ -72,6 +74,7 @@ def _give_our_weights(model: torch.nn.Module, shape: Shape, seed: int) -> None:
 
 
 def main(folder: Path, flags: list[str]) -> None:
+    end_with_parent(os.getppid())  # A time limit ends only torchrun.
     case = json.loads((folder / "stock.json").read_text())
     shape = Shape(**case["shape"])
     init_logger()
