@@ -82,7 +82,7 @@ def run(scratch):
     tokenizer = find_tokenizer("openai-community/gpt2", download=True).file
     for kind, text in sources():
         costs = []
-        for megabytes, least in ((MEGABYTES // SCALE, None), (MEGABYTES, 0.5)):
+        for megabytes, least in ((MEGABYTES // SCALE, None), (MEGABYTES, 0.75)):
             path = write_jsonl(scratch / "text.jsonl", text, megabytes)
             ours, bare = medians(partial(our_cost, tokenizer, path), partial(bare_seconds, tokenizer, path))
             costs.append(ours)

@@ -19,7 +19,7 @@ from oellm.data.ahead import ahead
 from oellm.data.store.indexed import IndexedWriter, bin_path, idx_path, token_type
 from oellm.data.store.manifest import VALIDATION, WORK_FOLDER
 from oellm.data.text import plain
-from oellm.data.text.codec import Encoder
+from oellm.data.text.codec import Encoder, has_spare_core
 from oellm.data.text.inputs import Input, Span
 from oellm.data.text.options import ReadOptions
 from oellm.data.text.readers import Skip, SpanReader, record_word
@@ -152,10 +152,10 @@ class ChunkMaker:
                 for part, draft in drafts.items()
             }
             skipped = stack.enter_context((settings.work / f"{name}.skipped").open("w"))
-            # Parsing, encoding and writing overlap: the tokenizer and the checksums release the GIL.
+            # With a spare core, parsing, encoding and writing overlap: the tokenizer and checksums release the GIL.
             texts = stack.enter_context(contextlib.closing(self._batches(spans, skipped)))
-            parsed = stack.enter_context(contextlib.closing(ahead(texts)))
-            encoded = stack.enter_context(contextlib.closing(ahead(map(self._encode, parsed))))
+            parsed = stack.enter_context(contextlib.closing(ahead(texts, has_spare_core)))
+            encoded = stack.enter_context(contextlib.closing(ahead(map(self._encode, parsed), has_spare_core)))
             for by_part in encoded:
                 for part, documents in by_part.items():
                     self._write(documents, writers[part])

@@ -18,6 +18,11 @@ def set_threads(count: int) -> None:
         tokenizers.set_max_threads(count)
 
 
+def has_spare_core() -> bool:
+    """Whether this process was given more than one core."""
+    return tokenizers.get_max_threads() > 1
+
+
 def _load(tokenizer: Tokenizer, spec: dict[str, Any]) -> Any:
     try:
         return tokenizers.Tokenizer.from_str(orjson.dumps(spec).decode()).compile()
