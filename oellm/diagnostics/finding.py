@@ -17,9 +17,6 @@ class Finding:
     check: str
     verdict: str
     detail: str
-    # A comparison of two results also has the difference that it measured, and the largest that it allows.
-    error: float | None = None
-    limit: float | None = None
 
     @property
     def has_failed(self) -> bool:

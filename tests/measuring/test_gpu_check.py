@@ -102,8 +102,9 @@ def test_a_race_reports_each_sides_best_and_what_it_left_out(tmp_path, monkeypat
 
 def test_a_result_that_is_no_number_fails():
     sound, broken = trial_of([2.0] * comparisons.STEPS), trial_of([2.0] * (comparisons.STEPS - 1) + [math.nan])
-    for measure in (agreement.difference, benchmark.loss_difference, lambda *_: 1 / 0):
-        assert agreement.Check("anything", 0.1, lambda measure=measure: measure(broken, sound)).run().has_failed
+    for measure in (agreement.difference, benchmark.loss_difference):
+        assert not agreement.Gap("anything", measure(broken, sound), 0.1).holds
+    assert agreement.Check("anything", lambda: 1 / 0).run().has_failed
 
 
 def test_a_trial_leaves_its_first_steps_out():

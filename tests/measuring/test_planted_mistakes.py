@@ -27,7 +27,9 @@ from oellm.models import masks
 from tests.support.commands import REFERENCES
 from tests.support.ranks import train
 
-SIZE = replace(comparisons.ON_CPU, tolerance=comparisons.ON_GPU.tolerance)
+SIZE = replace(
+    comparisons.ON_CPU, tolerance=comparisons.ON_GPU.tolerance, update_tolerance=comparisons.ON_GPU.update_tolerance
+)
 
 
 class _LosingMessages(TorchDispatchMode):
@@ -155,6 +157,9 @@ class Planted(agreement.Agreement):
     def _require_means(self, comparison):
         self._checked = {**comparison.model, **comparison.fast}
 
+    def _measured_apart(self, measure, *operands):
+        return measure(*operands)
+
     def _trained(self, settings, ranks):
         run = self._folder(settings, ranks)
         if settings == self._checked:
@@ -190,7 +195,7 @@ def test_every_comparison_has_a_mistake():
 )
 def test_a_mistake_in_training_exceeds_the_limit(name, tmp_path):
     finding = finding_of(name, MISTAKES[name], tmp_path)
-    assert finding.verdict == FAILED and finding.error is not None, finding.detail
+    assert finding.verdict == FAILED and " off by " in finding.detail, finding.detail
     print(name, finding.detail)
 
 

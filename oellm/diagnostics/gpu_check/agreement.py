@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import math
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +16,7 @@ import numpy as np
 
 from oellm.diagnostics import synthetic
 from oellm.diagnostics.finding import FAILED, NOT_RUN, OK, Finding
-from oellm.diagnostics.gpu_check import comparisons, kernels
+from oellm.diagnostics.gpu_check import comparisons, kernels, updates
 from oellm.diagnostics.gpu_check.budget import Budget, NotRun
 from oellm.diagnostics.gpu_check.comparisons import COMPARISONS, STEPS, Comparison, Size
 from oellm.diagnostics.gpu_check.sharing import obstacle_to_sharing
@@ -30,28 +29,42 @@ from oellm.run.device import SHARED_GPUS_VARIABLE
 from oellm.run.folder import RunFolder
 
 Value = TypeVar("Value")
+_METRICS = "loss or gradient norm"
 NAMES = ("resume", *(comparison.name for comparison in COMPARISONS), "resume-fsdp", "fused-loss", "flex-attention")
 
 
 @dataclass(frozen=True)
-class Check:
-    """One comparison. `measure` gives its relative error, which may be `limit` at most."""
+class Gap:
+    """How far two results lie apart, and how far they may."""
 
-    name: str
+    subject: str
+    error: float
     limit: float
-    measure: Callable[[], float]
+
+    @property
+    def holds(self) -> bool:
+        return self.error <= self.limit  # NaN does not.
+
+    def __str__(self) -> str:
+        return f"{self.subject} off by {self.error:.2g} (at most {self.limit:g})"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    measure: Callable[[], list[Gap]]
 
     def run(self) -> Finding:
         try:
-            error = self.measure()
+            gaps = self.measure()
         except NotRun as reason:
-            return Finding(self.name, NOT_RUN, str(reason), limit=self.limit)
+            return Finding(self.name, NOT_RUN, str(reason))
         except Exception as failure:  # One broken path must not hide the verdicts on the others.
-            return Finding(self.name, FAILED, f"{type(failure).__name__}: {failure}", limit=self.limit)
-        if not math.isfinite(error):
-            return Finding(self.name, FAILED, "not finite", limit=self.limit)
-        verdict = OK if error <= self.limit else FAILED
-        return Finding(self.name, verdict, f"error {error:.2g}, at most {self.limit:g}", error, self.limit)
+            return Finding(self.name, FAILED, f"{type(failure).__name__}: {failure}")
+        detail = ", ".join(map(str, gaps))
+        if all(gap.holds for gap in gaps):
+            return Finding(self.name, OK, detail)
+        return Finding(self.name, FAILED, detail)
 
 
 class Agreement:
@@ -78,38 +91,41 @@ class Agreement:
     def checks(self) -> dict[str, Check]:
         size = self._size
         operands = (size.device, size.dtype, size.backend, 2 * size.seq_len)
-        fused_loss = partial(self._kernel_error, kernels.fused_loss_error, *operands, 4 * size.vocab_size + 1)
-        flex_attention = partial(self._kernel_error, kernels.flex_attention_error, *operands)
+        fused_loss = partial(self._compare_kernel, kernels.fused_loss_error, *operands, 4 * size.vocab_size + 1)
         checks = [
-            Check("resume", 0.0, partial(self._resumed_error, comparisons.RESUMED, ranks=1)),
-            Check("resume-fsdp", 0.0, partial(self._resumed_error, comparisons.RESUMED_ON_SHARDS, ranks=2)),
-            Check("fused-loss", size.tolerance, fused_loss),
-            Check("flex-attention", size.tolerance, flex_attention),
+            Check("resume", partial(self._compare_resumed, comparisons.RESUMED, ranks=1)),
+            Check("resume-fsdp", partial(self._compare_resumed, comparisons.RESUMED_ON_SHARDS, ranks=2)),
+            Check("fused-loss", fused_loss),
+            Check("flex-attention", partial(self._compare_kernel, kernels.flex_attention_error, *operands)),
+            *(Check(each.name, partial(self._compare_training, each)) for each in COMPARISONS),
         ]
-        for each in COMPARISONS:
-            checks.append(Check(each.name, each.limit or size.tolerance, partial(self._training_error, each)))
         return {check.name: check for check in checks}
 
-    def _kernel_error(self, measure: Callable[..., float], *operands: Any) -> float:
+    def _compare_kernel(self, measure: Callable[..., float], *operands: Any) -> list[Gap]:
+        return [Gap("result or gradient", self._measured_apart(measure, *operands), self._size.tolerance)]
+
+    def _measured_apart(self, measure: Callable[..., float], *operands: Any) -> float:
         with self._budget.spending() as seconds:
             return in_own_process(measure, *operands, seconds=seconds)
 
-    def _training_error(self, comparison: Comparison) -> float:
+    def _compare_training(self, comparison: Comparison) -> list[Gap]:
         self._require_means(comparison)
         self._require_devices(comparison.ranks)
         settings = {**comparison.model, **comparison.fast}
+        reference_settings = {**comparison.model, **comparison.reference}
         with ThreadPoolExecutor(1) as beside:
-            reference = beside.submit(self._trained, {**comparison.model, **comparison.reference}, ranks=1)
+            reference = beside.submit(self._trained, reference_settings, ranks=1)
             trial = self._trained(settings, comparison.ranks)
-        log = (self._folder(settings, comparison.ranks).logs / "rank-0.log").read_text()
-        lacks_graph = settings.get("training.cuda_graphs") and STEPS not in trial.by_step("cuda_graph")
-        lacks_proof = comparison.proof and comparison.proof not in log
-        if lacks_graph or lacks_proof:
-            warnings = [line.partition(" WARNING ")[2] for line in log.splitlines() if " WARNING " in line]
-            raise RunError(" ".join(["The run did not use the fast path.", *warnings[-3:]]))
-        return difference(trial, reference.result())
+        run = self._folder(settings, comparison.ranks)
+        _require_fast_path(comparison, run, trial)
+        gaps = [Gap(_METRICS, difference(trial, reference.result()), comparison.limit or self._size.tolerance)]
+        if comparison.compares_updates and gaps[0].holds:
+            reference_run = self._folder(reference_settings, ranks=1)
+            error = self._measured_apart(updates.update_error, run.checkpoints, reference_run.checkpoints)
+            gaps.append(Gap("a matrix's update", error, self._size.update_tolerance))
+        return gaps
 
-    def _resumed_error(self, settings: Mapping[str, Any], ranks: int) -> float:
+    def _compare_resumed(self, settings: Mapping[str, Any], ranks: int) -> list[Gap]:
         self._require_devices(ranks)
         run = self._folder(settings, ranks)
         unbroken = self._train(run, settings, ranks)
@@ -118,7 +134,7 @@ class Agreement:
         times = resumed.by_step("time")
         if not times[min(times)] < resumed.launched < times[STEPS]:
             raise RunError("The second run did not go on from the first one's checkpoint.")
-        return difference(resumed, unbroken)
+        return [Gap(_METRICS, difference(resumed, unbroken), limit=0.0)]
 
     def _require_means(self, comparison: Comparison) -> None:
         if comparison.needs_gpu and self._size.device != "cuda":
@@ -166,6 +182,16 @@ class _SharedResults:
             if name not in self._results:
                 self._results[name] = work()
             return self._results[name]
+
+
+def _require_fast_path(comparison: Comparison, run: RunFolder, trial: Trial) -> None:
+    """A run that has fallen back to the plain path agrees perfectly. Its warnings say why it did."""
+    log = (run.logs / "rank-0.log").read_text()
+    lacks_graph = comparison.fast.get("training.cuda_graphs") and STEPS not in trial.by_step("cuda_graph")
+    lacks_proof = comparison.proof and comparison.proof not in log
+    if lacks_graph or lacks_proof:
+        warnings = [line.partition(" WARNING ")[2] for line in log.splitlines() if " WARNING " in line]
+        raise RunError(" ".join(["The run did not use the fast path.", *warnings[-3:]]))
 
 
 def difference(trial: Trial, reference: Trial) -> float:

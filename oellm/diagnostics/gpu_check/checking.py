@@ -12,7 +12,7 @@ from pathlib import Path
 from oellm import console
 from oellm.diagnostics.finding import NOT_RUN, Finding
 from oellm.diagnostics.gpu_check import agreement, benchmark
-from oellm.diagnostics.gpu_check.agreement import Agreement, Check
+from oellm.diagnostics.gpu_check.agreement import Agreement, Check, Gap
 from oellm.diagnostics.gpu_check.budget import Budget
 from oellm.diagnostics.gpu_check.comparisons import Size
 from oellm.diagnostics.gpu_check.record import Record
@@ -48,11 +48,11 @@ def check_and_record(size: Size, asked: Sequence[str], minutes: float | None, ou
         record.add(finding)
         show(f"{finding.verdict:8}{finding.check}: {finding.detail}")
 
-    def race(name: str, scratch: Path) -> float:
+    def race(name: str, scratch: Path) -> list[Gap]:
         result = benchmark.Benchmark(_at_size(BENCHMARKS[name], size), scratch, whole_budget).run()
         record.add_benchmark(name, result)
         show("\n".join(benchmark.describe(result)))
-        return result["largest_loss_difference"]
+        return [Gap("loss against TorchTitan's", result["largest_loss_difference"], size.tolerance)]
 
     with tempfile.TemporaryDirectory(prefix="oellm-gpu-check-") as scratch:
         comparisons = Agreement(size, hardware, Path(scratch, "agreement"), comparisons_budget)
@@ -60,7 +60,7 @@ def check_and_record(size: Size, asked: Sequence[str], minutes: float | None, ou
             add(finding)
         for name in BENCHMARKS:
             if name in asked:
-                add(Check(name, size.tolerance, partial(race, name, Path(scratch, name))).run())
+                add(Check(name, partial(race, name, Path(scratch, name))).run())
     counts = record.counts()
     show(", ".join(f"{count} {result}" for result, count in counts.items()) + ".")
     console.note(f"Wrote {output} after {time.monotonic() - began:.0f} s.")

@@ -66,13 +66,7 @@ def _versions() -> dict[str, Any]:
 
 
 def _as_json(finding: Finding) -> dict[str, Any]:
-    return {
-        "check": finding.check,
-        "result": _RESULTS[finding.verdict],
-        "error": finding.error,
-        "limit": finding.limit,
-        "detail": _without_secrets(finding.detail),
-    }
+    return {"check": finding.check, "result": _RESULTS[finding.verdict], "detail": _without_secrets(finding.detail)}
 
 
 def _without_secrets(text: str) -> str:
