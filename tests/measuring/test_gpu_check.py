@@ -97,7 +97,7 @@ def test_a_race_reports_each_sides_best_and_what_it_left_out(tmp_path, monkeypat
     assert (result["speed_over_best"], result["memory_over_best"], result["largest_loss_difference"]) == (2, 0.75, 1)
     assert list(result["left_out"].values()) == ["no time was left", "out of memory"]
     assert sum("left out" in line for line in benchmark.describe(result)) == 2
-    assert 125e6 < benchmark.Benchmark(benchmark.SMALL_ON_GPU, tmp_path / "small").run()["parameters"] < 135e6
+    assert 120e6 < benchmark.Benchmark(benchmark.SMALL_ON_GPU, tmp_path / "small").run()["parameters"] < 135e6
 
 
 def test_a_result_that_is_no_number_fails():

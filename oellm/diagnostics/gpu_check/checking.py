@@ -54,7 +54,8 @@ def check_and_record(size: Size, asked: Sequence[str], minutes: float | None, ou
         show("\n".join(benchmark.describe(result)))
         return [Gap("loss against TorchTitan's", result["largest_loss_difference"], size.tolerance)]
 
-    with tempfile.TemporaryDirectory(prefix="oellm-gpu-check-") as scratch:
+    # The compilers of a run that was stopped may still be writing there.
+    with tempfile.TemporaryDirectory(prefix="oellm-gpu-check-", ignore_cleanup_errors=True) as scratch:
         comparisons = Agreement(size, hardware, Path(scratch, "agreement"), comparisons_budget)
         for finding in comparisons.run([name for name in agreement.NAMES if name in asked]):
             add(finding)
