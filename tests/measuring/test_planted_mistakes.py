@@ -145,7 +145,7 @@ MISTAKES = {
 # What stands in for a GPU, where a comparison needs one.
 STAND_INS = {"cuda-graph": use_graph, "fla-kernels": use_recurrent_kernels, "float8": use_float8}
 STAND_INS["float8-fsdp"] = use_float8
-THOROUGH = ("resume-fsdp", "hsdp", "float8-fsdp")
+THOROUGH = ("resume-fsdp", "hsdp", "float8-fsdp", "mixture-of-experts")
 
 
 class Planted(agreement.Agreement):
@@ -196,7 +196,6 @@ def test_every_comparison_has_a_mistake():
 def test_a_mistake_in_training_exceeds_the_limit(name, tmp_path):
     finding = finding_of(name, MISTAKES[name], tmp_path)
     assert finding.verdict == FAILED and " off by " in finding.detail, finding.detail
-    print(name, finding.detail)
 
 
 @pytest.mark.thorough
@@ -204,7 +203,6 @@ def test_a_mistake_in_training_exceeds_the_limit(name, tmp_path):
 def test_without_the_mistake_it_passes(name, tmp_path):
     finding = finding_of(name, STAND_INS.get(name), tmp_path)
     assert finding.verdict == OK, finding.detail
-    print(name, finding.detail)
 
 
 @pytest.mark.parametrize(("name", "prepare"), [("cuda-graph", partial(use_graph, "given up")), ("fla-kernels", None)])
