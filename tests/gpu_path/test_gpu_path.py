@@ -30,6 +30,8 @@ EXPERTS = {
     "model.moe_inter_dim": 1024,
 }
 FEW_EXPERTS = EXPERTS | {"model.moe_num_experts": 8}
+HYBRID = {"model.layer_types": ["linear_attention", "full_attention"], "model.attn_mask_type": "block_causal"}
+PUBLISHED = {"optimizer.matrices.name": "pytorch_optimizer.Lion"}
 UNCOMPILED = {"compile.enable": False}
 BY_OPERATION = {MODE: "selective", OPTION: "op"}
 THOROUGH = pytest.mark.thorough
@@ -41,6 +43,8 @@ BALLOT = {"oellm.training.ballot.Ballot.count": 1}
 DISPATCH = {"torchtitan.distributed.expert_parallel.ExpertParallel._token_dispatch": 2}
 # Each expert's number of tokens, once in each block.
 EXPERT_LOOP = {"oellm.models.experts.Experts._one_by_one": 2}
+# A published optimizer cannot skip a bad step on the device.
+SKIPPING = {"oellm.optim.optimizers.Optimizers._update": 1}
 
 
 def case(name, settings, collectives=(), place=Place(), waits=BALLOT, marks=()):  # noqa: B008  A Place is frozen.
@@ -60,6 +64,10 @@ CASES = [
     case("last stage", degrees(replicate=1, shard=4, pipeline=2), ["send", "recv_"], Place(rank=5)),
     case("expert", EXPERTS | degrees(replicate=1, shard=8, expert=4), ["all_to_all_single"], waits=BALLOT | DISPATCH),
     case("experts on A100s", FEW_EXPERTS | degrees(replicate=1, shard=8), FSDP, Place(card=A100), BALLOT | EXPERT_LOOP),
+    case("linear attention", HYBRID | degrees(replicate=1, shard=8), FSDP),
+    case("linear attention, tensor", HYBRID | degrees(replicate=1, tensor=4), TENSOR, marks=THOROUGH),
+    case("Muon", {"optimizer.name": "Muon"} | degrees(replicate=2, shard=4), ["broadcast_"]),
+    case("whole tensors", PUBLISHED | degrees(replicate=2, shard=4), ["broadcast_"], waits=BALLOT | SKIPPING),
 ]
 
 
