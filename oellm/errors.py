@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 
 class UserError(Exception):
@@ -29,6 +30,14 @@ class RunError(Exception):
     """Work that was asked for correctly and failed all the same."""
 
     exit_code = 1
+
+
+class DivergenceError(RunError):
+    """Training has diverged, and would again. `record` is the `divergence` of status.json."""
+
+    def __init__(self, message: str, record: dict[str, Any]) -> None:
+        super().__init__(message)
+        self.record = record
 
 
 def error_of_exit_code(exit_code: int, message: str) -> Exception:

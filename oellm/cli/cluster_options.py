@@ -133,7 +133,8 @@ def setup_from(flags: dict[str, Any], needs_image: bool = True) -> Setup:
         paths = paths.as_far_as_known_here()
     paths.path("cluster", "output_dir")  # Refuses a placeholder or an unset variable before anything else is done.
     paths.export(for_builds=False)
-    return set_up(profile, paths, flags["image"], flags["dev"], flags["dry_run"], needs_image)
+    setup = set_up(profile, paths, flags["image"], flags["dev"], flags["dry_run"], needs_image)
+    return replace(setup, named_cluster=flags["cluster"])
 
 
 def resources_from(

@@ -148,6 +148,7 @@ def _train(
     own = {
         "job.dump_folder": str(replay.path),
         "training.steps": stretch.last_step,
+        "training.stop_on_divergence": False,  # The replay may end in the middle of a spike.
         "checkpoint.enable": not is_last,
         "checkpoint.keep_latest_k": 1,
         "metrics.enable_tensorboard": False,

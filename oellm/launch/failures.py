@@ -22,6 +22,7 @@ class Failure:
     rank: int | None = None
     by_user: bool = False  # The job must be corrected before it can run.
     out_of_memory: bool = False
+    divergence: dict[str, Any] | None = None
 
 
 def first_failure(error: BaseException, private: Path) -> Failure:
@@ -34,7 +35,7 @@ def first_failure(error: BaseException, private: Path) -> Failure:
             return Failure(f"Rank {rank} was killed by {signal.Signals(-process.exitcode).name}.", rank)
     if reports := _reports_of_ranks(private):
         first = min(reports, key=lambda report: report["time"])
-        return Failure(first["message"], first["rank"], first["by_user"], first["out_of_memory"])
+        return Failure(first["message"], first["rank"], first["by_user"], first["out_of_memory"], first["divergence"])
     if isinstance(error, RunError):
         return Failure(str(error))
     return Failure(f"torchrun failed: {error!r}")

@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from oellm.errors import RunError, UserError
+from oellm.errors import DivergenceError, RunError, UserError
 from oellm.files import is_full, write_record
 from oellm.launch.numa import bind_rank
 from oellm.launch.shared_gpus import take_shared_gpu
@@ -117,6 +117,7 @@ def main(private: Path) -> int:
         message = explain(error, plan, rank)
         failure = {"time": time.time(), "rank": rank, "message": message, "by_user": isinstance(error, UserError)}
         failure |= {"by_node": is_gpu_fault(error), "out_of_memory": is_out_of_memory(error)}
+        failure["divergence"] = error.record if isinstance(error, DivergenceError) else None
         write_record(private / f"failure-{rank}.json", failure)
         log.exception("Rank %d failed.", rank)
         return 1

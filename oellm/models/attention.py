@@ -220,4 +220,6 @@ def _preferred_kernels(q: Tensor) -> contextlib.AbstractContextManager[Any]:
 @functools.cache
 def _compiled_flex_attention() -> Callable[..., Any]:
     """Uncompiled, FlexAttention would store every score. The option lets activation checkpointing see the kernel."""
-    return torch.compile(flex_attention, options={"wrap_inductor_compiled_regions": True})
+    compiled = torch.compile(flex_attention, options={"wrap_inductor_compiled_regions": True})
+    # This lets a `TorchFunctionMode` see the call, as it sees those of the other kernels.
+    return torch.overrides.wrap_torch_function(lambda *tensors, **_: tensors)(compiled)

@@ -31,7 +31,7 @@ from oellm.optim.settings import Choice, OptimizerSettings, whole_size
 from oellm.optim.whole import WholeOptimizer
 from oellm.parallel.collectives import from_every_rank
 from oellm.parallel.replicas import Replicas
-from oellm.parallel.shards import local, plain_name
+from oellm.parallel.shards import count_shards, local, plain_name
 from oellm.weights.dcp_files import DcpFiles
 
 _STATE_PREFIX = "optimizer.state."  # TorchTitan's checkpoint keys: optimizer.state.<parameter>.<entry>
@@ -137,7 +137,7 @@ class Optimizers:
         """
         by_replicas = defaultdict(list)
         for gradient in self._gradients():
-            replicas = stage_ranks // _count_shards(gradient)
+            replicas = stage_ranks // count_shards(gradient)
             by_replicas[replicas].append(local(gradient))
         share: Tensor | float = 0.0
         for replicas, gradients in by_replicas.items():
@@ -306,12 +306,3 @@ def _split_key(key: str) -> tuple[str, str]:
     """The parameter's name and the entry's name in a checkpoint key."""
     name, _, entry = key.removeprefix(_STATE_PREFIX).rpartition(".")
     return name, entry
-
-
-def _count_shards(tensor: Tensor) -> int:
-    shards = 1
-    if isinstance(tensor, DTensor):
-        for axis, placement in enumerate(tensor.placements):
-            if not placement.is_replicate():
-                shards *= tensor.device_mesh.size(axis)
-    return shards

@@ -154,6 +154,12 @@ class LearningRates:
         position = self.start_position + (step - self.start_step) * self.pace
         return self.schedule.lr_at(max(position - 1, 0))
 
+    @property
+    def last_warm_step(self) -> int:
+        """The run's last step of the warm phase. Without that phase, it lies before the schedule's first step."""
+        warm_steps = sum(phase.steps for phase in self.schedule.phases if phase.name == "warm")
+        return self.start_step + math.floor((warm_steps - self.start_position) / self.pace)
+
     def last_step_before(self, phase_name: str) -> int | None:
         """Return the run's last step before that phase, or None if the schedule lacks it."""
         position = 0

@@ -109,6 +109,13 @@ class ParallelModel:
         for part in self.parts:
             part.step.fill_(step)
 
+    def run_for_hooks(self, inputs: Tensor, labels: Tensor, positions: Tensor | None) -> None:
+        """A forward pass of any number of sequences, inside `evaluating`. It leaves the step's gradients alone."""
+        if self._pipeline:
+            self._pipeline.run_in_turn(inputs, labels, positions)
+        else:
+            self.parts[0](inputs, labels, positions)
+
     def after_update(self, sums: dict[str, dict[str, Tensor]], applies: Tensor) -> None:
         """Let float8 renew its scales, and give the layers the global batch's sums of what they reported."""
         self._converters.post_optimizer_hook(self.parts)

@@ -8,9 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from oellm.models.decoder import Decoder, Output
+from oellm.parallel.collectives import from_every_rank
 from oellm.parallel.titan import api as titan
 from oellm.parallel.titan.meshes import Meshes
 
@@ -45,6 +47,7 @@ class Pipeline:
             model, meshes, config, device, model.shape, prepare_stage, summed_loss
         )
         self.stages: list[Decoder] = stages
+        self._group = meshes.get_mesh("pp").get_group()
 
     def run(self, inputs: Tensor, labels: Tensor, positions: Tensor | None, backward: bool) -> list[Output]:
         """Run a batch through all ranks' stages. Returns the outputs of this rank's, without their graphs."""
@@ -58,6 +61,22 @@ class Pipeline:
         else:
             self._schedule.eval(*arguments, **for_every_stage, target=target, return_outputs=False)
         return [output for of_one_stage in self._outputs for output in of_one_stage]
+
+    def run_in_turn(self, inputs: Tensor, labels: Tensor, positions: Tensor | None) -> None:
+        """A forward pass of any number of sequences, for the sake of hooks, through one stage after the other.
+
+        The schedule takes whole batches only, and drops the gradients whenever it turns from training to evaluation.
+        """
+        own_rank = self._group.rank()
+        x = inputs
+        for stage in self.stages:  # The stages are dealt out to the ranks in rounds.
+            for rank in range(self._group.size()):
+                if rank == own_rank:
+                    x = stage(x, labels=labels, positions=positions).contiguous()
+                shape, dtype = from_every_rank([x.shape, str(x.dtype).removeprefix("torch.")], self._group)[rank]
+                if rank != own_rank:
+                    x = x.new_empty(shape, dtype=getattr(torch, dtype))
+                dist.broadcast(x, group=self._group, group_src=rank)
 
 
 def _keep_and_pass_on(outputs: deque[Output], stage: nn.Module, arguments: Any, output: Output) -> Tensor | None:

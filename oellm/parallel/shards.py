@@ -15,7 +15,7 @@ from oellm.models.context import SequenceSplit
 from oellm.models.initial_weights import Region, Rule, fill
 from oellm.models.layer import local
 
-__all__ = ["TensorParallelSplit", "fill_shards", "gather_sequence", "local", "own_region", "plain_name"]
+__all__ = ["TensorParallelSplit", "count_shards", "fill_shards", "gather_sequence", "local", "own_region", "plain_name"]
 
 # What compiling, activation checkpointing and `reporting` insert into a parameter's name.
 _WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_reporting_block.")
@@ -26,6 +26,16 @@ def plain_name(name: str) -> str:
     for wrapper in _WRAPPERS:
         name = name.replace(wrapper, "")
     return name
+
+
+def count_shards(tensor: Tensor) -> int:
+    """The number of different parts that the ranks hold of a tensor."""
+    shards = 1
+    if isinstance(tensor, DTensor):
+        for axis, placement in enumerate(tensor.placements):
+            if not placement.is_replicate():
+                shards *= tensor.device_mesh.size(axis)
+    return shards
 
 
 def own_region(tensor: Tensor) -> tuple[slice, ...]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from oellm.config.job import Job
 from oellm.config.job_paths import refuse_placeholders
 from oellm.optim.schedule import LearningRates
+from oellm.planning.data.skipping import check_skipped_ranges
 from oellm.planning.degrees import Degrees, resolve_degrees
 from oellm.planning.extending import check_new_length
 from oellm.planning.length import require_steps_left, resolve_global_batch, resolve_step_tokens, resolve_steps
@@ -51,6 +52,7 @@ def make_outline(job: Job, ranks: int | None, will_train: bool = True, known_dam
     if not origin.is_resume:
         require_steps_left(job, start)
     job = resolve_step_tokens(job, start, origin)
+    warnings += check_skipped_ranges(job, start.cursor.step, origin)
 
     # The learning rates.
     if origin.kind is Kind.WEIGHTS_ONLY:

@@ -27,6 +27,7 @@ from oellm.planning.benchmarks import open_benchmarks
 from oellm.planning.dashboards import resolve_dashboards
 from oellm.planning.data.plan import plan_data
 from oellm.planning.data.position import is_replay
+from oellm.planning.data.skipping import skipped_ranges
 from oellm.planning.degrees import Degrees, check_split
 from oellm.planning.extending import check_finished
 from oellm.planning.length import tokens_per_step
@@ -117,7 +118,8 @@ class Plan:
         return tokens_per_step(self.job)
 
     def timeline(self, start: Cursor | None = None) -> Timeline:
-        return Timeline(start or self.start.cursor, self.dataset.mix, self.job["training.global_batch_size"])
+        skipped = skipped_ranges(self.job.values)
+        return Timeline(start or self.start.cursor, self.dataset.mix, self.job["training.global_batch_size"], skipped)
 
 
 def make_plan(

@@ -7,13 +7,20 @@ from collections.abc import Collection
 from pathlib import Path
 
 from oellm.files import aside
-from oellm.run.checkpoint_folder import DESCRIPTION, Saved, read_saved, step_folders
+from oellm.run.checkpoint_folder import DESCRIPTION, Saved, read_saved, step_folders, step_of
 
 
-def prune(folder: Path, keep_latest: int, extra_steps: Collection[int], last_before_cooldown: int | None) -> None:
-    """Remove all but the newest `keep_latest` checkpoints, and timed ones that have a successor. 0 sets no limit."""
+def prune(
+    folder: Path, keep_latest: int, extra_steps: Collection[int], last_before_cooldown: int | None, sound_step: int
+) -> None:
+    """Remove all but the newest `keep_latest` checkpoints, and timed ones that have a successor. 0 sets no limit.
+
+    The last one up to `sound_step` stays too: a divergence may have begun in any later one.
+    """
     removable = [saved for saved in map(_read_if_removable, step_folders(folder)) if saved]  # The newest first.
     milestones = _milestones(removable, last_before_cooldown)
+    sound_steps = [step_of(path) for path in step_folders(folder) if step_of(path) <= sound_step and read_saved(path)]
+    milestones.update(sound_steps[:1])
     counted = 0
     for saved in removable:
         if saved.cursor.step in extra_steps:

@@ -30,6 +30,7 @@ from oellm.run.folder import RunFolder
 from oellm.run.heartbeat import beat
 from oellm.run.retention import prune
 from oellm.training.state_writer import INDEX, StateWriter, reason_of
+from oellm.training.watching.loss_watch import Diverged
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +76,8 @@ class Checkpoints:
         self._parts = parts
         self._optimizers = optimizers
         self._last_save = time.monotonic()
+        self._sound_step = -1  # See `note_sound`.
+        self._unproven_steps: list[int] = []  # Saved after that step.
         self._host_copy: dict[str, Any] = {}
         self._pending: Future[None] | None = None
         self._background: ThreadPoolExecutor | None = None
@@ -114,11 +117,28 @@ class Checkpoints:
             is_timed=is_timed,
             last_before_cooldown=self._facts.last_before_cooldown,
         )
+        self._unproven_steps.append(step)
         if self._background:
             self._pending = self._background.submit(self._write, self._copy_to_host(state), draft, began)
         else:
             self._write(state, draft, began)
         self._last_save = time.monotonic()
+
+    def note_sound(self, step: int) -> None:
+        """No divergence has begun up to `step`. Only a checkpoint that is sound in this way replaces older ones."""
+        self._sound_step = step
+        has_proven_one = any(saved <= step for saved in self._unproven_steps)
+        if not has_proven_one or self._pending:
+            return
+        self._unproven_steps = [saved for saved in self._unproven_steps if saved > step]
+        if dist.get_rank() == 0:
+            self._prune()
+            release_parent(self._run)
+
+    def _prune(self) -> None:
+        settings = self._settings
+        cooldown = self._facts.last_before_cooldown
+        prune(self._run.checkpoints, settings.keep_latest_k, settings.extra_steps, cooldown, self._sound_step)
 
     def wait(self, block: bool = True) -> None:
         """Wait for the save in the background, and raise its error. Without `block`, only if it has ended already."""
@@ -160,9 +180,7 @@ class Checkpoints:
                 "Is the disk or the quota full? Earlier checkpoints are intact, and the same command resumes."
             ) from error
         if is_first_rank:
-            settings = self._settings
-            prune(self._run.checkpoints, settings.keep_latest_k, settings.extra_steps, draft.last_before_cooldown)
-            release_parent(self._run)
+            self._prune()
         log.info("Saved step %d in %.1f s.", step, time.monotonic() - began)
 
     def _describe_files(self, folder: Path) -> dict[str, dict[str, Any]]:
@@ -186,10 +204,8 @@ def _refuse_non_finite(state: dict[str, Any], step: int) -> None:
     """An optimizer can overflow even on finite gradients."""
     for name in from_every_rank(_first_non_finite(state)):
         if name:
-            raise RunError(
-                f"Training diverged: {name} is not finite after step {step}, so that step was not saved. "
-                "Try a lower optimizer.lr."
-            )
+            message = f"Training diverged: {name} is not finite after step {step}, so that step was not saved."
+            raise Diverged(message, step, tensor=name)
 
 
 @torch.no_grad()

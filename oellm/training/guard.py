@@ -11,6 +11,7 @@ from torch import Tensor
 
 from oellm.errors import RunError
 from oellm.run.checkpoint_folder import Progress
+from oellm.training.watching.loss_watch import Diverged
 
 MOST_NON_FINITE_IN_A_ROW = 10
 MOST_WITHOUT_GRADIENT_IN_A_ROW = 10
@@ -33,6 +34,7 @@ class Guard:
         self._first_step = start.cursor.step + 1
         self._non_finite_in_a_row = start.guard.get("non_finite_in_a_row", 0)
         self._without_gradient_in_a_row = start.guard.get("without_gradient_in_a_row", 0)
+        self._was_all_finite = torch.ones((), dtype=torch.bool, device=device)
         recent = []
         if settings.skip_spikes:
             recent = start.guard.get("recent", [])[-settings.spike_window :]
@@ -53,7 +55,9 @@ class Guard:
         current = torch.stack([loss, grad_norm])
         is_finite = current.isfinite().all()
         if not self._settings.skip_spikes:
-            return is_finite
+            # The run fails when the host hears of this. Until then the weights stay those that it must trace.
+            self._was_all_finite = self._was_all_finite & is_finite
+            return self._was_all_finite
         recent = self._recent
         mean = recent.nanmean(dim=0)
         deviation = (recent - mean).square().nanmean(dim=0).sqrt()
@@ -74,14 +78,15 @@ class Guard:
             return
         self._non_finite_in_a_row += 1
         if not self._settings.skip_spikes:
-            remedy = "Try a lower optimizer.lr, or training.skip_spikes"
+            remark = "With training.skip_spikes, a run skips a few such steps"
         elif self._non_finite_in_a_row > MOST_NON_FINITE_IN_A_ROW:
-            remedy = f"{self._non_finite_in_a_row} steps in a row were not finite. Try a lower optimizer.lr"
+            remark = f"{self._non_finite_in_a_row} steps in a row were not finite"
         else:
             return
-        raise RunError(
+        raise Diverged(
             f"Training diverged at step {step}: the loss is {loss:.4g} and the gradient norm {grad_norm:.4g}. "
-            f"That update was not applied, and no checkpoint holds it. {remedy}."
+            f"That update was not applied, and no checkpoint holds it. {remark}.",
+            step,
         )
 
     def _require_gradient(self, step: int, loss: float, grad_norm: float, targets: float) -> None:

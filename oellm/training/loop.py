@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -23,6 +24,8 @@ from oellm.training.parts import Parts, build_parts
 from oellm.training.profiling import ProfilingSettings, profiling
 from oellm.training.provenance import describe_run
 from oellm.training.stopping import StopWatch
+from oellm.training.watching.loss_watch import Diverged
+from oellm.training.watching.post_mortem import post_mortem
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +42,10 @@ def train(plan: Plan, layout: Layout, stop_watch: StopWatch) -> None:
         profiling=job.settings(ProfilingSettings, "profiling"),
     )
     with contextlib.closing(parts.metrics):
-        Loop(settings, parts, layout, stop_watch).run()
+        try:
+            Loop(settings, parts, layout, stop_watch).run()
+        except Diverged as diverged:
+            raise post_mortem(diverged, parts, layout) from None
     dist.destroy_process_group()
 
 
@@ -83,8 +89,10 @@ class Loop:
         with parts.metrics.waiting_for_data():
             batch = next(batches)
         ballot = self._cast_ballot()
-        result = parts.step.run(self.step, batch, self._plan.learning_rates.at_step(self.step))
-        parts.metrics.add(result, batch, self._tokens())
+        learning_rate = self._plan.learning_rates.at_step(self.step)
+        before_update = functools.partial(parts.figures.before_update, self.step, batch)
+        result = parts.step.run(self.step, batch, learning_rate, before_update)
+        parts.metrics.add(result, batch, self._tokens(), parts.figures.after_update(result))
         self._vote = ballot.count()
 
     def _log_save_and_evaluate(self) -> None:
@@ -104,7 +112,8 @@ class Loop:
             parts.metrics.log_aside(step, parts.statistics.gather())
         if saves:
             cursor = parts.timeline.cursor_after(step)
-            progress = replace(self._plan.start, cursor=cursor, tokens=self._tokens(), guard=parts.guard.state())
+            guard = {**parts.guard.state(), "loss_watch": parts.loss_watch.state()}
+            progress = replace(self._plan.start, cursor=cursor, tokens=self._tokens(), guard=guard)
             parts.checkpoints.save(progress, is_timed=not is_regular_save)
         for kind in evaluations:
             self._evaluate(kind)
@@ -126,10 +135,11 @@ class Loop:
 
     def _log(self) -> None:
         try:
-            self._parts.metrics.flush(self._parts.guard)
+            self._parts.metrics.flush(self._parts.guard, self._parts.loss_watch)
         except RunError:
             self._parts.checkpoints.wait()  # Every rank is here, and the save in flight is of a sound step.
             raise
+        self._parts.checkpoints.note_sound(self._parts.loss_watch.sound_step)
         self._write_status("running")
 
     def _begin(self) -> None:
@@ -163,6 +173,8 @@ class Loop:
 
     def _finish(self) -> None:
         self._parts.checkpoints.wait()
+        if self._parts.loss_watch.onset > self._settings.steps:  # No later loss will speak for the last weights.
+            self._parts.checkpoints.note_sound(self.step)
         dist.barrier()
         if self.step >= self._settings.steps:
             self._write_status("finished")

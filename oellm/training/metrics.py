@@ -25,6 +25,8 @@ from oellm.run.folder import RunFolder
 from oellm.training.guard import Guard
 from oellm.training.step import StepResult
 from oellm.training.sums import Sums
+from oellm.training.watching.layer_figures import Figures
+from oellm.training.watching.loss_watch import LossWatch
 
 log = logging.getLogger(__name__)
 Line = dict[str, Any]  # Of metrics.jsonl.
@@ -57,6 +59,7 @@ class Metrics:
         self._dashboards: Dashboards | None = None
         # Of the steps since the last flush:
         self._pending: list[tuple[StepResult, int]] = []
+        self._figures: dict[int, Figures] = {}  # By step.
         self._last_batch: Batch | None = None
         self._since = time.perf_counter()
         self._data_seconds = 0.0
@@ -78,10 +81,12 @@ class Metrics:
         yield
         self._data_seconds += time.perf_counter() - began
 
-    def add(self, result: StepResult, batch: Batch, tokens: int) -> None:
+    def add(self, result: StepResult, batch: Batch, tokens: int, figures: Figures | None) -> None:
         """Keep a step for the next flush. `tokens` are those of the whole run so far."""
         self._pending.append((result, tokens))
         self._last_batch = batch
+        if figures:
+            self._figures[result.step] = figures
 
     def is_due(self, step: int) -> bool:
         return step == 1 or step % self._settings.log_freq == 0
@@ -98,8 +103,8 @@ class Metrics:
             self._dashboards.log_scalars(step, tags)
         self._since = time.perf_counter()
 
-    def flush(self, guard: Guard) -> None:
-        """Read the pending steps from the device, let the guard review them, and log them. All ranks call this."""
+    def flush(self, guard: Guard, loss_watch: LossWatch) -> None:
+        """Read the pending steps from the device, have them reviewed, and log them. All ranks call this."""
         pending = self._pending
         self._pending = []
         results = [result for result, _ in pending]
@@ -123,13 +128,19 @@ class Metrics:
                     line["cuda_graph"] = True
                 if self._writes:
                     line |= self._further_means(sums)
+                if result.step in self._figures:
+                    line["layers"] = self._figures.pop(result.step)
                 lines.append(line)
+                if math.isfinite(loss) and line["valid_tokens"] and loss_watch.add(result.step, loss):
+                    line["spike"] = True
+                loss_watch.require_no_divergence(result.step)
             if "metrics" in line:
                 line["metrics_by_layer"] = self._by_layer(sums)
             line |= {**self._speed(len(lines) / seconds), "memory_gib": memory_gib, "time": time.time()}
         finally:  # The steps before one that fails the run are logged too.
             if self._writes:
                 self._run.append_metrics([_without_non_finite(line) for line in lines])
+            self._draw_figures(lines)
 
         if self._writes:
             self._show(lines)
@@ -250,6 +261,11 @@ class Metrics:
             tags["mfu(%)"] = 100 * line["mfu"]
         return tags
 
+    def _draw_figures(self, lines: list[Line]) -> None:
+        for line in lines:
+            if self._dashboards and "layers" in line:
+                self._dashboards.log_scalars(line["step"], _figure_tags(line["layers"]))
+
     def _draw_experts(self, dashboards: Dashboards, sums: Sums, step: int) -> None:
         tags = {}
         for block, load in self._expert_loads(sums).items():
@@ -265,6 +281,10 @@ def _layer_tags(line: Line) -> dict[str, Any]:
     for name, by_block in line.get("metrics_by_layer", {}).items():
         tags |= {f"layers/{name}/{block}": mean for block, mean in by_block.items()}
     return tags
+
+
+def _figure_tags(figures: Figures) -> dict[str, Any]:
+    return {f"{figure}_by_layer/{layer}": value for figure in figures for layer, value in figures[figure].items()}
 
 
 def _mean(values: list[float]) -> float | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -50,6 +51,8 @@ from oellm.training.metrics import Metrics, MetricsSettings
 from oellm.training.restoring import restore, verified
 from oellm.training.statistics import ParameterStatistics, StatisticsSettings
 from oellm.training.step import Step, StepSettings
+from oellm.training.watching.layer_figures import LayerFigures, PassSettings
+from oellm.training.watching.loss_watch import LossWatch, WatchSettings
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,10 @@ class Parts:
     model: ParallelModel
     optimizers: Optimizers
     guard: Guard
+    loss_watch: LossWatch
     step: Step
+    pass_settings: PassSettings
+    figures: LayerFigures
     timeline: Timeline
     loader: Loader
     metrics: Metrics
@@ -110,7 +116,10 @@ def build_parts(plan: Plan, layout: Layout) -> Parts:
         model=model,
         optimizers=optimizers,
         guard=guard,
+        loss_watch=_loss_watch(plan, timeline),
         step=step,
+        pass_settings=_pass_settings(plan),
+        figures=LayerFigures(job["metrics.layer_freq"], _pass_settings(plan), model, optimizers.parameters),
         timeline=timeline,
         loader=loader,
         metrics=metrics,
@@ -216,6 +225,26 @@ def _step_settings(plan: Plan) -> StepSettings:
         stage_ranks=plan.ranks // plan.degrees.pipeline,
         plugin_seed=plan.job["debug.seed"] if plan.plugin else None,
     )
+
+
+def _pass_settings(plan: Plan) -> PassSettings:
+    step = _step_settings(plan)
+    sequences = step.local_batch_size if plan.degrees.pipeline > 1 else 1
+    return PassSettings(sequences, step.masks_documents, step.stage_ranks)
+
+
+def _loss_watch(plan: Plan, timeline: Timeline) -> LossWatch:
+    job = plan.job
+    start = plan.start
+    warms_trained_weights = start.parent and start.parent["model_only"]
+    settles_until = plan.learning_rates.last_warm_step if warms_trained_weights else 0
+    settings = job.settings(WatchSettings, "training", vocab_size=plan.shape.vocab_size, settles_until=settles_until)
+
+    state = LossWatch.new_state(start.cursor.step + 1)
+    if plan.origin.is_resume:  # A branch starts anew, since it may differ from its parent in any way.
+        state = start.guard.get("loss_watch", state)
+    masks = [job["data.mask_eot_loss"], plan.shape.attn_mask_type]
+    return LossWatch(settings, lambda step: json.dumps([timeline.cursor_after(step).phase.weights, *masks]), state)
 
 
 def _metrics_settings(plan: Plan) -> MetricsSettings:

@@ -7,7 +7,7 @@ that are allocated once.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,8 +65,8 @@ class Step:
         if settings.tries_graph:
             self._graph = CheckedGraph(self.forward_backward, model, self._sums.vector)
 
-    def run(self, step: int, batch: Batch, learning_rate: float) -> StepResult:
-        """Train on this rank's share of the step's global batch."""
+    def run(self, step: int, batch: Batch, learning_rate: float, before_update: Callable[[], None]) -> StepResult:
+        """Train on this rank's share of the step's global batch. `before_update` may look at the gradients."""
         size = self._settings.local_batch_size
         micro_batches = [batch.sequences(first, size) for first in range(0, len(batch.inputs), size)]
         replay = None
@@ -75,6 +75,7 @@ class Step:
         with self._model.weights.accumulating():
             # A graph holds no collective, so the replicas sum their gradients after it.
             self.accumulate(step, micro_batches, replay or self.forward_backward, reduces_early=replay is None)
+        before_update()
         return self.update(step, learning_rate, was_replayed=replay is not None)
 
     def accumulate(self, step: int, micro_batches: Sequence[Batch], work: Work, reduces_early: bool = False) -> None:

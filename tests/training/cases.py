@@ -56,7 +56,9 @@ def final_state(run):
 
 def _numbers(line):
     """What equal runs agree on in a line of metrics.jsonl, as one flat table."""
-    numbers = {key: value for key, value in line.items() if key not in {*MEASURED, "metrics", "metrics_by_layer"}}
+    numbers = {
+        key: value for key, value in line.items() if key not in {*MEASURED, "metrics", "metrics_by_layer", "layers"}
+    }
     return numbers | {f"metrics.{name}": mean for name, mean in line.get("metrics", {}).items()}
 
 

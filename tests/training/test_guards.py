@@ -24,13 +24,13 @@ def spoil_gradients(factors):
         tensors += [tensor for part in step._model.parts for tensor in part.state_dict().values()]
         return [local(tensor).clone() for tensor in tensors]
 
-    def spoiled(step, number, learning_rate):
+    def spoiled(step, number, learning_rate, **more):
         if number not in factors:
-            return update(step, number, learning_rate)
+            return update(step, number, learning_rate, **more)
         if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
             local(step._optimizers.parameters["norm.weight"].grad).mul_(factors[number])
         before = state(step)
-        result = update(step, number, learning_rate)
+        result = update(step, number, learning_rate, **more)
         assert all(map(torch.equal, before, state(step))), "the update reached the weights or the optimizer state"
         return result
 

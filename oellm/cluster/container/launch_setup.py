@@ -35,6 +35,7 @@ class Setup:
     paths: ClusterPaths
     image: Image
     dev: bool = False
+    named_cluster: str | None = None  # What --cluster said: a profile's name or its file.
 
     @property
     def has_cuda(self) -> bool | None:

@@ -124,6 +124,8 @@ def end(submission: Submission, job: ThisJob, exit_code: int) -> Decision:
         return _conclude(submission, job, outcome["outcome"], outcome["message"])
     if job.is_cancelled:
         return _conclude(submission, job, "cancelled", f"Job {job.id} was cancelled.")
+    if status.get("error", {}).get("divergence"):
+        return _conclude(submission, job, "diverged", "The run has diverged, so it is not continued.")
     if status.get("state") == "stopped" and status.get("reason") == "user":
         return _conclude(submission, job, "stopped", "The run was stopped.")
     # A node that lacks a GPU or a file system refuses the job in the same way as a mistake does.

@@ -51,6 +51,8 @@ def describe(target: Target, queue: list[QueuedJob] | None) -> dict[str, Any]:
         facts["node_faults"] = [asdict(fault) for fault in read_faults(latest.faults)]
     if target.run:
         facts |= _progress(target.run, status)
+        if state == "failed":
+            facts["seconds_left"] = None
         facts["gpus"] = read_gpu_use(target.run) if state == "running" else None
     return facts
 
@@ -154,7 +156,7 @@ def in_lines(facts: dict[str, Any]) -> list[str]:
     faults = dict.fromkeys(str(Fault(**fault)) for fault in facts["node_faults"])
     details += [fault for fault in faults if fault not in (facts["message"] or "")]
     if facts["message"]:
-        details.append(facts["message"])
+        details += facts["message"].splitlines()
     return [f"{name}: {facts['state']}", *(f"  {line}" for line in details)]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -21,6 +22,10 @@ from oellm.errors import UserError
 from oellm.locks import OwnedError, locked, owning
 from oellm.run.branching import secure_parent
 from oellm.run.folder import RunFolder
+
+# Options for sbatch that oellm writes by itself, or that concern one submission alone.
+_NOT_REPEATED = ("--ntasks-per-node", "--time", "--dependency", "--hold", "--begin", "--deadline")
+_NOT_REPEATED_NAMES = ("--job-name", "--output", "--error")
 
 
 def submit_training(
@@ -60,6 +65,7 @@ def queue_training(checked: CheckedJob, dry_run: bool) -> dict[str, Any]:
         "processes": checked.processes,
         **asdict(sizing),
         "max_tries": checked.max_tries,
+        "options_to_repeat": _options_to_repeat(checked.setup, resources),
     }
 
     def script(job: Job, scratch: Path | None) -> str:
@@ -84,6 +90,22 @@ def queue_training(checked: CheckedJob, dry_run: bool) -> dict[str, Any]:
             with contextlib.suppress(PermissionError):  # A colleague's. Its job would find the run folder taken.
                 replaced.conclude("replaced", f"The run was submitted again, as job {jobs[0]}.")
     return {**result, "jobs": jobs}
+
+
+def _options_to_repeat(setup: Setup, resources: Resources) -> list[str]:
+    """The options of `submit` that give another run the same image and machines, as a rollback needs them."""
+    options = {**resources.options, "--image": str(setup.image.path)}
+    for name in (*_NOT_REPEATED, *_NOT_REPEATED_NAMES):
+        options.pop(name, None)
+    if resources.is_time_given:
+        options["--time"] = resources.options["--time"]
+    if resources.gpus_per_node and "--gres" not in options:
+        options["--gpus-per-node"] = str(resources.gpus_per_node)
+    if cluster := setup.named_cluster:
+        options["--cluster"] = os.path.abspath(cluster) if os.path.isfile(cluster) else cluster
+    if setup.dev:
+        options["--dev"] = None
+    return [name if value is None else f"{name}={value}" for name, value in options.items()]
 
 
 @contextlib.contextmanager

@@ -75,7 +75,8 @@ class Loader:
 
     def pieces(self, step: int, steps: int = 1) -> Iterator[tuple[Draw, Pieces]]:
         """Yield for each source, by its name, the pieces of documents that fill its sequences in these steps."""
-        firsts = self._timeline.sequences_after(step - 1) + np.arange(steps) * self._timeline.global_batch_size
+        ends = np.array([self._timeline.sequences_after(each) for each in range(step, step + steps)])
+        firsts = ends - self._timeline.global_batch_size
         sequences = (firsts[:, None] + self._own_sequences).ravel()
         for draw in self._timeline.draws(sequences):
             name = self._names[draw.source]

@@ -96,9 +96,19 @@ class Cursor:
 
 
 class Timeline:
-    """The sequences of a run from `start` on. `mix` lists (first step, weights), beginning with step 1."""
+    """The sequences of a run from `start` on. `mix` lists (first step, weights), beginning with step 1.
 
-    def __init__(self, start: Cursor, mix: Sequence[tuple[int, dict[str, int]]], global_batch_size: int) -> None:
+    For each range of steps in `skipped`, its first step passes over as many batches as the range has steps.
+    """
+
+    def __init__(
+        self,
+        start: Cursor,
+        mix: Sequence[tuple[int, dict[str, int]]],
+        global_batch_size: int,
+        skipped: Sequence[range] = (),
+    ) -> None:
+        self._skipped = [steps for steps in skipped if steps.start > start.step]  # `start` lies beyond the others.
         self.start = start
         self.global_batch_size = global_batch_size
         self._phases = [start.phase]
@@ -110,7 +120,8 @@ class Timeline:
                 self._phases.append(Phase(first, weights, self._phases[-1].positions_at(first)))
 
     def sequences_after(self, step: int) -> int:
-        return self.start.rows + (step - self.start.step) * self.global_batch_size
+        skipped_batches = sum(len(steps) for steps in self._skipped if steps.start <= step)
+        return self.start.rows + (step - self.start.step + skipped_batches) * self.global_batch_size
 
     def cursor_after(self, step: int) -> Cursor:
         sequences = self.sequences_after(step)

@@ -18,6 +18,7 @@ from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.files import read_json
 from oellm.planning.data.agreement import FRESH, Earlier
 from oellm.planning.data.opening import source_paths
+from oellm.planning.data.skipping import skipped_ranges
 from oellm.planning.data.validation_keys import held_out_count
 from oellm.planning.origin.origin import Origin
 from oellm.run.allocations import allocation_of_step, read_allocations
@@ -109,7 +110,8 @@ def _readings_by_name(saved: Saved) -> dict[str, dict[str, Any]]:
 
 def _timeline(allocation: Mapping[str, Any]) -> Timeline:
     start = Cursor.from_record(allocation["cursor"])
-    return Timeline(start, allocation["mix"], allocation["settings"]["training.global_batch_size"])
+    settings = allocation["settings"]
+    return Timeline(start, allocation["mix"], settings["training.global_batch_size"], skipped_ranges(settings))
 
 
 def _position_in_allocation(allocation: Mapping[str, Any], step: int, eos_id: int | None) -> Position:
