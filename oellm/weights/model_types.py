@@ -48,7 +48,7 @@ class ModelType:
     other_fields: tuple[str, ...] = ()
     read_other_fields: Callable[[Config], dict[str, Any]] = lambda config: {}
     write_other_keys: Callable[[Shape], Config] = lambda shape: {}
-    # How its tensors differ from Llama's. They are found by `is_nearest` on import too.
+    # How its tensors differ from Llama's. Import finds these by `is_nearest`, so a config's shape must lead to them.
     renamings: Mapping[str, str] = field(default_factory=dict)  # From a pattern in our names to its replacement.
     fusions: tuple[Fusion, ...] = ()
     gains_around_zero: tuple[str, ...] = ()  # Patterns of our gains that it stores as w, and uses as 1 + w.

@@ -3,11 +3,17 @@
 from dataclasses import dataclass, field, fields, replace
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from oellm.config.schema import KEYS
 from oellm.models.shape import Shape
 from oellm.weights.hugging_face import config_of, inexpressible, shape_of
 from oellm.weights.model_types import MODEL_TYPES
+from oellm.weights.pairings import their_sizes
+from tests.evaluation.support import here
+from tests.support.model_folders import save
+from tests.support.tokenizer_folders import byte_level, put
 
 SHAPES = {name: shape_of({"model_type": name, "num_hidden_layers": 4}) for name in MODEL_TYPES}
 each_type = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
@@ -58,3 +64,18 @@ def test_what_has_no_effect_on_the_logits_does_not_stop_an_export():
 def test_each_activation_of_a_job_is_exported():
     for name in KEYS["model.hidden_act"].choices:
         assert config_of(replace(SHAPES["llama"], hidden_act=name), 64, "float32")["hidden_act"] == name
+
+
+def test_fused_tensors_and_gains_around_zero_come_back_bit_for_bit_in_bfloat16(tmp_path):
+    sizes = {"hidden_size": 24, "intermediate_size": 10, "num_hidden_layers": 4, "head_dim": 8, "vocab_size": 257}
+    sizes |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    config = {"model_type": "qwen3_5_text", "max_position_embeddings": 16, **sizes}
+    put(byte_level(tmp_path / "model") / "config.json", config)
+    generator = torch.Generator().manual_seed(0)
+    weights = {
+        name: (0.05 * torch.randn(size, generator=generator)).bfloat16()
+        for name, size in their_sizes(shape_of(config)).items()
+    }
+    save(weights, tmp_path / "model/model.safetensors")
+    here("export", tmp_path / "model", "--output", tmp_path / "export", "--dtype=bfloat16")
+    torch.testing.assert_close(load_file(tmp_path / "export/model.safetensors"), weights, atol=0, rtol=0)

@@ -11,7 +11,9 @@ from tests.evaluation.support import SMOL, model_of
 from tests.support.commands import reference
 
 REFERENCE = """
-import json, sys, torch, transformers
+import json, os, sys
+os.environ["USE_HUB_KERNELS"] = "0"
+import torch, transformers
 
 folder, text = sys.argv[1], json.loads(sys.argv[2])
 tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

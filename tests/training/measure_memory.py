@@ -26,7 +26,6 @@ def sized(dim, layers, vocabulary, sequences, length):
 WEIGHTS, ACTIVATIONS, VOCABULARY = sized(512, 6, 2048, 1, 64), sized(128, 8, 512, 16, 256), sized(256, 2, 50304, 2, 128)
 BF16 = {"training.mixed_precision_param": "bfloat16"}
 EXPERTS = {**MOE, "model.moe_num_experts": 16, "model.moe_inter_dim": 256, "model.attn_mask_type": None}
-SANDWICH = {"model.norm_position": "both", "model.attn_gate_type": "elementwise_dense"}
 CASES = {
     "Mostly weights": WEIGHTS,
     "Mostly weights, FSDP on 2 ranks": {**WEIGHTS, **degrees(shard=2)},
@@ -41,7 +40,6 @@ CASES = {
     "Mostly activations, all checkpointed": {**ACTIVATIONS, "activation_checkpoint.mode": "full"},
     "Mostly activations, 2 tensor ranks": {**ACTIVATIONS, **degrees(tensor=2)},
     "Mostly activations, gpt_plus": {**ACTIVATIONS, "model.name": "gpt_plus"},
-    "Mostly activations, norms on both sides, a gate": {**ACTIVATIONS, **SANDWICH},
     "16 experts": {**ACTIVATIONS, **EXPERTS},
     "16 experts on 2 ranks": {**ACTIVATIONS, **EXPERTS, **degrees(shard=2, expert=2)},
 }
