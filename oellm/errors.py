@@ -6,6 +6,9 @@ import difflib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+# These words are in every warning of a check that a login node leaves to the image, which is then asked to make it.
+NEEDS_TORCH = "needs torch, so"
+
 
 class UserError(Exception):
     """A mistake that the user can correct. The message names the file, the key or line, and the remedy."""

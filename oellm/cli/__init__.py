@@ -49,7 +49,7 @@ COMMANDS = {
     "completion": "Print the script with which a shell completes these commands.",
 }
 COMPLETION_VARIABLE = "_OELLM_COMPLETE"  # click's name for it. A shell sets it when it asks.
-_FOR_SCRIPTS = ("allocation", "submit_job")  # The help does not list these.
+_FOR_SCRIPTS = ("allocation", "check_in_image", "submit_job")  # The help does not list these.
 _BUILD_A_RUNS_MODEL = ("benchmarks", "export", "generate", "reproduce")
 _TRAINING_SIDE = ("torch", "torchtitan", "tokenizers", "orjson", "backports", "pyarrow", "datasets", "safetensors")
 

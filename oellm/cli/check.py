@@ -20,8 +20,10 @@ from oellm.cli.options import (
 )
 from oellm.cluster.allocation.fit import check_gpus
 from oellm.cluster.allocation.placement import with_partition
+from oellm.cluster.container.image_check import finish_checks
+from oellm.cluster.container.launch_setup import Setup, set_up
 from oellm.cluster.sites.profile import LOCAL, Partition, cluster_name, load_profile
-from oellm.cluster.submitting.launched_job import read_job
+from oellm.cluster.submitting.launched_job import own_paths, read_job
 from oellm.errors import UserError
 from oellm.planning import choices, estimate
 from oellm.planning.choices import for_device
@@ -41,6 +43,7 @@ from oellm.run.folder import RunFolder
 @click.option("--partition", "partition_name", help="Estimate for this partition's GPUs. Default: the first.")
 @click.option("--nodes", type=COUNT, help="Check for this many nodes.")
 @click.option("--nproc", "--gpus-per-node", type=COUNT, help="Ranks on each node. Default: the partition's GPUs.")
+@click.option("--image", help="Where torch is missing, this checks a plug-in or an optimizer. Default: as for submit.")
 @json_option
 def command(
     arguments: tuple[str, ...],
@@ -49,6 +52,7 @@ def command(
     partition_name: str | None,
     nodes: int | None,
     nproc: int | None,
+    image: str | None,
     as_json: bool,
 ) -> None:
     """Resolve and check a job, index its data, and estimate what it needs. It does not train, and needs no torch.
@@ -79,6 +83,7 @@ def command(
     is_read_only = os.path.exists(run.provenance) and not os.access(run.path, os.W_OK)  # It is a colleague's.
 
     plan = make_plan(job, ranks, will_train=not is_read_only)
+    plan = finish_checks(plan, lambda: _setup(cluster, image))
     warnings = plan.warnings + _check_epochs(plan, partition, is_for_cluster)
     if partition.gpu:
         warnings += check_gpus(plan, partition)
@@ -96,6 +101,10 @@ def command(
         click.echo(f"{job.path} is finished.")
     else:
         click.echo(f"{job.path} is ready to train.")
+
+
+def _setup(cluster: str | None, image: str | None) -> Setup:
+    return set_up(load_profile(cluster), own_paths(cluster), image, dev=False, dry_run=False, needs_image=False)
 
 
 def _check_epochs(plan: Plan, partition: Partition, is_for_cluster: bool) -> list[str]:

@@ -9,6 +9,7 @@ import signal
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from oellm import console
@@ -22,6 +23,7 @@ from oellm.launch.worker import HANDOVER, no_room
 from oellm.locks import locked
 from oellm.planning.choices import for_device
 from oellm.planning.epochs import check_epochs
+from oellm.planning.layer_checks import check_layers
 from oellm.planning.plan import Plan, make_plan
 from oellm.processes import children
 from oellm.run.checkpoint_folder import step_folders
@@ -55,6 +57,7 @@ def train(job: Job, processes: int | None) -> None:
             console.note(f"{plan.run.path} is finished: nothing is left to train.")
         return
     check_epochs(plan)
+    plan = replace(plan, warnings=plan.warnings + check_layers(plan))
     with contextlib.ExitStack() as stack:
         if is_first_node:
             stack.enter_context(_claim(plan, layout))

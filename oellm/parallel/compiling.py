@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo import config as dynamo
 from torch._functorch import config as partitioner
 
 from oellm.models.block import Block
@@ -37,6 +38,8 @@ def apply_compile(model: Decoder, settings: CompilerSettings, device: torch.devi
         options["options"] = _INLINE_MORE
 
     if "model" in settings.components:
+        # Each kind of block has its own graphs for training and for validation, and torch fails at 8 in all.
+        dynamo.recompile_limit = max(dynamo.recompile_limit, 8 * len(model.layers))
         # The backward pass makes norms, rotations and activations again from the results of the matmuls.
         # That spares over a third of what a block would keep, for 2% of its time.
         partitioner.ban_recompute_materialized_backward = False

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from oellm.config.job import Job
 from oellm.config.key import show
 from oellm.config.schema import OPTIONS
+from oellm.errors import NEEDS_TORCH
 from oellm.models.description import ParameterInfo
 from oellm.optim.groups import group_of, is_matrix
 from oellm.optim.settings import (
@@ -150,7 +151,7 @@ def _check_published(checked: CheckedOptimizers, table: str, parameters: _Parame
 def _leave_to_the_image(checked: CheckedOptimizers, table: str, parameters: _Parameters, degrees: Degrees) -> None:
     job = checked.job
     problem = (
-        f'= "{job[f"{table}.name"]}" needs torch, so only the image checks that name, its options, and whether it '
+        f'= "{job[f"{table}.name"]}" {NEEDS_TORCH} only the image checks that name, its options, and whether it '
         "takes the job's betas, eps and weight decay. The memory estimate assumes a state like Adam's."
     )
     checked.warnings.append(job.about(f"{table}.name", problem))

@@ -17,6 +17,7 @@ from oellm.config.model_shape import resolve_shape
 from oellm.data.loading.dataset import Dataset
 from oellm.data.loading.mixing import Cursor, Timeline
 from oellm.data.tokenizer.tokenizer import Tokenizer
+from oellm.errors import NEEDS_TORCH
 from oellm.evaluation.tasks import Task
 from oellm.evaluation.validation_set import ValidationSet
 from oellm.models.description import ModelDescription, Sizes
@@ -92,6 +93,16 @@ class Plan:
         if missing_evaluations(evaluations, self.job.values, self.run, saved):
             return False
         return not saved.damage(saved.files)
+
+    @property
+    def unchecked(self) -> list[str]:
+        """The warnings of checks that were left out, because this Python lacks torch."""
+        return [warning for warning in self.warnings if NEEDS_TORCH in warning]
+
+    @property
+    def may_add_parameters(self) -> bool:
+        """Whether the weights that the run starts from may lack some of the plug-in's, which then start anew."""
+        return self.plugin is not None and not self.origin.restores_optimizer
 
     @property
     def model_title(self) -> str:

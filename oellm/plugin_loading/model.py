@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from oellm.config.job import Job
-from oellm.errors import UserError
+from oellm.errors import NEEDS_TORCH, UserError
 from oellm.models import torch_free
 from oellm.models.description import ModelDescription
 from oellm.models.kinds import LayerKinds
@@ -65,7 +65,7 @@ def check_model(job: Job, shape: Shape, plugin: Plugin | None) -> CheckedModel:
 
 def _leave_to_the_image(job: Job, shape: Shape) -> CheckedModel:
     key = "job.plugin" if job["job.plugin"] else "model.layer_types"
-    warning = job.about(key, "needs torch, so it is checked only in the image. The sizes here leave it out.")
+    warning = job.about(key, f"{NEEDS_TORCH} it is checked only in the image. The sizes here leave it out.")
     unsettled = [name for name in job.inherited.keys if name.startswith(("plugin.", "layer."))]
     if job.is_open("optimizer.name"):
         unsettled.append("optimizer.name")

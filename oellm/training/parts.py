@@ -173,7 +173,7 @@ def _build_model(plan: Plan, meshes: Meshes, device: torch.device) -> ParallelMo
     choose_kernels(whole, device, _compute_dtype(job), plan.degrees.tensor)
     rules = initial_rules(whole, plan.shape)
     model = ParallelModel(whole, meshes, parallel_settings(job, uses_fsdp(plan), blocks_at_once(plan)), device)
-    if plan.origin.is_fresh:
+    if plan.origin.is_fresh or plan.may_add_parameters:
         for part in model.parts:
             fill_shards(part, rules, job["debug.seed"])
     return model

@@ -50,7 +50,10 @@ def restore(plan: Plan, parts: Sequence[nn.Module], optimizers: Optimizers) -> N
     if origin.parent_checkpoint and (problem := _damage(origin.parent_checkpoint)):  # `verified` checks the run's own.
         raise plan.job.error("checkpoint.initial_load_path", f"is damaged: {problem}. Take another step.")
     files = DcpFiles(origin.checkpoint.path)
-    files.load(model_state(parts), together=True)
+    state = model_state(parts)
+    if plan.may_add_parameters:
+        state = {name: tensor for name, tensor in state.items() if name in files.entries}
+    files.load(state, together=True)
     if origin.restores_optimizer:
         optimizers.load_state(files)
     log.info("Resumed from %s." if origin.is_resume else "Started from %s.", origin.checkpoint.path)

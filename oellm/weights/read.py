@@ -157,7 +157,7 @@ def empty_model(weights: Weights, length: int) -> Decoder:
 
 
 def fill_initial(stored: StoredModel, shape: Shape, own: Mapping[str, Tensor]) -> None:
-    """Fill `own`, this rank's part of a model of `shape`. A routing bias that is not stored stays at zero."""
+    """Fill `own`, this rank's part of a model of `shape`. What is not stored keeps its initial value."""
     weights = Weights(stored)
     if shape.enable_weight_tying and weights.has_own_head():
         raise UserError(
@@ -165,7 +165,7 @@ def fill_initial(stored: StoredModel, shape: Shape, own: Mapping[str, Tensor]) -
             "Set model.enable_weight_tying = false."
         )
     empty_model(weights, 1)
-    weights.fill({name: part for name, part in own.items() if name in weights.sizes or "expert_bias" not in name})
+    weights.fill({name: part for name, part in own.items() if name in weights.sizes})
 
 
 def load_model(weights: Weights, length: int, device: torch.device, dtype: torch.dtype) -> Decoder:

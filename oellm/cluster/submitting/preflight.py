@@ -10,6 +10,7 @@ from pathlib import Path
 from oellm.cluster.allocation.fit import check_gpus
 from oellm.cluster.allocation.resources import Resources
 from oellm.cluster.allocation.sizing import Sizing, describe, seconds_of_work, shortfall, size_jobs
+from oellm.cluster.container.image_check import finish_checks
 from oellm.cluster.container.launch_setup import Setup
 from oellm.cluster.sites.profile import is_on_site
 from oellm.cluster.sites.storage import require_reachable, require_shared, storage_warnings
@@ -82,6 +83,9 @@ def check_job(
         plan = make_plan(job, ranks)
         warnings += plan.warnings
     if plan:
+        left_to_the_image = plan.unchecked
+        plan = finish_checks(plan, lambda: setup)
+        warnings = [warning for warning in warnings if warning not in left_to_the_image] + plan.warnings
         job = plan.job
     if not profile.job_network:
         job = keep_wandb_offline(job, profile.name, warnings)

@@ -6,7 +6,8 @@ from oellm.config.job import Job
 from oellm.config.key import Affects, MayChange, show
 from oellm.data.tokenizer.tokenizer import Tokenizer
 from oellm.models.description import Sizes
-from oellm.planning.origin.origin import Kind, Origin
+from oellm.planning.origin.added_parameters import MLP_TYPES, check_added_parameters, has_only_own_mlps_changed
+from oellm.planning.origin.origin import MODEL_ONLY, Kind, Origin
 from oellm.run.checkpoint_folder import Saved
 
 RESTORE_OR_START_ANEW = "Restore it, or give a new job.dump_folder."
@@ -24,7 +25,10 @@ def check_same_model(job: Job, tokenizer: Tokenizer, weights: Sizes | None, orig
         stored = saved.settings.get(key, job.keys[key].default)
         if job[key] != stored:
             raise job.error(key, f"is {show(job[key])}, but {saved.path} has {show(stored)}. {remedy}")
-    if weights:
+    if weights and origin.kind is Kind.WEIGHTS_ONLY and job["job.plugin"]:
+        if added := check_added_parameters(job, weights, saved.weights, saved.path):
+            return added
+    elif weights:
         _require_same_parameters(job, weights, saved, remedy)
 
     if origin.is_resume:
@@ -42,6 +46,10 @@ def _fixed_keys(job: Job, saved: Saved, kind: Kind) -> list[str]:
     if kind is Kind.WEIGHTS_ONLY:
         allowed.append(MayChange.WITH_WEIGHTS_ALONE)
     fixed = [name for name, key in job.keys.items() if key.may_change not in allowed]
+    if kind is Kind.WEIGHTS_ONLY:  # A plug-in may bring layers of its own, with their options.
+        fixed = [name for name in fixed if name in saved.settings or not name.startswith("layer.")]
+        if has_only_own_mlps_changed(job, saved.settings.get(MLP_TYPES) or []):
+            fixed.remove(MLP_TYPES)
     # The experts' bias is among the weights, and exists only while its update rate is not 0.
     if bool(job["model.moe_bias_rate"]) != bool(saved.settings["model.moe_bias_rate"]):
         fixed.append("model.moe_bias_rate")
@@ -58,4 +66,6 @@ def _require_same_parameters(job: Job, weights: Sizes, saved: Saved, remedy: str
         there = list(saved.weights.get(name, ())) or "absent"
         if here != there:
             problem = f"makes another model: {name} is {here} here and {there} in {saved.path}."
+            if name not in saved.weights and job["job.plugin"]:
+                remedy += f" A new run may add parameters to the weights alone, with {MODEL_ONLY} = true."
             raise job.error(cause, f"{problem} {remedy}")

@@ -5,6 +5,7 @@ The job takes its shape from them, and the run's checkpoints remember it, so the
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from oellm.hub.cache import cached_folder, entry_name, is_hub_name
 from oellm.models import torch_free
 from oellm.models.description import Sizes
 from oellm.models.shape import Shape
+from oellm.planning.origin.added_parameters import MLP_TYPES, check_added_parameters, has_only_own_mlps_changed
 from oellm.planning.origin.origin import LOAD_PATH, MODEL_ONLY, Origin
 from oellm.run import checkpoint_folder as folder
 from oellm.run.checkpoint_folder import Progress
@@ -107,12 +109,16 @@ def check_import(job: Job, shape: Shape, weights: Sizes | None, tokenizer: Token
     """Refuse a job whose model or tokenizer does not fit the imported weights."""
     for key, theirs in _keys_of(stored.shape).items():
         ours = shape.setting(key.removeprefix("model."))
+        if key == MLP_TYPES and has_only_own_mlps_changed(job, theirs):
+            continue
         if ours != theirs and not _may_differ(job, key, ours):
             raise job.error(key, f"is {show(ours)}, but {stored.path} has {show(theirs)}. Remove the key.")
-    if weights and weights != torch_free.describe(shape).sizes:
-        raise job.error("job.plugin", f"gives the model other parameters than {stored.path} has.")
-
     warnings = _check_tokenizer(job, tokenizer, stored)
+    if weights:
+        # The job may untie the head, which then loads a copy of the embedding.
+        loaded = torch_free.describe(replace(stored.shape, enable_weight_tying=shape.enable_weight_tying))
+        if added := check_added_parameters(job, weights, loaded.sizes, stored.path):
+            return warnings + added
     for key in ("debug.seed", "model.depth_init"):
         if job.wrote(key) and job[key] not in (job.keys[key].default, True):
             warnings.append(job.about(key, f"does not change the weights, which come from {stored.path}."))

@@ -1,0 +1,95 @@
+"""Finishing a job's checks in the image, where a login node lacks torch for a plug-in or a published optimizer."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from oellm import console
+from oellm.cluster.container.credentials import redact
+from oellm.cluster.container.launch_setup import Setup
+from oellm.cluster.container.run_here import container_command, for_this_machine
+from oellm.cluster.image.apptainer import NO_PROGRAM, find_program
+from oellm.cluster.sites.profile import is_on_site
+from oellm.config.job import Job
+from oellm.config.job_paths import paths_of
+from oellm.errors import RunError, UserError
+from oellm.models.description import BlockInfo, Cost, ModelDescription, ParameterInfo, Role
+from oellm.planning.layer_checks import check_layers
+from oellm.planning.plan import Plan, make_plan
+from oellm.plugin_loading.plugin_file import plugin_paths
+
+
+def finish_checks(plan: Plan, find_setup: Callable[[], Setup]) -> Plan:
+    """The plan after the checks that need torch, here or in the image. It counts the plug-in's parameters."""
+    if not plan.unchecked:
+        return replace(plan, warnings=plan.warnings + check_layers(plan))
+    try:
+        answer = _ask_the_image(plan, find_setup())
+    except RunError as error:
+        return replace(plan, warnings=[*plan.warnings, f"Those checks are left to the job's start: {error}"])
+    if "error" in answer:
+        raise UserError(answer["error"])
+
+    # A warning starts with the key's origin, which for the image is always the job file.
+    warnings = {text.partition(": ")[2] or text: text for text in [*answer["warnings"], *plan.warnings]}
+    remaining = [text for text in warnings.values() if text not in plan.unchecked]
+    return replace(plan, warnings=remaining, model=_description(plan, answer))
+
+
+def answer_of_image(job: Job, ranks: int) -> dict[str, Any]:
+    """The other side, which runs in the image."""
+    try:
+        plan = make_plan(job, ranks, will_train=False)
+        warnings = plan.warnings + check_layers(plan)
+    except UserError as error:
+        return {"error": str(error)}
+    model = asdict(plan.model)
+    return {"warnings": warnings, "parameters": model["parameters"], "blocks": model["blocks"]}
+
+
+def _ask_the_image(plan: Plan, setup: Setup) -> dict[str, Any]:
+    """Raises a RunError that says why, if the image cannot answer on this machine."""
+    profile = setup.profile
+    if not setup.image.path.exists():
+        raise RunError(f"there is no image {setup.image.path} on this machine.")
+    is_at_site = is_on_site(profile)
+    if is_at_site and not profile.container_on_login and "SLURM_JOB_ID" not in os.environ:
+        raise RunError(f"{profile.name} runs no containers on its login nodes.")
+    has_program = find_program(profile) is not None
+    if not has_program and not (is_at_site and profile.modules):
+        raise RunError(f"{NO_PROGRAM}.")
+
+    console.note(f"Checking the job in {setup.image.path.name}, which has torch.")
+    job = plan.asked.with_values({"job.dump_folder": str(plan.run.path)})
+    with tempfile.TemporaryDirectory(prefix="oellm-") as scratch:
+        frozen = Path(scratch, "job.toml")
+        frozen.write_text(job.to_toml(), encoding="utf-8")
+        needed = [frozen.parent, plan.tokenizer.file, *paths_of(plan.job), *plugin_paths(plan.job)]
+        container = setup.container(needed, Path(scratch), plan.job)
+        if has_program:  # Otherwise the command loads the site's module.
+            container = for_this_machine(container)
+        command = container_command(container, ["check_in_image", str(frozen), str(plan.ranks)])
+        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        last_line = redact(result.stderr.strip().rpartition("\n")[2])
+        raise RunError(f"{setup.image.path} ended with the code {result.returncode}. {last_line}")
+    last_line = result.stdout.splitlines()[-1]  # A plug-in may print too.
+    return json.loads(last_line.replace(json.dumps(str(frozen))[1:-1], json.dumps(str(job.path))[1:-1]))
+
+
+def _description(plan: Plan, answer: dict[str, Any]) -> ModelDescription:
+    parameters = {
+        name: ParameterInfo(tuple(parameter["size"]), Role(parameter["role"]))
+        for name, parameter in answer["parameters"].items()
+    }
+    blocks = [
+        BlockInfo(tuple(Cost(**cost) for cost in block["costs"]), block["compiles_whole"]) for block in answer["blocks"]
+    ]
+    return replace(plan.model, parameters=parameters, blocks=tuple(blocks))

@@ -1,0 +1,52 @@
+"""Running a plug-in's model before it trains. That takes seconds, so `check`, `submit` and `train` each do it once."""
+
+from __future__ import annotations
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+from oellm.config.comparison import changed_keys
+from oellm.errors import UserError
+from oellm.planning.data.position import is_replay
+from oellm.planning.extending import has_other_plugin
+from oellm.planning.plan import Plan
+from oellm.run.device import usable_gpus
+
+
+def check_layers(plan: Plan) -> list[str]:
+    """Refuse a model that leaks, fails, or leaves a parameter without a gradient. Returns warnings."""
+    plugin = plan.plugin
+    if not plugin or plan.unchecked or not plugin.changes_model:
+        return []
+    from oellm.plugin_loading.probing.sizes import Subject, probe_model
+
+    subject = Subject(plan.job, plan.shape, plugin, plan.tokenizer.eos_id)
+    if not plugin.get("NEEDS_GPU"):
+        verdict = probe_model(subject)
+    elif usable_gpus("auto"):
+        # In a process of its own, so that this one keeps none of the GPU's memory from the ranks.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            verdict = process.submit(probe_model, replace(subject, device="cuda")).result()
+    else:
+        return [f"{plugin.path} sets NEEDS_GPU, so its model is tested only when the run starts on a GPU."]
+
+    warnings = [f"{plugin.path}: {warning}" for warning in verdict.warnings]
+    if plugin.get("ALLOW_LEAKS"):
+        warnings.append(f"{plugin.path} sets ALLOW_LEAKS, so its losses may not compare with a causal model's.")
+    if not verdict.fault:
+        return warnings
+    if not _has_begun_as_it_is(plan):
+        raise UserError(f"{plugin.path}: {verdict.fault}")
+    excuse = "The run goes on only because it has begun with this plug-in. A new one would be refused."
+    return [*warnings, f"DO NOT TRUST THIS RUN'S RESULTS. {plugin.path}: {verdict.fault} {excuse}"]
+
+
+def _has_begun_as_it_is(plan: Plan) -> bool:
+    """Whether a refusal would strand what this very model has stored."""
+    if is_replay():
+        return True
+    saved = plan.origin.own_checkpoint
+    if not saved or has_other_plugin(plan.job, plan.plugin, saved):
+        return False
+    return not any(key.startswith("plugin.") for key in changed_keys(plan.job, saved.settings))

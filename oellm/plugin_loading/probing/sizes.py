@@ -1,0 +1,214 @@
+"""Testing a job's model at the smallest size at which it works.
+
+The narrow model keeps all blocks and the vocabulary, since a layer may depend on its place or on a token's id.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from oellm.config.job import Job
+from oellm.errors import UserError, first_line
+from oellm.models.decoder import Decoder
+from oellm.models.description import ModelDescription
+from oellm.models.shape import Shape
+from oellm.plugin_loading.model import build_model
+from oellm.plugin_loading.plugin_file import Plugin
+from oellm.plugin_loading.probing.leaks import BATCH, Leak
+from oellm.plugin_loading.probing.probe import Fault, Probe
+from oellm.plugin_loading.probing.trial import Trial, TrialSettings
+
+SHORT_LENGTH = 64
+_SHORTEST_LENGTH = 8
+# The FLOPs of one forward pass. A core does a few times 1e10 in a second.
+_USUAL_FLOPS = 5e10
+_MOST_FLOPS = 2e12  # For a model that runs at no other size than the job's.
+_NARROW = {
+    "dim": 64,
+    "head_dim": 16,
+    "hidden_dim": 128,
+    "moe_inter_dim": 32,
+    "moe_num_experts": 8,
+    "moe_top_k": 4,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model to test."""
+
+    job: Job
+    shape: Shape
+    plugin: Plugin
+    eos_id: int | None = None
+    device: str = "cpu"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    fault: str | None = None
+    warnings: tuple[str, ...] = ()
+
+
+def probe_model(subject: Subject) -> Verdict:
+    """A fault counts only if it is not one of the small size."""
+    with _as_the_only_rank(), torch.compiler.set_stance("force_eager"):
+        try:
+            return Verdict(warnings=tuple(_try_sizes(subject)))
+        except Fault as fault:
+            return Verdict(str(fault))
+
+
+def _try_sizes(real: Subject) -> list[str]:
+    model = _build(real)
+    if model.output._forward_hooks:
+        raise Fault(
+            "A forward hook on model.output would get the summed loss, not the logits, which training never holds. "
+            "Remove it. A hook on model.norm gets the head's input."
+        )
+    narrow = _narrowed(real)
+    try:
+        return _try_lengths(narrow)
+    except Leak as leak:
+        # A size that is written into the plug-in may fold the tokens of a narrow model into each other.
+        if narrow.shape == real.shape or _passes(narrow, SHORT_LENGTH) or not _passes(real, SHORT_LENGTH):
+            raise leak from None
+    except Fault:
+        if narrow.shape == real.shape:
+            raise
+    return _try_lengths(real)
+
+
+def _try_lengths(subject: Subject) -> list[str]:
+    """Short sequences, or the job's own for a model that takes no others."""
+    seq_len = subject.job["training.seq_len"]
+    description = _build(subject).describe()
+    length = _affordable_length(description, seq_len, SHORT_LENGTH)
+    try:
+        return _run_trial(subject, length, _affordable_length(description, seq_len, seq_len))
+    except _Crash:
+        if length == seq_len:
+            raise
+        if _forward_flops(description, seq_len, seq_len) <= _MOST_FLOPS:
+            return _run_trial(subject, seq_len, seq_len)
+        if not _runs_without_values(subject):
+            raise
+    return ["The model runs only at the job's own size, which is too large to test. Test a smaller job first."]
+
+
+def _passes(subject: Subject, length: int) -> bool:
+    try:
+        length = _affordable_length(_build(subject).describe(), subject.job["training.seq_len"], length)
+        _run_trial(subject, length, length)
+    except Fault:
+        return False
+    return True
+
+
+class _Crash(Fault):
+    """The model raised an error."""
+
+
+def _run_trial(subject: Subject, length: int, long_length: int) -> list[str]:
+    job = subject.job
+    plugin = subject.plugin
+    model = _build(subject)
+    # Dynamic RoPE turns cached keys by the angles of a shorter sequence.
+    tests_cache = model.can_use_cache and not plugin.get("build_model") and model.shape.rope_scaling != "dynamic"
+    settings = TrialSettings(
+        length=length,
+        long_length=long_length,
+        steps=job["training.steps"],
+        # Only `build_model` gets at the ids. An embedding has no context, and may tell documents apart by the EOS.
+        eos_id=subject.eos_id if plugin.get("build_model") else None,
+        tests_leaks=not plugin.get("ALLOW_LEAKS"),
+        tests_cache=tests_cache and length > 1,
+    )
+    dtype = torch.float32
+    if subject.device == "cuda":  # Many kernels have no float32.
+        dtype = getattr(torch, job["training.mixed_precision_param"])
+    probe = None
+    try:
+        probe = Probe(model, torch.device(subject.device), dtype)
+        return Trial(settings, probe).run()
+    except Fault:
+        raise
+    except Exception as error:
+        where = probe.explain_failure() if probe else "The model cannot be initialized."
+        cause = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
+        if (place := plugin.place_of(error)) != str(plugin.path):
+            cause += f" ({place})"
+        if subject.device == "cpu" and any(word in str(error).lower() for word in ("cuda", "cpu", "triton", "driver")):
+            cause += ". If it runs on GPUs alone, set NEEDS_GPU = True in the plug-in"
+        raise _Crash(f"{where} {cause}.") from None
+
+
+def _build(subject: Subject) -> Decoder:
+    try:
+        with torch.device("meta"):
+            return build_model(subject.job, subject.shape, subject.plugin)
+    except UserError as error:
+        raise Fault(str(error)) from None
+
+
+def _runs_without_values(subject: Subject) -> bool:
+    """Whether the shapes fit at the job's size. On the meta device that costs nothing."""
+    tokens = torch.zeros(BATCH, subject.job["training.seq_len"], dtype=torch.int64, device="meta")
+    try:
+        _build(subject)(tokens, tokens)
+    except Exception:
+        return False
+    return True
+
+
+def _narrowed(subject: Subject) -> Subject:
+    shape = subject.shape
+    if shape.dim <= 2 * _NARROW["dim"]:
+        return subject
+    sizes = {name: min(size, getattr(shape, name)) for name, size in _NARROW.items()}
+    sizes["n_heads"] = 4
+    sizes["n_kv_heads"] = 2 if shape.n_kv_heads < shape.n_heads else 4
+    job = subject.job.with_values({f"model.{name}": size for name, size in sizes.items()})
+    return replace(subject, job=job, shape=replace(shape, **sizes))  # type: ignore[arg-type]
+
+
+def _affordable_length(description: ModelDescription, seq_len: int, wanted: int) -> int:
+    length = min(wanted, seq_len)
+    while length > _SHORTEST_LENGTH and _forward_flops(description, seq_len, length) > _USUAL_FLOPS:
+        length //= 2
+    return length
+
+
+def _forward_flops(description: ModelDescription, seq_len: int, length: int) -> float:
+    """Of the blocks, for one batch. `description` is for sequences of `seq_len`."""
+    outside = sum(each.count for name, each in description.parameters.items() if not name.startswith("layers."))
+    mixing = sum(cost.mixing_flops for block in description.blocks for cost in block.costs) / 3
+    return BATCH * length * (2 * (description.active_parameter_count - outside) + mixing * length / seq_len)
+
+
+@contextlib.contextmanager
+def _as_the_only_rank() -> Iterator[None]:
+    """A layer may ask for its rank, or sum over the ranks. The process gets its random numbers back afterwards."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1"))
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(torch.enable_grad())
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        if not dist.is_initialized():
+            dist.init_process_group(dist.Backend.FAKE, store=dist.HashStore(), rank=0, world_size=1)
+            stack.callback(dist.destroy_process_group)
+        yield
