@@ -64,8 +64,8 @@ def probe(published: Published, axes: Collection[int], device: torch.device, sav
         outcome = _outcome(instance)
         if runner.outcome(_Trial()) != outcome:
             raise choice.error("gives other results each time. Let it draw from torch's generator, or give it a seed.")
-        if runner.outcome(_Trial(lr_factor=0.5)) == outcome:
-            raise choice.error("does not read its groups' lr in a step, so the schedule would have no effect.")
+        if runner.has_moved(instance) and runner.outcome(_Trial(lr_factor=0.5)) == outcome:
+            raise choice.error(f"ignores its groups' lr in {_STEPS} trial steps, so the schedule would have no effect.")
         if saves:
             _refuse_lost_state(runner, outcome)
         return Findings(_is_coupled(runner, outcome), has_average(instance.optimizer))
@@ -128,9 +128,12 @@ class _Runner:
     def outcome(self, trial: _Trial) -> dict[str, str]:
         return _outcome(self.run(trial))
 
+    def has_moved(self, instance: Instance) -> bool:
+        return not torch.equal(instance.weights["0"], self._first_weight(0))
+
     def run(self, trial: _Trial) -> Instance:
         numbers = range(len(self.sizes)) if trial.alone is None else [trial.alone]
-        instance = self._build({str(number): 0.02 * self._draw(number, step=0) for number in numbers}, trial)
+        instance = self._build({str(number): self._first_weight(number) for number in numbers}, trial)
         for step in range(1, _STEPS + 1):
             if trial.resumes and step == _STEPS // 2:
                 instance = self._resumed(instance, trial)
@@ -163,6 +166,9 @@ class _Runner:
             tensor.copy_(entries[key])
         after.restore(record)
         return after
+
+    def _first_weight(self, number: int) -> Tensor:
+        return 0.02 * self._draw(number, step=0)
 
     def _draw(self, number: int, step: int) -> Tensor:
         generator = torch.Generator().manual_seed(1000 * number + step)

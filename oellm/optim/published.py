@@ -16,7 +16,7 @@ from oellm.config.key import NONE
 from oellm.errors import first_line, suggestion
 from oellm.models.description import Role
 from oellm.optim.groups import VECTOR_ROLES, Group
-from oellm.optim.settings import Choice
+from oellm.optim.settings import MATRICES, Choice
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
@@ -89,6 +89,8 @@ class Published:
         for (group, is_regularized), weights in alike.items():
             entries = {"params": weights, "lr": lr * group.lr_factor, "lr_factor": group.lr_factor}
             entries["regularize"] = is_regularized  # Without this mark, AdamCPR would be plain Adam.
+            if self.choice.table == MATRICES:
+                entries["use_muon"] = True  # pytorch_optimizer's variants of Muon ask for this mark.
             if self.decays:
                 entries["weight_decay"] = group.weight_decay
             groups.append(entries)

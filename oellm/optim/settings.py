@@ -14,6 +14,8 @@ from oellm.optim.groups import GroupSettings, is_matrix
 MAIN = "optimizer"
 MATRICES = "optimizer.matrices"
 ADAM_KEYS = ("beta1", "beta2", "eps")
+# The keys whose defaults a published optimizer or a constraint may decide.
+SETTLED_KEYS = (*(f"{MAIN}.{key}" for key in ADAM_KEYS), f"{MAIN}.weight_decay", f"{MATRICES}.weight_decay")
 ROUND_VALUES = 1 << 24  # A rank takes whole tensors until it has so many values, which bounds the buffers in flight.
 
 

@@ -23,6 +23,7 @@ from oellm.optim.settings import (
     MAIN,
     MATRICES,
     ROUND_VALUES,
+    SETTLED_KEYS,
     Choice,
     OptimizerError,
     OptimizerSettings,
@@ -155,8 +156,7 @@ def _leave_to_the_image(checked: CheckedOptimizers, table: str, parameters: _Par
         "takes the job's betas, eps and weight decay. The memory estimate assumes a state like Adam's."
     )
     checked.warnings.append(job.about(f"{table}.name", problem))
-    keys = [f"{MAIN}.{name}" for name in (*ADAM_KEYS, "weight_decay")] + [_MATRIX_DECAY]
-    checked.job = job.as_planned({*(job.unsettled or ()), *filter(job.is_open, keys)})
+    checked.job = job.as_planned({*(job.unsettled or ()), *filter(job.is_open, SETTLED_KEYS)})
     share = list(_share(job, table, parameters).values())
     state_bytes = {whole_size(each): 2 * _FLOAT32 * math.prod(whole_size(each)) for each in share}
     checked.whole_tensors.append(_count(share, state_bytes, degrees.ranks, is_coupled=False))

@@ -17,6 +17,7 @@ from oellm.data.loading.mixing import Cursor
 from oellm.data.store.corpus import open_corpus
 from oellm.data.tokenizer.tokenizer import find_tokenizer
 from oellm.errors import UserError
+from oellm.optim.settings import SETTLED_KEYS, OptimizerSettings
 from oellm.planning.schedule import resolve_learning_rates
 from oellm.plugin_loading.plugin_file import Plugin
 from oellm.run.allocations import read_allocations
@@ -122,6 +123,11 @@ def _as_a_new_run(job: Job, allocation: dict[str, Any]) -> Job:
         return fresh.with_inherited({name: value for name, value in settings.items() if not fresh.wrote(name)})
     if fresh["job.plugin"] and not fresh.wrote("optimizer.name"):  # Only the plug-in knows that default.
         fresh = fresh.with_values({"optimizer.name": settings["optimizer.name"]})
+    is_published = any(choice.is_dotted for choice in OptimizerSettings.of(fresh).choices)
+    if is_published or fresh["optimizer.constraint"] != "none":
+        fresh = fresh.with_values(
+            {key: settings[key] for key in SETTLED_KEYS if fresh.is_open(key) and key in settings}
+        )
     fresh = fresh.with_values({"training.steps": settings["training.steps"]})
     with contextlib.suppress(UserError):  # An edited key may not suit that length. It is then named as changed.
         start = allocation["schedule_start"]

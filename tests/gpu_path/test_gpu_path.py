@@ -59,6 +59,7 @@ CASES = [
     case("replicas", degrees(replicate=8, shard=1), ["allreduce_"]),
     case("FSDP", {**degrees(replicate=1, shard=8), "model.attn_mask_type": "block_causal"}, FSDP),
     case("HSDP", {**degrees(replicate=2, shard=4), "training.global_batch_size": 64}, FSDP),
+    case("Muon", {**degrees(replicate=2, shard=4), "optimizer.name": "Muon"}, ["alltoall_base_", "broadcast_"]),
     case("tensor", degrees(replicate=1, shard=2, tensor=4), [*FSDP, *TENSOR]),
     case("first stage", degrees(replicate=1, shard=4, pipeline=2), ["send", "recv_"]),
     case("last stage", degrees(replicate=1, shard=4, pipeline=2), ["send", "recv_"], Place(rank=5)),

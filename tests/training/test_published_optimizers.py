@@ -146,6 +146,12 @@ def test_an_option_that_only_kwargs_take_counts_if_it_has_an_effect(tiny_job):
     assert plan_for(tiny_job(), *flags(f"{OURS}.Plain", "options.boost=2")).job["optimizer.options.boost"] == 2
 
 
+@pytest.mark.parametrize("name", ["NorMuon", "AdaShift", "Kron"])  # It needs a mark; it starts late; it is random.
+def test_other_kinds_of_optimizer_pass_and_are_split(tiny_job, name):
+    plan = plan_for(tiny_job(), f"--optimizer.matrices.name=pytorch_optimizer.{name}", ranks=2)
+    assert not [warning for warning in plan.warnings if "optimizer" in warning.partition(": ")[2]]
+
+
 def test_an_optimizer_that_couples_tensors_is_named_and_never_pipelined(tiny_job):
     job = tiny_job({"model.enable_weight_tying": False})
     assert "couples its tensors" in " ".join(plan_for(job, *flags("pytorch_optimizer.DAdaptAdam"), ranks=2).warnings)

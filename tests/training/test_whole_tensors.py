@@ -47,7 +47,7 @@ CASES = {
     | {"matrices.weight_decay": 0.5, "matrices.options.momentum": 0.8},
     "restless": {"name": "tests.support.optimizers.Restless"} | NO_DECAY,
     "muon": {"name": "Muon"},
-    "hyperball": {"constraint": "hyperball"} | NO_DECAY,
+    "hyperball": {"constraint": "hyperball", "beta1": 0.0} | NO_DECAY,  # heavyball's has no first moment.
     "bounded": {"name": "torch.optim.SGD", "constraint": "bounded_rows", "row_norm": 0.28} | NO_DECAY,
     "fixed": {"name": "torch.optim.SGD", "constraint": "fixed_rows", "constrain_embeddings": True} | NO_DECAY,
 }
