@@ -16,6 +16,7 @@ from oellm.evaluation.metrics import UNITS, with_error
 from oellm.evaluation.records import record, run_to_record_in
 from oellm.evaluation.score_model import ScoringOptions, choose_tasks, published_names, score_model
 from oellm.evaluation.tasks import PUBLISHED, Task
+from oellm.evaluation.token_folder import TOKENS
 from oellm.files import drafted
 from oellm.weights.stored import describe, find_model, model_folders
 
@@ -65,6 +66,7 @@ def prepare(names: tuple[str, ...], output: Path | None, as_json: bool) -> None:
 @click.option("--lambada", type=PATH, help="JSONL with `text`, scored as LAMBADA.")
 @click.option("--wikitext", type=PATH, help="JSONL with `page`, or WikiText's raw text.")
 @click.option("--multiple-choice", type=PATH, multiple=True, help="JSONL with `context`, `choices` and `answer`.")
+@click.option("--tokens", "token_folder", type=PATH, help="Token files, whose loss is computed as in validation.")
 @click.option("--limit", type=COUNT, help="Only the first N items of each.")
 @click.option("--seq-len", type=click.IntRange(1, 1 << 24), help="The context in tokens. Default: the model's.")
 @click.option("--batch-tokens", type=COUNT, help="Tokens in a batch. Default: 16,384 on a GPU, 2,048 on a CPU.")
@@ -83,10 +85,13 @@ def run(name: str, step: int | None, all_checkpoints: bool, records: bool, as_js
     Examples:
       oellm benchmarks run runs/first --tasks lambada,piqa --all-checkpoints --record
       oellm benchmarks run HuggingFaceTB/SmolLM2-135M --multiple-choice exam.jsonl
+      oellm benchmarks run HuggingFaceTB/SmolLM2-135M --tokens tokens/validation --seq-len 2048
     """
     if all_checkpoints and step is not None:
         raise UserError("Give --step or --all-checkpoints, not both.")
     tasks = chosen_tasks(flags)
+    if flags["token_folder"] and TOKENS in [task.name for task in tasks]:
+        raise UserError(f"The scores of --tokens are called {TOKENS}, and so is one of your files. Rename that.")
     models = [describe(path) for path in model_folders(name)] if all_checkpoints else [find_model(name, step)]
     run_folder = run_to_record_in(models[0]) if records else None
     results = []
@@ -110,6 +115,8 @@ def chosen_tasks(flags: dict[str, Any]) -> list[Task]:
     limit = flags["limit"]
     own = [Task(kind, kind, flags[kind], limit) for kind in (known.LAMBADA, known.WIKITEXT) if flags[kind]]
     own += [known.own_questions(path, limit) for path in flags["multiple_choice"]]
+    if flags["token_folder"] and not (own or flags["task_names"] or flags["folder"]):
+        return []
     return choose_tasks(flags["task_names"], flags["folder"], own, limit)
 
 
@@ -127,6 +134,13 @@ def _new_file(path: Path | None) -> Iterator[TextIO | None]:
 
 def _print_scores(facts: dict[str, Any], scores: dict[str, Any]) -> None:
     click.echo(f"{facts['model']}, in {facts['dtype']}, with a context of {facts['seq_len']:,} tokens")
+    scores = dict(scores)
+    if "loss" in scores.get(TOKENS, {}):
+        found = scores.pop(TOKENS)
+        measures = [f"{name} {with_error(found, name)}" for name in ("loss", "perplexity", "bits_per_byte")]
+        click.echo(f"{found['tokens']:,} tokens: {', '.join(measures)}")
+    if not scores:
+        return
     rows = [
         [name, f"{found['items']:,}", measure, with_error(found, measure), unit]
         for name, found in scores.items()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import math
 from collections.abc import Iterator, Sequence
@@ -18,8 +19,10 @@ from oellm.data.loading.inspection import describe_files, describe_step
 from oellm.data.loading.mixing import Cursor, Timeline
 from oellm.data.tokenizer.tokenizer import Tokenizer, find_tokenizer
 from oellm.errors import UserError
+from oellm.evaluation.step_losses import sequence_losses, weights_for_step
 from oellm.planning.data.position import trained_step
 from oellm.planning.plan import Plan, make_plan
+from oellm.run.folder import RunFolder
 
 DEFAULT_SAMPLES = 3
 SHOWN_CHARACTERS = 200
@@ -27,7 +30,9 @@ BAR_WIDTH = 40
 
 
 @click.command("inspect", context_settings=TAKES_OVERRIDES, short_help="Show counts, lengths, samples or a step.")
-@click.argument("arguments", nargs=-1, required=True, type=click.UNPROCESSED, metavar="PATH... | CONFIG [overrides]")
+@click.argument(
+    "arguments", nargs=-1, required=True, type=click.UNPROCESSED, metavar="PATH... | RUN | CONFIG [overrides]"
+)
 @click.option("--step", type=COUNT, help="Show the sequences of this step, counting from 1.")
 @click.option("--ranks", type=COUNT, help="The job's ranks, if it sets no global batch size and has not run yet.")
 @click.option("--samples", type=click.IntRange(min=0), help=f"Documents to show.  [default: {DEFAULT_SAMPLES}]")
@@ -36,15 +41,23 @@ BAR_WIDTH = 40
     "--tokenizer", "tokenizer_name", type=PATH_OR_NAME, help="Decodes the samples.  [default: the manifest's]"
 )
 @click.option("--full", is_flag=True, help="Show whole texts, and the files that the sequences come from.")
+@click.option("--no-losses", is_flag=True, help="For a run, do not load its model to compute each sequence's loss.")
 @json_option
 def inspect(arguments: tuple[str, ...], step: int | None, full: bool, as_json: bool, **flags: Any) -> None:
     """Show counts, lengths and samples of token files or a job's sources, or the sequences of a step.
+
+    For a run, each sequence also gets its loss under the last checkpoint before the step.
 
     \b
     Examples:
       oellm data inspect tokens --samples 5
       oellm data inspect job.toml --step 1200 --full
+      oellm data inspect runs/first --step 1200
     """
+    run = RunFolder(arguments[0])
+    is_run = run.config.is_file()
+    if is_run:
+        arguments = (str(run.config), *arguments[1:])
     is_job = step is not None or any(argument.lower().endswith(".toml") for argument in arguments)
     if is_job and flags["tokenizer_name"]:
         raise UserError("--tokenizer is for token files. A job is decoded with its model.tokenizer_path.")
@@ -55,7 +68,7 @@ def inspect(arguments: tuple[str, ...], step: int | None, full: bool, as_json: b
     samples = DEFAULT_SAMPLES if flags["samples"] is None else flags["samples"]
     seed = flags["seed"] or 0
     if step is not None:
-        facts = _step_facts(arguments, step, flags["ranks"])
+        facts = _step_facts(arguments, step, flags["ranks"], with_losses=is_run and not flags["no_losses"])
         lines = _step_lines(facts, full)
     elif is_job:
         facts = _source_facts(plan_of(arguments), samples, seed)
@@ -71,7 +84,9 @@ def inspect(arguments: tuple[str, ...], step: int | None, full: bool, as_json: b
 
 def plan_of(arguments: Sequence[str], ranks: int | None = None) -> Plan:
     if arguments and Path(arguments[0]).is_dir():
-        raise UserError(f"{arguments[0]} is a folder. Give a job file: its settings decide what a sequence holds.")
+        raise UserError(
+            f"{arguments[0]} is a folder, and no run. Give a job file: its settings decide what a sequence holds."
+        )
     plan = make_plan(read_job(arguments), ranks, will_train=False)
     print_warnings(plan.warnings)
     return plan
@@ -125,7 +140,7 @@ def _add_texts(items: list[dict[str, Any]], key: str, tokenizer: Tokenizer) -> N
         item["text"] = decoder.decode(item[key][:length])
 
 
-def _step_facts(arguments: Sequence[str], step: int, ranks: int | None) -> dict[str, Any]:
+def _step_facts(arguments: Sequence[str], step: int, ranks: int | None, with_losses: bool) -> dict[str, Any]:
     plan = plan_of(arguments, ranks)
     job = plan.job
     if step > max(job["training.steps"], plan.start.cursor.step if plan.origin.is_resume else 0):
@@ -135,7 +150,26 @@ def _step_facts(arguments: Sequence[str], step: int, ranks: int | None) -> dict[
         console.warn(f"training.global_batch_size is not set, so a step grows with the ranks. {job_ranks}")
     sequences = describe_step(*_data_of_step(plan, step), step)
     _add_texts(sequences, "inputs", plan.tokenizer)
-    return {"step": step, "rows": sequences}
+    facts = {"step": step, "rows": sequences}
+    if with_losses:
+        facts["losses_from"] = _add_losses(sequences, plan, step)
+    return facts
+
+
+def _add_losses(sequences: list[dict[str, Any]], plan: Plan, step: int) -> dict[str, Any] | None:
+    """Give each sequence its loss. Returns which weights computed it, or None if there are no losses."""
+    if importlib.util.find_spec("torch") is None:
+        console.note("The sequences' losses need torch, which the image has.")
+        return None
+    parent = Path(plan.start.parent["path"]) if plan.start.parent else None
+    stored = weights_for_step(plan.run, parent, step)
+    if not stored:
+        console.note("The run has no checkpoint, so the sequences have no losses.")
+        return None
+    for sequence, loss in zip(sequences, sequence_losses(stored, sequences)):
+        sequence["loss"] = loss
+    is_own = stored.path != parent
+    return {"model": str(stored.path), "step": stored.step if is_own else None}
 
 
 def _data_of_step(plan: Plan, step: int) -> tuple[Dataset, Timeline]:
@@ -189,9 +223,17 @@ def _source_lines(facts: dict[str, Any], full: bool) -> Iterator[str]:
 
 def _step_lines(facts: dict[str, Any], full: bool) -> Iterator[str]:
     yield f"step {facts['step']:,}: {len(facts['rows']):,} sequences"
+    weights = facts.get("losses_from")
+    if weights:
+        yield f"The losses are those of {weights['model']}."
+        if (weights["step"] or 0) >= facts["step"]:
+            yield "No earlier checkpoint is left, so these weights have trained on this batch."
     for sequence in facts["rows"]:
         pieces = sequence["pieces"]
-        yield f"\nsequence {sequence['row']}: {sequence['source']}, epoch {sequence['epoch']}, {len(pieces)} piece(s)"
+        title = f"sequence {sequence['row']}: {sequence['source']}, epoch {sequence['epoch']}, {len(pieces)} piece(s)"
+        if weights:
+            title += ", no finite loss" if sequence["loss"] is None else f", loss {sequence['loss']:.4f}"
+        yield f"\n{title}"
         if full:
             for piece in pieces:
                 eos = ", and an EOS" if piece["eos_added"] else ""

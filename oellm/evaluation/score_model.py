@@ -12,6 +12,7 @@ from oellm import console
 from oellm.errors import UserError
 from oellm.evaluation import tasks as known
 from oellm.evaluation.tasks import Task
+from oellm.evaluation.token_folder import TOKENS, open_token_folder
 from oellm.files import FORMAT_VERSION
 from oellm.weights.stored import StoredModel
 
@@ -25,6 +26,8 @@ class ScoringOptions:
     batch_tokens: int | None
     device_name: str
     dtype: str | None
+    token_folder: Path | None = None  # Token files to score as well.
+    limit: int | None = None  # Of their documents.
 
 
 def published_names(words: Sequence[str]) -> list[str]:
@@ -64,11 +67,18 @@ def score_model(
         console.warn(f"--seq-len is {seq_len:,}, and the model knows contexts of {stored.max_length:,}.")
     prompts = Prompts(tokenizer, stored.shape.vocab_size)
     benchmarks = [Benchmark(task, prompts, seq_len) for task in tasks]
+    token_folder = None
+    if options.token_folder:
+        token_folder = open_token_folder(
+            options.token_folder, tokenizer, stored.shape.vocab_size, seq_len, options.limit
+        )
     device = standalone.choose_device(options.device_name)
     dtype = options.dtype or standalone.default_dtype(device)
     batch_tokens = options.batch_tokens or standalone.BATCH_TOKENS[device.type]
     scorer = standalone.scorer_of(standalone.open_model(stored, seq_len, device, dtype))
     scores = {}
+    if token_folder:
+        scores[TOKENS] = token_folder.score(scorer, batch_tokens)
     for benchmark in benchmarks:
         name = benchmark.task.name
         requests = benchmark.requests

@@ -39,10 +39,12 @@ def scorer_of(model: Decoder) -> Scorer:
     device = model.rope.device
     choose_kernels(model, device, model.tok_embeddings.weight.dtype)
 
+    def ids(array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(device, torch.int64)
+
     @torch.inference_mode()
     def forward(inputs: np.ndarray, labels: np.ndarray, positions: np.ndarray | None) -> np.ndarray:
-        assert positions is None
-        output = model(torch.from_numpy(inputs).to(device), labels=torch.from_numpy(labels).to(device))
+        output = model(ids(inputs), ids(labels), None if positions is None else ids(positions))
         return stack_scores(output.by_token).cpu().numpy()
 
     return Scorer(forward)

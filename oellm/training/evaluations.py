@@ -87,10 +87,12 @@ class Evaluations:
         return [kind for kind, interval in self._intervals.items() if is_last or step % interval == 0]
 
     def missed(self, step: int) -> list[str]:
-        """The kinds that were due at the step from which the run resumes, and have no results."""
+        """The kinds to run before training: all for weights from elsewhere, and on resume those that were cut short."""
         plan = self._plan
-        if not plan.origin.own_checkpoint:
+        if plan.origin.is_fresh:
             return []
+        if not plan.origin.own_checkpoint:
+            return list(self._intervals)
         return missing_evaluations(self.due(step), plan.job.values, plan.run, plan.origin.own_checkpoint)
 
     def run(self, kind: str, step: int) -> None:

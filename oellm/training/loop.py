@@ -143,11 +143,11 @@ class Loop:
         self._write_status("running")
 
     def _begin(self) -> None:
-        """Record the allocation, and catch up on the evaluations that the last one had no time for."""
+        """Record the allocation, and evaluate the weights that it starts from where that is still to do."""
         parts = self._parts
         missed = on_first_rank(lambda: parts.evaluations.missed(self.step))
         if missed or not self._is_ending():
-            parts.metrics.start(self.step)
+            parts.metrics.start(self.step, self._plan.origin.is_resume)
         if not self._is_ending() and dist.get_rank() == 0:
             describe_run(self._plan, self._layout, parts.metrics.device_name)
             self._write_status("running")

@@ -64,10 +64,10 @@ class Metrics:
         self._since = time.perf_counter()
         self._data_seconds = 0.0
 
-    def start(self, step: int) -> None:
-        """Begin to log. Whatever an earlier allocation logged after `step` gives way."""
+    def start(self, step: int, is_resume: bool) -> None:
+        """Begin to log. What an earlier allocation logged after `step` gives way, and all of it if none saved."""
         if self._writes:
-            self._run.rewind_metrics(step)
+            self._run.rewind_metrics(step if is_resume else -1)
             self._dashboards = Dashboards(self._settings.dashboards, step)
         self._since = time.perf_counter()
 

@@ -252,7 +252,7 @@ def machinery(plan):
     from oellm.training.parts import build_parts
 
     parts = build_parts(plan, Layout("test"))
-    parts.metrics.start(0)
+    parts.metrics.start(0, is_resume=False)
     parts.metrics.close()  # Waits for the thread that writes the events.
     torch.distributed.barrier()
     (model,), (optimizer,) = parts.model.parts, parts.optimizers._optimizers
