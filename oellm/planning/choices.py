@@ -55,6 +55,13 @@ def choose(plan: Plan, machine: Machine) -> Plan:
     return plan
 
 
+def for_any_ranks(plan: Plan) -> Job:
+    """The plan's job, without the choice of one replica on each rank, which no other number of ranks could run."""
+    if plan.asked[REPLICATE] is not None or plan.degrees.replicas == 1 or plan.degrees.replicas != plan.ranks:
+        return plan.job
+    return plan.job.with_values({key: plan.asked[key] for key in (REPLICATE, RESHARD, REDUCE_ONCE)})
+
+
 def _fill_unset(job: Job, values: dict[str, Any]) -> Job:
     return job.with_values({key: value for key, value in values.items() if job[key] is None})
 

@@ -15,7 +15,7 @@ from oellm.config.key import show
 from oellm.config.schema import KEYS
 from oellm.files import read_record, sha256_file, sha256_json, write_record, write_text
 from oellm.places import IS_CHECKOUT, PACKAGE
-from oellm.planning.choices import CHOSEN
+from oellm.planning.choices import CHOSEN, for_any_ranks
 from oellm.planning.graphs import check_graphs
 from oellm.planning.grouping import check_grouping
 from oellm.planning.plan import Plan
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 def describe_run(plan: Plan, layout: Layout, device_name: str) -> None:
     """Write the resolved job, the copies of the tokenizer and the plug-in, and an entry of `provenance.json`."""
-    write_text(plan.run.config, plan.job.to_toml())
+    write_text(plan.run.config, for_any_ranks(plan).to_toml())
     keep_model_files(plan.run, plan.tokenizer)
     if plan.plugin:
         plan.run.keep_plugin(plan.plugin)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from oellm.errors import UserError
-from oellm.planning.choices import Machine, choose
+from oellm.planning.choices import Machine, choose, for_any_ranks
 from oellm.planning.degrees import REPLICATE
 from tests.support.jobs import metrics
 from tests.support.ranks import on_ranks, plan_for, train, work
@@ -122,6 +122,14 @@ def test_a_new_run_is_replicated_and_a_run_that_has_begun_stays_as_it_is(tiny_jo
         assert replicas_on_two_ranks(job) == 2
         train(job, "--training.steps=1", f"--{REPLICATE}={replicas}", ranks=2)
         assert replicas_on_two_ranks(job) == replicas
+
+
+def test_the_config_of_a_run_that_chose_replicas_suits_any_number_of_ranks(tiny_job, tmp_path):
+    plan = choose(plan_for(tiny_job(), ranks=2), Machine())
+    assert plan.degrees.replicas == 2
+    (tmp_path / "config.toml").write_text(for_any_ranks(plan).to_toml())
+    for ranks in (1, 3):
+        assert choose(plan_for(tmp_path / "config.toml", ranks=ranks), Machine()).degrees.replicas == ranks
 
 
 def test_the_profiler_writes_a_trace_of_the_steps_that_the_job_names(tiny_job, one_process):
