@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import signal
 from pathlib import Path
 
@@ -101,10 +102,24 @@ def test_a_run_outlives_its_node(slurm, login, tiny_job, tmp_path, unbroken, nod
     assert record(submitted, "tries")["tries"][-1]["from_step"] >= 40
 
 
+CRASHES = """
+import os
+
+def crash(block, arguments):
+    if "RANK" in os.environ and arguments[1].step == 2:
+        raise ValueError("it crashes")
+
+def build_model(model, job):
+    model.layers["0"].register_forward_pre_hook(crash)
+    return model
+"""
+
+
 @pytest.mark.parametrize("way", ["requeue", "chain"])
 def test_a_run_that_fails_at_once_is_tried_a_bounded_number_of_times(slurm, login, tiny_job, tmp_path, way):
+    (tmp_path / "crashes.py").write_text(CRASHES)
     submitted = submit(
-        login, tiny_job({"optimizer.lr": 1e18, "optimizer.eps": 0.0}), f"--continue-by={way}", "--max-tries=2"
+        login, tiny_job({"job.plugin": tmp_path / "crashes.py"}), f"--continue-by={way}", "--max-tries=2"
     )
     wait_for(lambda: not slurm.queued(), "the run to end")
 
@@ -113,6 +128,20 @@ def test_a_run_that_fails_at_once_is_tried_a_bounded_number_of_times(slurm, logi
     (report,) = json.loads(login("status", "run", "--json").stdout)
     assert report["state"] == "failed"
     assert "Gave up" in report["message"]
+
+
+def test_a_run_that_diverges_is_not_tried_again_and_can_be_rolled_back(slurm, login, tiny_job, tmp_path):
+    submitted = submit(
+        login, tiny_job({"optimizer.lr": 1e18, "optimizer.eps": 0.0}), "--continue-by=chain", "--chain=2"
+    )
+    wait_for(lambda: not slurm.queued(), "the run to end")
+    assert len(record(submitted, "tries")["tries"]) == 1
+    assert record(submitted, "outcome")["outcome"] == "diverged"
+
+    _, *arguments = shlex.split(status(tmp_path / "run")["error"]["divergence"]["commands"][0])
+    login(*arguments, "--optimizer.lr=3e-3", "--optimizer.eps=1e-8")  # A third of 1e18 would not do.
+    wait_for(lambda: not slurm.queued(), "the rollback to end")
+    assert status(tmp_path / "run-lower-lr")["state"] == "finished"
 
 
 def test_a_misconfigured_run_is_not_tried_again(slurm, login, tiny_job, tokens, tmp_path):
