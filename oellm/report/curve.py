@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+import math
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-MAX_POINTS = 500  # About the width of a chart in pixels. It must be even.
+MAX_POINTS = 500  # About the width of a chart in pixels.
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, (int, float)) and math.isfinite(value)
 
 
 @dataclass(frozen=True)
@@ -15,6 +23,17 @@ class Point:
     value: float
     low: float
     high: float
+
+
+def smoothed(points: Sequence[Point], count: int) -> list[Point]:
+    """Return at most `count` means of consecutive points, without their ranges."""
+    size = max(1, math.ceil(len(points) / count))
+    means = []
+    for first in range(0, len(points), size):
+        group = points[first : first + size]
+        value = statistics.fmean(point.value for point in group)
+        means.append(Point(statistics.fmean(point.step for point in group), value, value, value))
+    return means
 
 
 @dataclass(frozen=True)
@@ -43,7 +62,8 @@ class _Bucket:
 class Curve:
     """A curve that joins its points in pairs whenever it has too many. Each keeps its extremes, so spikes stay."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_points: int = MAX_POINTS) -> None:
+        self._max_points = max_points  # It must be even.
         self._buckets: list[_Bucket] = []
         self._bucket_size = 1
 
@@ -52,7 +72,7 @@ class Curve:
         if self._buckets and self._buckets[-1].count < self._bucket_size:
             self._buckets[-1] = self._buckets[-1].joined(new)
             return
-        if len(self._buckets) == MAX_POINTS:
+        if len(self._buckets) == self._max_points:
             pairs = zip(self._buckets[::2], self._buckets[1::2])
             self._buckets = [first.joined(second) for first, second in pairs]
             self._bucket_size *= 2

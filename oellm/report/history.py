@@ -4,22 +4,39 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections import Counter
+import statistics
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from oellm.errors import UserError
 from oellm.evaluation.records import read_records
-from oellm.report.curve import Curve
+from oellm.report.curve import Curve, is_number
+from oellm.report.layers import LayerCurves
+from oellm.report.scores import Scores, ScoresByStep
 from oellm.run.allocations import read_allocations
 from oellm.run.folder import RunFolder
 
 Record = dict[str, Any]
-ScoresByStep = dict[int, dict[str, Any]]
 
 _ROUNDING_SECONDS = 1  # An allocation's start is recorded in whole seconds.
-_DRAWN_METRICS = ("loss", "lr", "grad_norm", "tokens_per_second", "mfu")
+_DRAWN_METRICS = ("loss", "lr", "grad_norm", "tokens_per_second", "mfu", "z_loss", "balance_loss", "max_expert_load")
+_MOST_AVERAGED_LOSSES = 100
+MAX_SPIKES = 100  # Later ones are only counted.
+
+
+@dataclass
+class Spike:
+    """Consecutive steps whose loss was far above the best, or whose update was skipped."""
+
+    first: int
+    last: int
+
+    def __str__(self) -> str:
+        if self.first == self.last:
+            return f"{self.first:,}"
+        return f"{self.first:,} to {self.last:,}"
 
 
 @dataclass(frozen=True)
@@ -50,40 +67,80 @@ class History:
             raise UserError(f"{run.path} holds no run. Name the job.dump_folder of one that has started.")
         self.settings: Record = self.allocations[-1]["settings"] if self.allocations else {}
 
-        self.curves = {key: Curve() for key in _DRAWN_METRICS}
-        self.last_step: Record = {}
-        self._has_times = False
-        self._end_times: dict[int, float] = {}  # Of the steps that the run resumed from.
-        evaluations = self._read_metrics()
+        self.start_step: int = self.allocations[0]["cursor"]["step"] if self.allocations else 0
+        self.parent: Record | None = self.allocations[0].get("parent") if self.allocations else None
+        self.divergence: Record | None = self.status.get("error", {}).get("divergence")
 
+        self.curves = {key: Curve() for key in _DRAWN_METRICS}
+        self.figures: dict[str, LayerCurves] = defaultdict(LayerCurves)
+        self.own_metrics: dict[str, Curve] = defaultdict(Curve)  # Those that layers report, by name.
+        self.own_metrics_by_layer: dict[str, LayerCurves] = defaultdict(LayerCurves)
+        self.spikes: list[Spike] = []
+        self.spike_count = 0
+        self.last_step: Record = {}
+        self._latest_spike: Spike | None = None
+        self._last_losses: deque[float | None] = deque(maxlen=_MOST_AVERAGED_LOSSES)
+        self._starts = [_seconds(allocation["started"]) for allocation in self.allocations]
+        self._resumed_from = {allocation["cursor"]["step"] for allocation in self.allocations}
+        self._end_times: dict[int, float] = {}  # Of the steps that the run resumed from.
+        self._last_times: dict[int, float] = {}  # Of the last logged step, by the number of an allocation.
+
+        validation = Scores("validation")
+        benchmarks = Scores("benchmarks")
+        for line in run.read_metrics():
+            if "loss" in line:
+                self._add_step(line)
+            else:
+                validation.add(line)
+                benchmarks.add(line)
         records = read_records(run)
+        for record in records:
+            benchmarks.add(record)
         self.samples = [record for record in records if "samples" in record]
-        self.validation = _scores_by_name(evaluations, "validation")
-        self.benchmarks = _scores_by_name([*evaluations, *records], "benchmarks")
+        self.validation = validation.by_name()
+        self.benchmarks = benchmarks.by_name()
+        self._last_lost = self._last_lost_steps()
         self.restarts = self._restarts()
 
-    def _read_metrics(self) -> list[Record]:
-        """Add the training steps to the curves, and return the lines of validation and benchmarks."""
-        resumed_from = {allocation["cursor"]["step"] for allocation in self.allocations}
-        evaluations = []
-        for line in self.run.read_metrics():
-            if "loss" not in line:
-                evaluations.append(line)
-                continue
-            self.last_step = line
-            for key, curve in self.curves.items():
-                if is_number(line.get(key)):
-                    curve.add(line["step"], line[key])
-            if "time" in line:
-                self._has_times = True
-                if line["step"] in resumed_from:
-                    self._end_times[line["step"]] = line["time"]
-        return evaluations
+    def _add_step(self, line: Record) -> None:
+        step = line["step"]
+        self.last_step = line
+        self._last_losses.append(line["loss"])
+        for key, curve in self.curves.items():
+            if is_number(line.get(key)):
+                curve.add(step, line[key])
+        for name, value in line.get("metrics", {}).items():
+            if is_number(value):
+                self.own_metrics[name].add(step, value)
+        for name, by_layer in line.get("metrics_by_layer", {}).items():
+            self.own_metrics_by_layer[name].add(step, by_layer)
+        for figure, by_layer in line.get("layers", {}).items():
+            self.figures[figure].add(step, by_layer)
+        if line.get("spike") or line.get("skipped"):
+            self._add_spike(step)
+        if "time" in line:
+            self._last_times[self._allocation_at(line["time"])] = line["time"]
+            if step in self._resumed_from:
+                self._end_times[step] = line["time"]
+
+    def _add_spike(self, step: int) -> None:
+        if self.divergence and step >= self.divergence["onset"]:
+            return  # The divergence has a mark of its own.
+        if self._latest_spike and self._latest_spike.last == step - 1:
+            self._latest_spike.last = step
+            return
+        self._latest_spike = Spike(step, step)
+        self.spike_count += 1
+        if len(self.spikes) < MAX_SPIKES:
+            self.spikes.append(self._latest_spike)
+
+    def _allocation_at(self, time: float) -> int:
+        return bisect.bisect_right(self._starts, time - _ROUNDING_SECONDS) - 1
 
     def _restarts(self) -> list[Restart]:
-        starts = [datetime.fromisoformat(allocation["started"]).timestamp() for allocation in self.allocations]
-        last_lost = self._last_lost_steps(starts)
-        has_times = self._has_times or bool(last_lost)
+        starts = self._starts
+        last_lost = self._last_lost
+        has_times = bool(self._last_times or last_lost)
         restarts = []
         for previous, allocation in enumerate(self.allocations[1:]):
             step = allocation["cursor"]["step"]
@@ -102,14 +159,47 @@ class History:
             restarts.append(restart)
         return restarts
 
-    def _last_lost_steps(self, starts: list[float]) -> dict[int, Record]:
+    def _last_lost_steps(self) -> dict[int, Record]:
         """Return, by the number of an allocation, the line of its last step that had to be trained again."""
         lines = {}
         for line in self.run.read_superseded_metrics():
             if "loss" in line and "time" in line:
-                allocation = bisect.bisect_right(starts, line["time"] - _ROUNDING_SECONDS) - 1
-                lines[allocation] = line
+                lines[self._allocation_at(line["time"])] = line
         return lines
+
+    @property
+    def first_validation_set(self) -> ScoresByStep:
+        return next(iter(self.validation.values()), {})
+
+    @property
+    def training_loss(self) -> float:
+        """The mean over the last twentieth of the steps, or the last hundred. One batch's loss is mostly chance."""
+        count = max(1, (self.last_step["step"] - self.start_step) // 20)
+        losses = list(self._last_losses)[-count:]
+        return statistics.fmean(math.nan if loss is None else loss for loss in losses)
+
+    @property
+    def gpu_seconds(self) -> float:
+        return self._rank_seconds(on_cpu=False)
+
+    @property
+    def cpu_seconds(self) -> float:
+        return self._rank_seconds(on_cpu=True)
+
+    def _rank_seconds(self, on_cpu: bool) -> float:
+        """Each allocation's ranks, times the time from its start to its last sign of work. Lost steps count too."""
+        total = 0.0
+        for number, allocation in enumerate(self.allocations):
+            start = self._starts[number]
+            ends = [start, self._last_times.get(number, start), self._last_lost.get(number, {}).get("time", start)]
+            # Other states may be written long after the job has ended.
+            has_recorded_its_end = self.status.get("state") == "finished" or self.divergence
+            if has_recorded_its_end and self.status.get("allocation") == allocation["allocation"]:
+                ends.append(_seconds(self.status["updated"]))
+            hardware = allocation["hardware"]
+            if (hardware["device"] == "CPU") == on_cpu:
+                total += hardware["ranks"] * (max(ends) - start)
+        return total
 
     @property
     def inputs(self) -> Record:
@@ -129,24 +219,5 @@ class History:
         return {**self.settings, **versions, **short_digests}
 
 
-def is_number(value: Any) -> bool:
-    return isinstance(value, (int, float)) and math.isfinite(value)
-
-
-def _scores_by_name(lines: list[Record], kind: str) -> dict[str, ScoresByStep]:
-    """Return the scores of each validation set or benchmark. Of two results for one step, the later stands.
-
-    Scores on another number of items are not comparable, so they get a curve of their own.
-    """
-    curves: dict[tuple[str, int | None], ScoresByStep] = {}
-    for line in sorted(lines, key=lambda line: line["step"]):
-        for name, scores in line.get(kind, {}).items():
-            by_step = curves.setdefault((name, scores.get("items")), {})
-            by_step[line["step"]] = scores
-
-    curves_per_name = Counter(name for name, _ in curves)
-    named = {}
-    for (name, items), by_step in curves.items():
-        label = name if curves_per_name[name] == 1 else f"{name} ({items:,} items)"
-        named[label] = by_step
-    return named
+def _seconds(time: str) -> float:
+    return datetime.fromisoformat(time).timestamp()

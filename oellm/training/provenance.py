@@ -87,6 +87,7 @@ def _record_allocation(plan: Plan, layout: Layout, device_name: str) -> dict[str
         "tokenizer": plan.tokenizer.record(),
         "data": {name: source.summary() for name, source in plan.dataset.sources.items()},
         "plugin": plugin,
+        "parameters": plan.parameters,
         "parent": start.parent,
         "cursor": asdict(start.cursor),
         "schedule_start": start.schedule_start,

@@ -19,6 +19,7 @@ from oellm.run.gpu_use import read_gpu_use
 from oellm.run.node_faults import Fault, read_faults
 
 _LATEST_LINES = 2000
+_LINES_FOR_VALIDATION = 50_000  # Validation may be rare.
 _RECENT_SECONDS = 120
 _SPEEDS_FOR_MEDIAN = 9
 _ENDED_AS_ASKED = ("finished", "stopped", "cancelled")
@@ -140,6 +141,7 @@ def _progress(run: RunFolder, status: dict[str, Any]) -> dict[str, Any]:
     return {
         "step": step,
         "steps": steps,
+        "validation": _latest_validation(run),
         "loss": last.get("loss"),
         "tokens_per_second": speed,
         "seconds_left": seconds_left,
@@ -147,12 +149,23 @@ def _progress(run: RunFolder, status: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _latest_validation(run: RunFolder) -> dict[str, Any] | None:
+    """The `step` of the latest validation, and its `losses` by set. A loss that is not finite is None."""
+    if not run.config.exists() or not read_toml(run.config).get("validation", {}).get("enable"):
+        return None
+    for line in itertools.islice(run.read_latest_metrics(), _LINES_FOR_VALIDATION):
+        if "validation" in line:
+            losses = {name: scores["loss"] for name, scores in line["validation"].items()}
+            return {"step": line["step"], "losses": losses}
+    return None
+
+
 def in_lines(facts: dict[str, Any]) -> list[str]:
     """Write the facts of `describe` for people."""
     name = facts["path"]
     if facts["command"] != "train":
         name = f"{facts['command']} ({name})"
-    details = [*_progress_lines(facts), *_gpu_lines(facts), *_job_lines(facts["jobs"])]
+    details = [*_validation_lines(facts), *_progress_lines(facts), *_gpu_lines(facts), *_job_lines(facts["jobs"])]
     faults = dict.fromkeys(str(Fault(**fault)) for fault in facts["node_faults"])
     details += [fault for fault in faults if fault not in (facts["message"] or "")]
     if facts["message"]:
@@ -160,12 +173,25 @@ def in_lines(facts: dict[str, Any]) -> list[str]:
     return [f"{name}: {facts['state']}", *(f"  {line}" for line in details)]
 
 
+def _validation_lines(facts: dict[str, Any]) -> list[str]:
+    validation = facts.get("validation")
+    if not validation:
+        return []
+    parts = []
+    for name, loss in validation["losses"].items():
+        text = "not finite" if loss is None else f"{loss:.4f}"
+        if len(validation["losses"]) > 1:
+            text += f" ({name})"
+        parts.append(text)
+    return [f"validation loss {', '.join(parts)} at step {validation['step']:,}"]
+
+
 def _progress_lines(facts: dict[str, Any]) -> list[str]:
     if not facts.get("steps"):
         return []
     parts = [f"step {facts['step']:,} of {facts['steps']:,}"]
     if facts["loss"] is not None:
-        parts.append(f"loss {facts['loss']:.4f}")
+        parts.append(f"last batch's loss {facts['loss']:.4f}")
     if facts["tokens_per_second"]:
         parts.append(f"{facts['tokens_per_second']:,.0f} tokens/s")
     if facts["seconds_left"]:
