@@ -16,7 +16,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from oellm.models.experts import Experts
 from oellm.optim import optimizers
-from oellm.parallel import recurrent_kernels
+from oellm.parallel import pipeline, recurrent_kernels
 from oellm.parallel.titan import api as titan
 
 
@@ -60,6 +60,7 @@ def for_driver(gpu, card):
     torch._utils._get_current_device_index = torch.cuda.current_device
     torch._C._cuda_getDevice = lambda: gpu.device.index
     torch.cuda.default_generators = tuple(torch.Generator() for _ in range(4))
+    torch.accelerator.current_stream = lambda device=None: Stream()
     device_interface.CudaInterface.current_device = staticmethod(torch.cuda.current_device)
 
     torch.autograd.set_multithreading_enabled(False)  # A GPU's own thread would not see the fake GPU.
@@ -146,6 +147,8 @@ def for_other_stages(stream_size, dtype):
 
     pipeline_stage.PipelineStage._recv_meta = receive
     pipeline_stage.PipelineStage._send_meta = lambda stage, description, receiver: None
+    one_sequence = [(1, *stream_size[1:]), str(dtype).removeprefix("torch.")]  # What the figures by layer send.
+    pipeline.from_every_rank = lambda own, group: [one_sequence] * group.size()
 
 
 def for_routing(gpu):

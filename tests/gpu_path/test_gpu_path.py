@@ -45,6 +45,12 @@ DISPATCH = {"torchtitan.distributed.expert_parallel.ExpertParallel._token_dispat
 EXPERT_LOOP = {"oellm.models.experts.Experts._one_by_one": 2}
 # A published optimizer cannot skip a bad step on the device.
 SKIPPING = {"oellm.optim.optimizers.Optimizers._update": 1}
+# A step that has figures by layer reads them after its update.
+FIGURES = {
+    "oellm.training.watching.layer_figures.LayerFigures.after_update": 1,
+    "oellm.training.watching.layer_figures.LayerFigures._sums_over_ranks": 1,
+    "oellm.training.watching.layer_figures.LayerFigures._largest_logits_of_ranks": 1,
+}
 
 
 def case(name, settings, collectives=(), place=Place(), waits=BALLOT, marks=()):  # noqa: B008  A Place is frozen.
@@ -59,6 +65,7 @@ CASES = [
     case("replicas", degrees(replicate=8, shard=1), ["allreduce_"]),
     case("FSDP", {**degrees(replicate=1, shard=8), "model.attn_mask_type": "block_causal"}, FSDP),
     case("HSDP", {**degrees(replicate=2, shard=4), "training.global_batch_size": 64}, FSDP),
+    case("figures by layer", {"metrics.layer_freq": 2} | degrees(replicate=1, shard=8), FSDP, waits=BALLOT | FIGURES),
     case("Muon", {**degrees(replicate=2, shard=4), "optimizer.name": "Muon"}, ["alltoall_base_", "broadcast_"]),
     case("tensor", degrees(replicate=1, shard=2, tensor=4), [*FSDP, *TENSOR]),
     case("first stage", degrees(replicate=1, shard=4, pipeline=2), ["send", "recv_"]),
@@ -97,7 +104,6 @@ def problems(findings, allowed_waits):
 @pytest.mark.parametrize(("settings", "place", "collectives", "waits"), CASES)
 def test_a_step_on_gpus(simulator, tiny_job, settings, place, collectives, waits):
     findings = simulator.run(tiny_job(MODEL | settings), place)
-    print(findings)
     assert problems(findings, waits) == []
     assert findings.graphs > 0
     assert findings.collectives >= collectives
@@ -118,7 +124,6 @@ def test_a_step_on_gpus(simulator, tiny_job, settings, place, collectives, waits
 def test_the_estimate_of_a_job_that_is_mostly_activations(simulator, tiny_job, settings):
     sizes = {"model.n_layers": 4, "model.vocab_size": 4096, "training.local_batch_size": 16, MODE: "none"}
     findings = simulator.run(tiny_job(MODEL | sizes | degrees(replicate=1) | settings), Place())
-    print(findings)
     assert problems(findings, BALLOT) == []
     assert findings.estimate_gib < 1.3 * findings.peak_gib  # Otherwise the planner gives up speed for nothing.
 
