@@ -45,3 +45,9 @@ def test_the_rollback_asks_for_what_the_run_had(tiny_job, tmp_path, site):
     again = oellm_json(*command.split()[1:], "--dry-run")
     assert again["run"] == f"{run}-lower-lr" and again["image"] == submitted["image"]
     assert sbatch_lines(again) == [line for line in sbatch_lines(submitted) if "--dependency" not in line]
+
+
+def test_the_rollback_lowers_the_learning_rate_of_the_matrices_too(tiny_job):
+    plan = plan_for(tiny_job({"optimizer.name": "Muon", "optimizer.lr": 0.003, "optimizer.matrices.lr": 0.06}))
+    command = plan_rollback(plan, Layout("1.0"), sound_step=4, onset=6, last_step=6).with_lower_learning_rate
+    assert {"--optimizer.lr=0.001", "--optimizer.matrices.lr=0.02"} <= set(command.split())

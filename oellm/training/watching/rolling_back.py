@@ -20,6 +20,7 @@ from oellm.run.checkpoint_folder import Saved, read_saved, step_folders, step_of
 from oellm.run.layout import Layout
 
 LOWER_BY = 3
+LEARNING_RATE_KEYS = ("optimizer.lr", "optimizer.matrices.lr", "lr_scheduler.lr_min_absolute")  # Each is absolute.
 SKIPPED_BEFORE_ONSET = 20  # The batches that do the harm come a little before the loss shows it.
 
 
@@ -94,8 +95,7 @@ def _lower_learning_rate(plan: Plan, onset: int) -> dict[str, Any]:
     if onset <= plan.learning_rates.last_warm_step:
         too_high = min(plan.learning_rates.at_step(onset) or peak, peak)
     factor = too_high / LOWER_BY / peak
-    keys = [key for key in ("optimizer.lr", "lr_scheduler.lr_min_absolute") if plan.job[key]]
-    return {key: float(f"{plan.job[key] * factor:.2g}") for key in keys}
+    return {key: float(f"{plan.job[key] * factor:.2g}") for key in LEARNING_RATE_KEYS if plan.job[key]}
 
 
 def _free_folder(run: Path, name: str) -> Path:
