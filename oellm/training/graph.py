@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from oellm.data.loading.loader import Batch
 from oellm.parallel.collectives import from_every_rank
@@ -21,6 +21,7 @@ from oellm.parallel.shards import plain_name
 from oellm.parallel.weights import WholeWeights
 from oellm.planning.graphs import CHECKED_STEPS
 from oellm.training.capture import Work, capture
+from oellm.training.module_state import state_restored
 
 log = logging.getLogger(__name__)
 Accumulate = Callable[[Sequence[Batch], Work], None]  # `Step.accumulate`, for the step at hand.
@@ -91,7 +92,7 @@ class CheckedGraph:
     def _rehearsal(self) -> Iterator[None]:
         """The context for passes that must not count."""
         try:
-            with _state_restored(self._decoder), self._weights.accumulating_alone():
+            with state_restored(self._decoder), self._weights.accumulating_alone():
                 yield
         finally:
             self._weights.drop_uncollected()
@@ -113,22 +114,6 @@ class CheckedGraph:
         if dist.get_rank() == 0:
             rank = next(rank for rank, problem in enumerate(problems) if problem)
             log.warning("The run goes on without a CUDA graph: on rank %d, %s.", rank, problems[rank])
-
-
-@contextlib.contextmanager
-def _state_restored(model: nn.Module) -> Iterator[None]:
-    """Undo what forward passes do to the modules' buffers and attributes, such as a running mean or a counter."""
-    attributes = [(module, dict(vars(module)), dict(module._buffers)) for module in model.modules()]
-    values = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    try:
-        yield
-    finally:
-        for module, own, buffers in attributes:
-            vars(module).update(own)
-            module._buffers.update(buffers)
-        with torch.no_grad():
-            for buffer, value in values:
-                buffer.copy_(value)
 
 
 def _cloned(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

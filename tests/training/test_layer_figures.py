@@ -86,15 +86,21 @@ class Mixer(nn.Module):
         self.gain = nn.Parameter(torch.empty(32))
         self.initial_values = {"gain": 1.0}
         self.register_buffer("calls", torch.zeros(()))
+        self.register_buffer("replaced", torch.zeros(()))
+        self.plain_count = 0
 
     def init_buffers(self):
         self.calls.zero_()
+        self.replaced.zero_()
 
     def forward(self, x, context):
         self.calls += 1
+        self.replaced = self.replaced + 1
+        self.plain_count += 1
+        calls = self.calls + self.replaced + self.plain_count
         ones = torch.ones_like(x)[:, None]
         mixed = nn.functional.scaled_dot_product_attention(ones, ones, x[:, None], is_causal=True, scale=0.25)
-        return mixed[:, 0] * self.gain * self.calls.clone() / 100 + 0 * torch.rand(())
+        return mixed[:, 0] * self.gain * calls / 300 + 0 * torch.rand(())
 
 def build_model(model, job):
     model.layers["1"].attention = Mixer()
@@ -112,7 +118,7 @@ def build_optimizer(groups, job):
 
 
 def test_a_plugin_is_measured_and_no_loss_changes(tiny_job, tmp_path):
-    """Its layer counts its calls and draws random numbers, and its optimizer draws the next ones."""
+    """Its layer counts its calls in three ways and draws random numbers, and its optimizer draws the next ones."""
     (tmp_path / "restless.py").write_text(RESTLESS)
     settings = {**SHORT, "job.plugin": tmp_path / "restless.py", "training.mixed_precision_param": "bfloat16"}
     watched = train(tiny_job({**settings, "metrics.layer_freq": 1}, "watched"))

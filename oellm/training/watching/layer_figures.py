@@ -23,7 +23,9 @@ from oellm.models.head import HeadLoss
 from oellm.parallel.collectives import to_device
 from oellm.parallel.model import ParallelModel
 from oellm.parallel.shards import count_shards, local
+from oellm.training.module_state import state_restored
 from oellm.training.step import StepResult
+from oellm.training.sums import Sums
 from oellm.training.watching.uncompiled import blocks_of, uncompiled_blocks
 
 Figures = dict[str, dict[str, float]]  # By figure and then by layer: the field `layers` of metrics.jsonl.
@@ -86,7 +88,8 @@ class LayerFigures:
         changes = [_sample(weight) - old for weight, old in zip(self._weights.values(), self._old_values)]
         self._add_squares("weight_squares", dict(zip(self._weights, self._old_values)))
         self._add_squares("update_squares", dict(zip(self._weights, changes)))
-        figures = self._figures(targets=max(result.sums[0].item(), 1))
+        targets = Sums.over(result.sums, {}).targets.item()
+        figures = self._figures(max(targets, 1))
         self._addends.clear()
         self._logits.clear()
         self._old_values = []
@@ -167,13 +170,12 @@ def _sample(weight: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def _leaving_no_trace(model: ParallelModel) -> Iterator[None]:
-    """A plug-in's layer may draw random numbers or write to its buffers. Neither must reach the training."""
-    buffers = [buffer for part in model.parts for buffer in part.buffers()]
-    contents = [buffer.clone() for buffer in buffers]
-    with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
+    """A plug-in's layer may draw random numbers or change its own state. Neither may reach the training."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([model.device] if model.device.type == "cuda" else []))
+        for part in model.parts:
+            stack.enter_context(state_restored(part))
         yield
-    for buffer, content in zip(buffers, contents):
-        buffer.copy_(content)
 
 
 @contextlib.contextmanager
