@@ -93,7 +93,7 @@ class _Chunked(torch.autograd.Function):
         vocab_size = len(weight)
         weight = pad_vocabulary(weight)
         is_target = labels[:, None] >= 0
-        own_labels = labels[:, None] - first_id
+        own_labels = labels[:, None] - first_id  # This rank's weight holds the vocabulary from `first_id` on.
         columns = own_labels.clamp(0, vocab_size - 1)
         is_held = columns == own_labels  # Otherwise the label is in another rank's vocabulary, or is no target.
         losses = torch.empty(len(hidden), 2, dtype=torch.float32, device=hidden.device)
@@ -117,7 +117,7 @@ class _Chunked(torch.autograd.Function):
             # which saves a sweep over the logits. The one is taken off before the matmuls: taken off afterwards,
             # it would cancel against a rounded result.
             scale = (1 + 2 * settings.z_loss * log_total) / total
-            scale = torch.where(scale == 0, 1e-20, scale)
+            scale = torch.where(scale == 0, 1e-20, scale)  # The z-loss can cancel it, and the next line divides by it.
             values.scatter_(1, columns[chunk], ((at_column - peak).exp() - is_held[chunk] / scale).to(values.dtype))
             scale *= is_target[chunk]
             hidden_gradient[chunk] = (values @ weight) * scale

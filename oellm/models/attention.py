@@ -116,7 +116,7 @@ class Attention(TokenMixer):
             kept += shape.query_width + shape.attn_gate_output_width
         is_normalized = shape.qk_norm or shape.qk_norm_type != "None"
         return Cost(
-            mixing_flops=12 * shape.query_width * seq_len,
+            mixing_flops=12 * shape.query_width * seq_len,  # Two matmuls forward and four backward, at 2 FLOPs each.
             kept=kept,
             kept_uncompiled_float32=2 * queries_and_keys if is_normalized else 0,
             kept_by_op=shape.query_width + queries_and_keys,

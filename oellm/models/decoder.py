@@ -42,8 +42,9 @@ def run_in_turn(hidden: Tensor, group: Sequence[tuple[nn.Module, Context]]) -> T
 
 
 class Decoder(nn.Module):
-    """The model for sequences of up to `max_length` tokens. Its tensors get their values in `init_weights`.
+    """The model for sequences of up to `max_length` tokens.
 
+    Its tensors start empty. `init_weights` fills them all; a trainer that splits the model fills each rank's part.
     A pipeline stage is a copy in which the other stages' modules are None, or are missing from `layers`.
     """
 
@@ -65,7 +66,7 @@ class Decoder(nn.Module):
         self.roles = {"tok_embeddings.weight": Role.EMBEDDING, "output.weight": Role.HEAD}
         self.tensor_parallel = {"tok_embeddings": "vocabulary", "norm": "copied", "output.weight": "split"}
         self.sequence_split = SequenceSplit()
-        # A trainer may compile several blocks as one. Their number must divide that of the layers.
+        # A trainer may compile `group_size` blocks as one `run_group`. That size must divide the number of blocks.
         self.group_size = 1
         self.run_group = run_in_turn
         self.tie()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -78,7 +79,7 @@ class MixtureOfExperts(MLP):
         experts, order = chosen.flatten().sort(stable=True)
         # `bincount` would make the host wait for the device.
         starts = torch.searchsorted(experts, torch.arange(shape.moe_num_experts + 1, device=x.device))
-        routed = x.flatten(0, 1)[order // shape.moe_top_k]
+        routed = x.flatten(0, 1)[order // shape.moe_top_k]  # A copy of each token for each of its experts.
         if shape.moe_score_before_experts:
             routed = (routed * weights.flatten()[order, None]).type_as(x)
         results = self.experts(routed, starts.diff())
@@ -173,10 +174,11 @@ class Experts(nn.Module):
             return self._one_by_one(x, counts)
         if self.gets_aligned_groups:
             return self._grouped(x, counts)
-        padding = -counts % GROUP_ALIGNMENT
+        padding = -counts % GROUP_ALIGNMENT  # The rows of zeros that follow each expert's tokens.
         padding_before = padding.cumsum(dim=0) - padding
         places = torch.arange(len(x), device=x.device) + padding_before.repeat_interleave(counts, output_size=len(x))
-        room = len(x) + -len(x) % GROUP_ALIGNMENT + len(counts) * GROUP_ALIGNMENT
+        # Room for the most padding that there can be, since reading the true amount would make the host wait.
+        room = GROUP_ALIGNMENT * (math.ceil(len(x) / GROUP_ALIGNMENT) + len(counts))
         padded = x.new_zeros(room, x.shape[1]).index_put_((places,), x)
         return self._grouped(padded, counts + padding)[places]
 

@@ -95,6 +95,7 @@ def fill(tensor: Tensor, rule: Rule, seed: int, name: str, region: Region | None
 
 
 def _fill_normal(tensor: Tensor, region: Region, rule: Normal, stream: str) -> None:
+    """Draw each chunk that the region touches, and keep the part that lies in it. `stream` seeds the chunks."""
     whole_rows, *row_size = region.whole_size
     own_rows, *own_slices = region.slices
     if len(row_size) > 1 and math.prod(row_size) > CHUNK_VALUES:  # A rank may hold a few rows of each of many experts.

@@ -14,7 +14,7 @@ from .context import Context
 from .shape import Shape
 
 Mask = Union[Tensor, BlockMask, None]  # None is the plain causal mask, for which the kernels are fastest.
-NARROWEST_FLEX_HEAD = 16
+NARROWEST_FLEX_HEAD = 16  # FlexAttention's kernels refuse narrower heads.
 
 
 def causal_mask(shape: Shape, context: Context, window: int | None = None) -> Mask:

@@ -28,7 +28,7 @@ def rotate(x: Tensor, rope: Tensor, neighbours: bool = False) -> Tensor:
     # One expression over whole heads: the compiler fuses it with the norm before it, and does not keep its result.
     cos, sin = _with_angles_of_zero(cos, sin, unrotated)
     partners = precise.roll(half, dims=-1)
-    if unrotated:
+    if unrotated:  # Then rolling does not bring the second half around to the first.
         is_in_first_half = torch.arange(x.shape[-1], device=x.device) < half
         partners = torch.where(is_in_first_half, precise.roll(-half, dims=-1), partners)
     return (precise * cos + partners * sin).type_as(x)

@@ -66,7 +66,7 @@ class Shape:
     rope_truncate: bool = True
     rope_attention_factor: float | None = None
 
-    # linear_attention. These defaults are Transformers'. A job's follow from its model's width.
+    # linear_attention. These defaults are Transformers'. A job derives its own from the model's width.
     linear_num_key_heads: int = 16
     linear_num_value_heads: int = 32
     linear_key_head_dim: int = 128

@@ -58,7 +58,7 @@ class Constraint:
             self._measure_radii()
         before = {name: weight.clone() for name, weight in weights.items()}
         yield
-        for name, weight in weights.items():
+        for name, weight in weights.items():  # To save memory, each weight holds its own step for a moment.
             weight.sub_(before[name])
         for name, length in self._norms(weights, axes=2).items():
             distance = lr * self._lr_factors[name] * self._own(name, self._radii[name], axes=2)
@@ -87,6 +87,7 @@ class Constraint:
             weights[name].mul_(torch.where(should_apply, factor, 1.0))
 
     def _remove_radial_parts(self, weights: _Tensors, gradients: _Tensors) -> None:
+        """Take out of each row's gradient the part along the row. Under a bound, only for rows that are at it."""
         products = self._whole_sums(((name, weights[name] * gradients[name]) for name in weights), axes=1)
         for name, norm in self._norms(weights, axes=1).items():
             radial = self._own(name, products[name], axes=1) / norm.square().clamp(min=_TINY)

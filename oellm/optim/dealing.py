@@ -84,7 +84,8 @@ def _cut(name: str, stack: Tensor, bounds: Sequence[int], replicas: Replicas) ->
 def deal(pieces: Sequence[Piece], replicas: Replicas) -> list[Round]:
     """Give each piece to the rank that has least so far, among those that hold a part of it.
 
-    Experts go first, since few ranks can take each. The rest follow from the largest down.
+    Experts go first, since few ranks can take each. The rest follow from the largest down. A rank's first
+    `ROUND_VALUES` values travel in the first round, its next ones in the second, and so on.
     """
     loads: dict[tuple[int, int], int] = defaultdict(int)
     rounds = defaultdict(list)

@@ -61,7 +61,7 @@ def is_matrix(name: str, parameter: ParameterInfo) -> bool:
         return len(parameter.size) >= 2
     if parameter.role in (Role.MATRIX, Role.BRANCH_OUTPUT):
         return len(parameter.size) == 2
-    if parameter.role is Role.UNDECLARED:  # A guess, on which stored runs rest. New ones are refused.
+    if parameter.role is Role.UNDECLARED:  # Stored runs rest on this guess. `check_matrix_roles` refuses new ones.
         return len(parameter.size) == 2 or ".moe.experts." in name
     return False
 

@@ -66,7 +66,8 @@ class Instance:
         if next(iter(self.weights.values())).is_cuda:
             torch.cuda.manual_seed(seed)
 
-    # Its state. Groups and attributes also hold settings, which come from the job.
+    # The rest saves and loads its state. Groups and attributes also hold settings, which must come from the job.
+    # So of those, only tensors and what has changed since the constructor are saved.
 
     @property
     def layout_key(self) -> str:

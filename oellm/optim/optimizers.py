@@ -35,7 +35,8 @@ from oellm.parallel.shards import count_shards, local, plain_name
 from oellm.weights.dcp_files import DcpFiles
 
 _STATE_PREFIX = "optimizer.state."  # TorchTitan's checkpoint keys: optimizer.state.<parameter>.<entry>
-_TRAINING_WEIGHT = "optimizer.training_weight."  # Where the weight's own key holds its average.
+# With a schedule-free optimizer, a weight's own key holds its average, and this one the weight that is trained.
+_TRAINING_WEIGHT = "optimizer.training_weight."
 
 
 class Optimizers:
@@ -59,7 +60,7 @@ class Optimizers:
         self._views: DTensorViews | None = None
         self._plugin_state: PluginState | None = None
         self._optimizers: list[Optimizer] = []  # Those that keep their state in shards.
-        self._whole: list[WholeOptimizer] = []
+        self._whole: list[WholeOptimizer] = []  # The published ones, which work on whole tensors.
         for choice in settings.choices:
             share = settings.share_of(choice, model.parameters)
             names = [name for name in self.parameters if name in share]
@@ -67,9 +68,9 @@ class Optimizers:
                 self._add_published(choice, names, replicas)
             elif choice.name == "plugin":
                 assert plugin
-                self._add_plugins(plugin)
+                self._add_from_plugin(plugin)
             elif names:
-                self._optimizers.append(self._build_own(choice.name, names, compute_dtype, replicas))
+                self._optimizers.append(self._build_adam_or_muon(choice.name, names, compute_dtype, replicas))
         self._names: dict[Tensor, str] = {parameter: name for name, parameter in self._optimized.items()}
         self._constraint: Constraint | None = None
         if settings.constraint != "none":
@@ -84,20 +85,23 @@ class Optimizers:
         settings = self._settings
         published = Published(choice)
         axes = {len(whole_size(parameter)) for parameter in settings.share_of(choice, self._described).values()}
-        findings = probe(published, axes, next(iter(self.parameters.values())).device, settings.saves)
+        device = next(iter(self.parameters.values())).device
+        findings = probe(published, axes, device, settings.saves)
         findings = replace(findings, is_coupled=any(from_every_rank(findings.is_coupled)))
         refuse_conflicts(findings, choice, settings.constraint, replicas.stages)
         if names:
             parameters = {name: self.parameters[name] for name in names}
             self._whole.append(WholeOptimizer(published, findings, parameters, self._described, settings, replicas))
 
-    def _add_plugins(self, plugin: PluginBuilder) -> None:
+    def _add_from_plugin(self, plugin: PluginBuilder) -> None:
         self._views = DTensorViews(self.parameters)
         self._optimized = self._views.parameters
         self._optimizers = plugin.build(self._groups(self.parameters))
         self._plugin_state = PluginState(self._optimizers, self._optimized)
 
-    def _build_own(self, kind: str, names: Sequence[str], compute_dtype: torch.dtype, replicas: Replicas) -> Optimizer:
+    def _build_adam_or_muon(
+        self, kind: str, names: Sequence[str], compute_dtype: torch.dtype, replicas: Replicas
+    ) -> Optimizer:
         settings = self._settings
         if kind == "Muon":
             return Muon(self._groups(names), settings.muon_momentum, settings.muon_ns_steps, compute_dtype, replicas)
@@ -168,7 +172,7 @@ class Optimizers:
                 optimizer.step()
             elif should_apply:  # The host waits for the device here.
                 optimizer.step()
-        if self._whole and should_apply:  # And here.
+        if self._whole and should_apply:  # The host waits here too.
             for whole in self._whole:
                 whole.step(lr)
 
@@ -181,7 +185,11 @@ class Optimizers:
         self._swap_weights(set_aside)
 
     def _averages(self) -> dict[str, Tensor]:
-        return {name: each for whole in self._whole if whole.has_average for name, each in whole.averages().items()}
+        averages = {}
+        for whole in self._whole:
+            if whole.has_average:
+                averages.update(whole.averages())
+        return averages
 
     @torch.no_grad()
     def _swap_weights(self, others: Mapping[str, Tensor]) -> None:

@@ -40,7 +40,7 @@ class Findings:
 
 @dataclass(frozen=True)
 class _Trial:
-    """What one run of the probe does otherwise than the first."""
+    """How one run of the probe differs from the first."""
 
     seed: int = 0
     lr_factor: float = 1.0  # Of the schedule. The constructor's learning rate stays.
@@ -103,14 +103,17 @@ def _refuse_lost_state(runner: _Runner, outcome: dict[str, str]) -> None:
     try:
         if runner.outcome(_Trial(resumes=True)) == outcome:
             return
-        problem = "continues otherwise from a checkpoint, since it keeps state in objects that none can hold"
+        problem = "continues differently after resuming, since it keeps state in objects that no checkpoint can hold"
     except UnsavableError as error:
         problem = f"keeps {error} in its state, which no checkpoint can hold"
     raise runner.published.choice.error(f"{problem}. It trains only with checkpoint.enable = false.")
 
 
 def _is_coupled(runner: _Runner, outcome: dict[str, str]) -> bool:
-    """A tensor must fare alone as it does among others. Random numbers differ there, so then the others only change."""
+    """Whether a tensor's update depends on other tensors. It must be the same alone as among them.
+
+    An optimizer that draws random numbers would draw others alone. So its other tensors stay, with other gradients.
+    """
     is_random = runner.outcome(_Trial(seed=1)) != outcome
     for number in range(len(runner.sizes)):
         trial = _Trial(others_differ_for=number) if is_random else _Trial(alone=number)

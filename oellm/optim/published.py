@@ -32,7 +32,7 @@ class Member:
 
 
 class Published:
-    """The class of a choice. `arguments` has the default of each argument that its constructor names."""
+    """The optimizer class that a `Choice` names. `arguments` has its constructor's named arguments and defaults."""
 
     def __init__(self, choice: Choice) -> None:
         self.choice = choice

@@ -39,6 +39,7 @@ class Choice:
 
     @property
     def is_dotted(self) -> bool:
+        """Whether it is a published optimizer, which a job names as `package.Class`."""
         return "." in self.name
 
     def error(self, problem: str) -> OptimizerError:

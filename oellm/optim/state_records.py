@@ -73,7 +73,7 @@ class Record:
             return self._describe_dtensor(value)
         if isinstance(value, Tensor):
             layout = self._add_whole(value.detach(), kind="tensor", device=value.device.type)
-            if not value.is_contiguous():  # A matrix product rounds otherwise in another memory order.
+            if not value.is_contiguous():  # A matrix product rounds differently in another memory order.
                 layout["strides"] = list(torch.empty_like(value, device="meta").stride())
             return layout
         if type(value) is random.Random:

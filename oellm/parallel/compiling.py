@@ -60,7 +60,7 @@ def _compile_groups(model: Decoder, size: int, options: dict[str, Any]) -> None:
     compiled = torch.compile(run_in_turn, **options)
 
     def run_group(hidden: Tensor, group: Sequence[tuple[nn.Module, Context]]) -> Tensor:
-        if any(block._forward_pre_hooks for block, _ in group):  # Something looks inside the blocks, for one pass.
+        if any(block._forward_pre_hooks for block, _ in group):  # A pass for figures or a trace needs its hooks.
             return run_in_turn(hidden, group)
         return compiled(hidden, group)
 

@@ -61,7 +61,10 @@ def _apply_activation_checkpointing(model: Decoder, config: titan.JobConfig) -> 
 
 
 class ParallelModel:
-    """This rank's share of a model. Training, validation and benchmarks all go through `run`."""
+    """This rank's share of a model. Training, validation and benchmarks all go through `run`.
+
+    Its `parts` are this rank's pipeline stages. Without a pipeline, the only part is the whole decoder.
+    """
 
     def __init__(self, model: Decoder, meshes: Meshes, settings: ParallelSettings, device: torch.device) -> None:
         """`model` is on the meta device. Afterwards `parts` are on `device`, and their weights have no values yet."""

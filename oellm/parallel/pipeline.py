@@ -73,6 +73,7 @@ class Pipeline:
             for rank in range(self._group.size()):
                 if rank == own_rank:
                     x = stage(x, labels=labels, positions=positions).contiguous()
+                # The rank that has just computed tells the others what to receive.
                 shape, dtype = from_every_rank([x.shape, str(x.dtype).removeprefix("torch.")], self._group)[rank]
                 if rank != own_rank:
                     x = x.new_empty(shape, dtype=getattr(torch, dtype))

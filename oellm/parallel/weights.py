@@ -7,6 +7,7 @@ gradients over micro-batches and ranks in float32. The other owner is FSDP, in `
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
@@ -43,7 +44,7 @@ class _Bucket:
     def __init__(self, weights: Sequence[nn.Parameter], computed_with: Sequence[nn.Parameter]) -> None:
         self.weights = weights
         self.computed_with = computed_with  # For each weight, its copy or itself. Autograd leaves the gradient there.
-        sizes = [weight.numel() + -weight.numel() % ALIGNMENT for weight in weights]
+        sizes = [ALIGNMENT * math.ceil(weight.numel() / ALIGNMENT) for weight in weights]
         self.flat = weights[0].new_empty(sum(sizes))
         rooms = self.flat.split(sizes)
         self.gradients = [room[: weight.numel()].view(weight.shape) for weight, room in zip(weights, rooms)]
@@ -126,7 +127,8 @@ class WholeWeights:
             bucket.computed_with[-1].register_post_accumulate_grad_hook(self._collect_complete_buckets)
         self._collected = 0  # The buckets that the running backward pass is done with.
         self._reduces = False  # Whether it sums them over the replicas too.
-        # A CUDA graph writes to the addresses that it saw, and tells nobody which weights it used.
+        # Set for a CUDA graph. A replay writes to the addresses of the capture and runs no Python, so the buckets
+        # must keep their memory, and their record of the weights that have had a gradient.
         self.has_fixed_buffers = False
 
     @contextlib.contextmanager
@@ -193,7 +195,7 @@ class WholeWeights:
                 module._parameters[name] = weight
 
     def _collect_complete_buckets(self, _: Tensor) -> None:
-        """It keeps the order of the buckets, because all replicas must sum them in the same order."""
+        """The hook. It keeps the order of the buckets, because all replicas must sum them in the same order."""
         for bucket in self._buckets[self._collected :]:
             if not bucket.is_complete():
                 return

@@ -96,7 +96,8 @@ class Guard:
             return
         self._without_gradient_in_a_row += 1
         in_a_row = self._without_gradient_in_a_row
-        ends_without_any = step == self._settings.steps and in_a_row > step - self._first_step
+        has_had_none = in_a_row > step - self._first_step  # In any step of this allocation.
+        ends_without_any = step == self._settings.steps and has_had_none
         if in_a_row <= MOST_WITHOUT_GRADIENT_IN_A_ROW and not ends_without_any:
             return
         if not targets:

@@ -88,7 +88,7 @@ class Loop:
         parts = self._parts
         with parts.metrics.waiting_for_data():
             batch = next(batches)
-        ballot = self._cast_ballot()
+        ballot = self._cast_ballot()  # On stopping and saving. Its collective travels while the step computes.
         learning_rate = self._plan.learning_rates.at_step(self.step)
         before_update = functools.partial(parts.figures.before_update, self.step, batch)
         result = parts.step.run(self.step, batch, learning_rate, before_update)
@@ -119,7 +119,7 @@ class Loop:
             self._evaluate(kind)
 
     def _evaluate(self, kind: str) -> None:
-        with self._parts.optimizers.averaged():
+        with self._parts.optimizers.averaged():  # This matters to schedule-free optimizers alone.
             self._parts.evaluations.run(kind, self.step)
 
     def _is_ending(self) -> bool:
@@ -173,7 +173,8 @@ class Loop:
 
     def _finish(self) -> None:
         self._parts.checkpoints.wait()
-        if self._parts.loss_watch.onset > self._settings.steps:  # No later loss will speak for the last weights.
+        is_last_loss_sound = self._parts.loss_watch.onset > self._settings.steps
+        if is_last_loss_sound:  # No later loss will speak for the last weights.
             self._parts.checkpoints.note_sound(self.step)
         dist.barrier()
         if self.step >= self._settings.steps:

@@ -69,7 +69,7 @@ class Step:
         """Train on this rank's share of the step's global batch. `before_update` may look at the gradients."""
         size = self._settings.local_batch_size
         micro_batches = [batch.sequences(first, size) for first in range(0, len(batch.inputs), size)]
-        replay = None
+        replay = None  # A CUDA graph of `forward_backward`, once it has proved right.
         if self._graph:
             replay = self._graph.for_step(functools.partial(self.accumulate, step), micro_batches)
         with self._model.weights.accumulating():
@@ -111,7 +111,7 @@ class Step:
         grad_norm = sums.squared_norm.sqrt() / targets
         applies = self._guard.allows_update(loss, grad_norm)
         clipping = (self._settings.max_norm / (grad_norm + 1e-6)).clamp(max=1)
-        self._optimizers.step(learning_rate, clipping / targets, applies)
+        self._optimizers.step(learning_rate, gradient_factor=clipping / targets, should_apply=applies)
 
         result = StepResult(step, learning_rate, loss, grad_norm, applies, sums.vector.clone(), own_sums, was_replayed)
         self._model.after_update(self._layer_sums, applies)

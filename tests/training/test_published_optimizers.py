@@ -125,7 +125,7 @@ def test_two_optimizers_and_a_constraint_train_alike_on_any_split(tiny_job, spli
         (flags("pytorch_cpr.AdamCPR", "weight_decay=0.1"), "has no argument weight_decay"),
         (flags("torch.optim.LBFGS"), "needs a closure"),
         (flags("torch.optim.Muon"), "only supports 2D"),
-        (flags(f"{OURS}.Forgetful"), "continues otherwise from a checkpoint"),
+        (flags(f"{OURS}.Forgetful"), "continues differently after resuming"),
         (flags(f"{OURS}.Unscheduled"), "the schedule would have no effect"),
         (flags(SCHEDULE_FREE, "constraint=hyperball"), "Remove optimizer.constraint"),
         (flags("Muon", "matrices.name=AdamW"), "takes the matrices"),

@@ -1,4 +1,4 @@
-"""FSDP cuts each parameter into a piece for every rank, and looks at two. Start-up so grows with the ranks."""
+"""FSDP cuts each parameter into a piece for every rank, and uses only two. Cutting lazily keeps start-up short."""
 
 from __future__ import annotations
 
@@ -14,17 +14,23 @@ class Pieces:
     """The pieces of `torch.chunk`, then empty ones. Each is cut when it is asked for."""
 
     def __init__(self, tensor: Tensor, num_chunks: int, dim: int) -> None:
-        self._tensor, self._dim, self._size = tensor, dim, math.ceil(tensor.size(dim) / num_chunks)
+        self._tensor = tensor
+        self._dim = dim
+        self._size = math.ceil(tensor.size(dim) / num_chunks)
 
     def __getitem__(self, rank: int) -> Tensor:
-        start, end = rank * self._size, min((rank + 1) * self._size, self._tensor.size(self._dim))
-        return self._tensor.narrow(self._dim, start, end - start) if start < end else self._tensor.new_empty(0)
+        start = rank * self._size
+        end = min(start + self._size, self._tensor.size(self._dim))
+        if start >= end:
+            return self._tensor.new_empty(0)
+        return self._tensor.narrow(self._dim, start, end - start)
 
 
 @contextlib.contextmanager
 def cutting_lazily() -> Iterator[None]:
     namespace = vars(_fsdp_param)
-    eager, namespace["_chunk_with_empty"] = namespace["_chunk_with_empty"], Pieces
+    eager = namespace["_chunk_with_empty"]
+    namespace["_chunk_with_empty"] = Pieces
     try:
         yield
     finally:

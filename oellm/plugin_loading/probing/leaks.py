@@ -48,6 +48,7 @@ class Span:
     end: int
 
     def mask(self, source: Source, sequences: Sequences) -> Tensor:
+        """True for the tokens that are this kind of source for the span."""
         tokens = sequences.tokens
         is_of_source = torch.zeros_like(tokens, dtype=torch.bool)
         if source is Source.FUTURE:
@@ -97,16 +98,19 @@ def require_no_leak(probe: Probe, sequences: Sequences, moment: Moment, spans: I
     record("output", output.by_token["loss"])
 
     def first_to_differ(span: Span, sources: Iterable[Source]) -> str | None:
+        """Change the tokens of these sources, and name the first module whose result for the span moves."""
         tokens = sequences.tokens
-        others = (tokens + 1 + torch.arange(tokens.shape[1]) % 97) % probe.model.shape.vocab_size
+        shifts = 1 + torch.arange(tokens.shape[1]) % 97  # They vary, so that differences between ids change too.
+        others = (tokens + shifts) % probe.model.shape.vocab_size
         for source in sources:
             tokens = torch.where(span.mask(source, sequences), others, tokens)
         return _Comparison(probe, expected, span).run(replace(sequences, tokens=tokens), moment)
 
     for span in spans:
-        if not (name := first_to_differ(span, Source)):
+        name = first_to_differ(span, sources=list(Source))
+        if not name:
             continue
-        if unsteady := first_to_differ(span, ()):
+        if unsteady := first_to_differ(span, sources=()):
             raise NotRepeatable(probe.title(unsteady))
         when = f"in {'training' if moment.is_training else 'evaluation'} at step {moment.step:,}"
         where = f"It showed {when}, in sequences of {sequences.tokens.shape[1] - 1:,} tokens."
@@ -136,9 +140,10 @@ class _Comparison:
         self._span = replace(self._span, end=self._span.end - 1)  # The last token's label has changed.
         self._compare("output", output.by_token["loss"])
         for name in self._differing:
-            if name.count(".") < 2 or name in self._probe.layers_of_plain_blocks:
+            is_inside_block = name.count(".") >= 2
+            if not is_inside_block or name in self._probe.layers_of_plain_blocks:
                 return name
-            if name.rpartition(".")[0] in self._differing:  # What its block does with this layer decides.
+            if name.rpartition(".")[0] in self._differing:  # In a plug-in's block, it counts if the block differs too.
                 return name
         return None
 

@@ -64,7 +64,7 @@ class Verdict:
 
 
 def probe_model(subject: Subject) -> Verdict:
-    """A fault counts only if it is not one of the small size."""
+    """Test a narrow model on short sequences. What fails only because of that size is tried at the job's own."""
     with _as_the_only_rank(), torch.compiler.set_stance("force_eager"):
         try:
             return Verdict(warnings=tuple(_try_sizes(subject)))
@@ -83,13 +83,21 @@ def _try_sizes(real: Subject) -> list[str]:
     try:
         return _try_lengths(narrow)
     except Leak as leak:
-        # A size that is written into the plug-in may fold the tokens of a narrow model into each other.
-        if narrow.shape == real.shape or _passes(narrow, SHORT_LENGTH) or not _passes(real, SHORT_LENGTH):
+        if not _leaks_only_when_narrow(narrow, real):
             raise leak from None
     except Fault:
         if narrow.shape == real.shape:
             raise
     return _try_lengths(real)
+
+
+def _leaks_only_when_narrow(narrow: Subject, real: Subject) -> bool:
+    """A size that is written into the plug-in may fold the tokens of a narrow model into each other."""
+    if narrow.shape == real.shape:
+        return False
+    if _passes(narrow, SHORT_LENGTH):  # Then the leak came with the length, and not with the width.
+        return False
+    return _passes(real, SHORT_LENGTH)
 
 
 def _try_lengths(subject: Subject) -> list[str]:

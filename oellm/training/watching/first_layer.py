@@ -62,7 +62,8 @@ def _samples_around(newest_first: Iterable[Line], onset: int) -> tuple[list[Line
         if len(before) >= FEWEST_SAMPLES and line["step"] < onset / 2:
             break
         if "layers" in line and not line.get("skipped"):
-            (before if line["step"] < onset else after).append(line)
+            samples = before if line["step"] < onset else after
+            samples.append(line)
     return before[::-1], after[::-1]
 
 

@@ -72,9 +72,9 @@ class _History:
     stretch_steps: int = 0
     stretches: int = 0
     lowest_means: list[float] = field(default_factory=list)  # In rising order.
-    is_settling: bool = False  # The history starts anew when that is over.
-    steps_far_above: int = 0  # Less one for each step since that was not.
-    looks: int = 0  # At the level, during this rise.
+    is_settling: bool = False  # In a new warm-up, or in a rise that the data changed in. A new history follows it.
+    steps_far_above: int = 0  # It rises by 1 in a step whose level is far above the best, and falls by 1 in any other.
+    looks: int = 0  # How often `_has_lost_patience` has looked at the level during this rise.
     earlier_excess: float = 0.0  # Of the level over the best, at the last look.
 
 

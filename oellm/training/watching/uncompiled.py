@@ -31,7 +31,7 @@ def uncompiled_blocks(model: ParallelModel, on_logit: OnLogit) -> Iterator[None]
 
     def enter(number: str, *_: object) -> None:
         stack = contextlib.ExitStack()
-        if not entered:
+        if not entered:  # Only the outermost of a block's wrappers switches the compiler off.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(_WatchedAttention(functools.partial(on_logit, number)))
         entered.append(stack)
