@@ -72,6 +72,7 @@ def test_settings_that_contradict_the_model_are_refused_before_training(trained,
             plan_for(job, flag)
     assert plan_for(job, "--model.rope_theta=1e7").shape.rope_theta == 1e7
     assert "model.flavor has no effect" in plan_for(job, "--model.flavor=8B").warnings[0]
+    assert "debug.seed does not change the weights" in plan_for(job, "--debug.seed=1").warnings[0]
 
 
 def test_a_hub_name_is_found_in_the_cache_and_its_folder_is_bound(trained, tiny_job, tmp_path, monkeypatch):

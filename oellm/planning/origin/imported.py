@@ -13,6 +13,7 @@ from oellm.config.flavors import FLAVORS, SHAPE_KEYS
 from oellm.config.job import Job
 from oellm.config.key import MayChange, show
 from oellm.config.model_shape import unused_fields
+from oellm.config.schema import KEYS
 from oellm.data.tokenizer.tokenizer import Tokenizer, find_tokenizer
 from oellm.errors import UserError
 from oellm.hub.cache import cached_folder, entry_name, is_hub_name
@@ -28,6 +29,8 @@ from oellm.weights.hub_model import how_to_fetch
 from oellm.weights.stored import StoredModel, describe, model_folders
 
 _TRAINING_ONLY = ("depth_init", "init_scheme", "attn_mask_type", "moe_aux_loss_coeff")
+# Files that list every key have these values, so only another one draws a warning.
+_USUAL_INITIALIZATION = {"debug.seed": KEYS["debug.seed"].default, "model.depth_init": True}
 _TOKENIZER = "model.tokenizer_path"
 _TYING = "model.enable_weight_tying"
 
@@ -119,8 +122,8 @@ def check_import(job: Job, shape: Shape, weights: Sizes | None, tokenizer: Token
         loaded = torch_free.describe(replace(stored.shape, enable_weight_tying=shape.enable_weight_tying))
         if added := check_added_parameters(job, weights, loaded.sizes, stored.path):
             return warnings + added
-    for key in ("debug.seed", "model.depth_init"):
-        if job.wrote(key) and job[key] not in (job.keys[key].default, True):
+    for key, usual in _USUAL_INITIALIZATION.items():
+        if job.wrote(key) and job[key] not in (None, usual):
             warnings.append(job.about(key, f"does not change the weights, which come from {stored.path}."))
     return warnings
 
