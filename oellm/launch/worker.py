@@ -46,7 +46,7 @@ def memory_advice(plan: Plan) -> str:
 
 def explain(error: BaseException, plan: Plan, rank: int) -> str:
     """The message that the user gets for a rank's failure."""
-    if isinstance(error, RunError) and str(error).startswith("Training diverged"):
+    if isinstance(error, DivergenceError):
         return _explain_divergence(error, plan)
     if isinstance(error, (UserError, RunError)):
         return str(error)
@@ -58,7 +58,7 @@ def explain(error: BaseException, plan: Plan, rank: int) -> str:
     return f"{type(error).__name__}: {str(error).strip()} (the traceback is in {plan.run.logs}/rank-{rank}.log)"
 
 
-def _explain_divergence(error: RunError, plan: Plan) -> str:
+def _explain_divergence(error: DivergenceError, plan: Plan) -> str:
     import torch
 
     if plan.job["training.device"] == "cuda" and plan.job["compile.enable"]:

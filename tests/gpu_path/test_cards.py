@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend
 
 from oellm.config.load import load_job
 from oellm.config.schema import FLOAT8
-from oellm.errors import RunError, UserError
+from oellm.errors import DivergenceError, UserError
 from oellm.launch.worker import explain
 from oellm.models.attention import _preferred_kernels
 from oellm.planning.choices import for_device
@@ -57,7 +57,7 @@ def test_a_divergence_names_the_compiler_where_it_is_suspect(tiny_job, monkeypat
     plan = gpu_plan(tiny_job({"compile.enable": compiles}))
     monkeypatch.setattr(torch, "__version__", version)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: card)
-    message = explain(RunError("Training diverged at step 3."), plan, rank=0)
+    message = explain(DivergenceError("Training diverged at step 3.", {}), plan, rank=0)
     assert message.startswith("Training diverged at step 3.")
     assert ("--compile.enable=false" in message) == is_named
 
