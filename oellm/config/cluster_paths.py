@@ -17,7 +17,7 @@ from oellm.errors import UserError, suggestion
 from oellm.hub.cache import keeping_login
 from oellm.places import profile_files, user_folder
 
-# A variable, and its folder under `cache_base`.
+# For each key, the variable that it sets, and the folder under `cache_base` that is its default.
 _CACHES = {
     "hf_home": ("HF_HOME", "hf"),
     "hf_datasets_cache": ("HF_DATASETS_CACHE", "hf"),
@@ -104,7 +104,10 @@ class ClusterPaths:
         return variables
 
     def as_far_as_known_here(self) -> ClusterPaths:
-        """For a look at a job from another machine. Any other mistake in the cluster's table is still refused."""
+        """Leave out the keys whose variables this machine lacks, so that a job can be checked away from its cluster.
+
+        Any other mistake in the cluster's table is still refused.
+        """
         known = dict(self.tables.get("cluster", {}))
         for key in list(known):
             try:
@@ -256,11 +259,11 @@ def _require_form(paths: ClusterPaths, table: str, name: str) -> None:
 
 
 def _judge_stray(paths: ClusterPaths, name: str, is_being_set_up: bool) -> None:
-    """A table that ends in no known cluster. It may be for a machine that has its profile elsewhere."""
+    """Refuse a table that ends in no known cluster, if it may be meant for ours. Others may be for another machine."""
     kind, *names, last = (part.strip() for part in name.lower().split("."))
     ours = paths.cluster.lower()
     resembles_ours = suggestion(last, [ours], cutoff=0.75) or ours in last or (kind == "cluster" and ours in names)
-    # A missing tokenizer or dataset is refused when it is asked for. These two would be missed in silence.
+    # A missing tokenizer or dataset is refused when it is asked for. These two kinds would go unnoticed.
     has_ours = any(table.split(".")[0] == kind for table in paths.tables)
     would_be_missed = kind in ("cluster", "benchmarks") and not has_ours and not is_being_set_up
     if resembles_ours or would_be_missed:

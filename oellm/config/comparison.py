@@ -11,7 +11,7 @@ from oellm.config.key import Key
 from oellm.config.overrides import as_words
 from oellm.config.schema import key_of
 
-_UNSET = (None, -1)
+_UNSET = (None, -1)  # Some of TorchTitan's keys spell "unset" as -1.
 
 
 def changed_keys(job: Job, settings: Mapping[str, Any]) -> list[str]:

@@ -67,7 +67,10 @@ class Affects(enum.Enum):
 
 
 class MayChange(enum.Enum):
-    """When a key may have another value than in the checkpoint that a job starts from. Each includes those below."""
+    """When a key may have another value than in the checkpoint that a job starts from.
+
+    A key that may change in one case may also change in the cases that are listed after it.
+    """
 
     ON_RESUME = enum.auto()
     IN_A_BRANCH = enum.auto()
@@ -131,13 +134,14 @@ class Key:
     # Its default.
     is_chosen_later: bool = False  # Unset, it gets its value from the flavor, the device or the number of ranks.
     by_device: Mapping[str, Any] | None = field(default=None, compare=False)  # Its value on "cuda" and on "cpu".
-    first_default: Any = None  # Its default in format version 1, where that was another.
+    first_default: Any = None  # Its default in the first release, if that differed.
 
     # When it counts.
     model: str | None = None  # The only `model.name` that has it.
     shared_by: str | None = None  # The other model has it too, once that key is set.
     needs: tuple[Switch, ...] = ()
-    # Writing it asks for its feature, so a job that forgets the switch is refused. A field of `Shape` always does.
+    # Whoever writes this key expects its feature, so a job that forgets the switch is refused and not just warned.
+    # The fields of `Shape` are always treated so.
     is_demand: bool = False
 
     # What it does to a run.

@@ -104,7 +104,7 @@ def _flavor(job: Job) -> str:
 
 
 def _check_key_of_other_model(job: Job, key: Key) -> list[str]:
-    """A key of the other architecture asks for something, at whichever value."""
+    """Refuse a written key of the other architecture, whatever its value. A run that has begun gets a warning."""
     if not job.wrote(key.name) or job[key.name] is None or _is_only_listed(job, key):
         return []
     model = job["model.name"]

@@ -22,8 +22,11 @@ _OTHER_SYSTEMS = r"%[A-Z_]{2,}%|\{+\s*\w+\s*\}+"  # Windows, and templates of Py
 _NOT_EXPANDED = re.compile(rf"\$\([^)]*\)?|\$\{{[^}}]*\}}?|`[^`]*`?|\$|{_OTHER_SYSTEMS}")
 # A name may hold a dollar sign or a backtick. These are meant for a shell beyond doubt.
 _MEANT_FOR_A_SHELL = re.compile(
-    r"\$\{[^}]*\}|\$[A-Z_]{2}\w*|(?<![^/])\$(?:\w+|\([^)]*\))(?![^/])"
-    rf"|(?:\$\(|`)(?:whoami|id|date|pwd|hostname|git)\b[^)`]*[)`]|{_OTHER_SYSTEMS}"
+    r"\$\{[^}]*\}"  # ${anything}
+    r"|\$[A-Z_]{2}\w*"  # $UPPER_CASE
+    r"|(?<![^/])\$(?:\w+|\([^)]*\))(?![^/])"  # $name or $(command), as a whole component of the path
+    r"|(?:\$\(|`)(?:whoami|id|date|pwd|hostname|git)\b[^)`]*[)`]"  # A well-known command, anywhere
+    rf"|{_OTHER_SYSTEMS}"
 )
 
 

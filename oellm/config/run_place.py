@@ -47,7 +47,7 @@ def _run_around(job_file: Path) -> Path | None:
 
 
 def _following_a_move(job: Job, run: Path) -> Job:
-    """The file names the place where the run was. Moved or copied, it means the run that it lies in."""
+    """Point the job's paths at the run folder that its file lies in, if that folder has been moved or copied."""
     was = Path(job[FOLDER])
     if job.is_flag(FOLDER) or was.resolve() == run:
         return job
@@ -111,5 +111,6 @@ def _was_chosen(name: str, settings: dict[str, Any]) -> bool:
     """Whether that run's job wrote the key, as far as its value tells."""
     if name not in KEYS:
         return True
+    # A value that oellm may have chosen tells nothing: an older default, or the default warm-up, whose length varies.
     has_one_default = KEYS[name].first_default is None and name != "lr_scheduler.warm_steps"
     return has_one_default and settings[name] != KEYS[name].default

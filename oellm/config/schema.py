@@ -1,6 +1,6 @@
 """Every key of a job file that takes effect, with its values and its rules. `Key` explains the rules.
 
-To add a key, add a line here, and run scripts/job_file_doc.py to bring the manual up to date.
+To add a key, add a line here, and run `make render` to bring the manual up to date.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ _validation = partial(_record, is_replayed=True)  # A replay must hold the same 
 _JOB = (
     _record("job.dump_folder", "str", "./outputs", "The run folder. Unset: `outputs/` and the job file's name.",
             path=True, kept=Kept.NEVER),
-    # It is code, which runs only with the user's consent, so `keep_plugin` has a rule of its own for keeping it.
+    # It is code, which runs only with the user's consent, so `kept_settings.py` has a rule of its own for it.
     _recipe("job.plugin", "str", None, "A Python file with your own layers or optimizer. Its keys go in `[plugin]`.",
             path=True, kept=Kept.NEVER),
     _record("job.description", "str", "default job", "A note for yourself, kept in the run folder.",
@@ -295,7 +295,7 @@ _OPTIMIZER = (
     _recipe("optimizer.matrices.lr", "float", None, "Their peak learning rate. Unset: `optimizer.lr`.", above=0),
     _recipe("optimizer.matrices.weight_decay", "float", None, "Their decay. Unset: `optimizer.weight_decay`.",
             minimum=0),
-    _recipe("optimizer.constraint", "str", "none", "Holds [the matrices' norms](optimizers.md#constraints).",
+    _recipe("optimizer.constraint", "str", "none", "Constrains [the matrices' norms](optimizers.md#constraints).",
             choices=("none", "hyperball", "bounded_rows", "fixed_rows"), may_change=MayChange.IN_A_BRANCH),
     _recipe("optimizer.row_norm", "float", 1.0, "The length at which rows are bounded or fixed.",
             above=0, needs=_ROWS, is_demand=True),
@@ -383,7 +383,7 @@ _COMPILE = (
              by_device={"cuda": True, "cpu": False}),
     _machine("compile.components", "list[str]", ["model", "loss"], "Any of `model` and `loss`.", needs=_COMPILING),
     _machine("compile.group_blocks", "bool", None,
-             "Compile [up to six blocks as one](training.md#speed). Unset: where the host would be the limit.",
+             "Compile [up to six blocks as one](training.md#speed). Unset: in a new run with small blocks.",
              needs=_COMPILING),
     _machine("compile.backend", "str", "inductor", "The backend of `torch.compile`.",
              choices=("inductor", "aot_eager", "eager"), needs=_COMPILING),
@@ -525,7 +525,7 @@ _DEBUG = (
 _comm = partial(_planned, shapes_compiled_code=False)
 _COMM = (
     _comm("comm.init_timeout_seconds", "int", 300,
-          "How long ranks wait to meet. Loading and compiling get four times this, and `train_timeout_seconds`.",
+          "How long ranks wait to meet. Loading and compiling get four times this plus `train_timeout_seconds`.",
           minimum=1),
     _comm("comm.train_timeout_seconds", "int", 600,
           "How long ranks wait for each other after the first step. It must cover a save.", minimum=1),

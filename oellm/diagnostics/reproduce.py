@@ -154,7 +154,9 @@ def _train(
         "metrics.enable_tensorboard": False,
         "validation.enable": False,  # Its other keys stay, because they hold documents out.
     }
-    if stretch.settings[REPLICATE] == stretch.allocations[0]["hardware"]["ranks"] > 1:  # The replay may have fewer.
+    recorded_ranks = stretch.allocations[0]["hardware"]["ranks"]
+    had_replica_on_each_rank = recorded_ranks > 1 and stretch.settings[REPLICATE] == recorded_ranks
+    if had_replica_on_each_rank:  # So does the replay, which may have another number of ranks.
         own[REPLICATE] = ranks * read_layout(os.environ).nodes
     job = Job(file).with_inherited(stretch.settings).with_values(own).as_planned()
     file.write_text(job.to_toml(), encoding="utf-8")

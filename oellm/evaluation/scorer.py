@@ -10,7 +10,8 @@ import numpy as np
 
 from oellm.data.loading.loader import IGNORED
 
-# A batch that has MIN_FILL of its tokens ends before a sequence that would be more than MAX_PADDING padding.
+# A batch ends early, before a sequence of which more than the share MAX_PADDING would be padding.
+# It does so only once it holds the share MIN_FILL of the tokens that it may have.
 MAX_PADDING = 0.1
 MIN_FILL = 0.125
 
@@ -69,8 +70,9 @@ class Scorer:
             inputs[index, :end] = request.tokens[:-1]
             labels[index, end - request.scored : end] = request.tokens[-request.scored :]
         sums = self.forward(inputs, labels, None).sum(axis=1, dtype=np.float64)[: len(batch)]
-        log_probabilities = -sums[:, 0]
-        is_greedy = sums[:, 1] == [request.scored for request in batch]
+        losses, correct_tokens, _ = sums.T
+        log_probabilities = -losses
+        is_greedy = correct_tokens == [request.scored for request in batch]
         return np.stack([log_probabilities, is_greedy], axis=1)
 
     def _padded_size(self, batch: Sequence[Request]) -> tuple[int, int]:

@@ -91,10 +91,10 @@ class ValidationSequences:
             is_own = self._source_of[documents] == source
             pieces = Pieces(places[is_own], self._number_of[documents][is_own], offsets[is_own], lengths[is_own])
             self._documents[source].copy(pieces, tokens)
-            counts = np.repeat(is_own, lengths)
+            is_target = np.repeat(is_own, lengths)
             if self._masks_eos:
-                counts &= tokens[:size] != self._sources[source].eos_id
-            is_scored[:size] |= counts
+                is_target &= tokens[:size] != self._sources[source].eos_id
+            is_scored[:size] |= is_target
 
     def read_before(self, first: int, batch_size: int, count: int) -> np.ndarray:
         """Return the `count` tokens of the same document before each sequence. Fewer are padded with -1 on the left."""
@@ -104,8 +104,13 @@ class ValidationSequences:
             offset = self._begins[number] - self._edges[document]
             length = min(offset, count)
             if length:
-                columns = np.array([[count - length], [self._number_of[document]], [offset - length], [length]])
-                self._documents[self._source_of[document]].copy(Pieces(*columns), tokens[index])
+                piece = Pieces(
+                    place=np.array([count - length], np.int64),
+                    document=np.array([self._number_of[document]], np.int64),
+                    offset=np.array([offset - length], np.int64),
+                    length=np.array([length], np.int64),
+                )
+                self._documents[self._source_of[document]].copy(piece, tokens[index])
         return tokens
 
     def _numbers(self, first: int, batch_size: int) -> range:
@@ -121,7 +126,7 @@ class _Part:
 
     source: int
     numbers: np.ndarray
-    lengths: np.ndarray  # The tokens that count of each.
+    lengths: np.ndarray  # How many tokens of each are used. A limit may cut the last one short.
 
     def take(self, which: np.ndarray | slice) -> _Part:
         return _Part(self.source, self.numbers[which], self.lengths[which])

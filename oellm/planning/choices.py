@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from oellm.config.job import Job
-from oellm.config.schema import FLOAT8
+from oellm.config.schema import FLOAT8, KEYS
 from oellm.planning.degrees import REPLICATE, SHARD, resolve_degrees
 from oellm.planning.estimate import MODE, OPTION, REDUCE_ONCE, RESHARD, estimate_memory, uses_fsdp
 from oellm.planning.grouping import GROUP_BLOCKS, should_group_blocks
@@ -15,12 +15,10 @@ from oellm.run.allocations import allocation_of_step, read_allocations
 
 SHARE_OF_GPU = 0.85  # The rest allows for the estimate's error, since running out of memory costs an allocation.
 SHARE_WITH_PLUGIN = 0.5  # Its activations and its optimizer state are not known.
-CPU_GIB = 2.0  # A node's memory says little about what a job on CPUs was given.
+CPU_GIB = 2.0  # The budget of a rank on CPUs. A node's memory says little about what the job was given.
 CHOSEN = (MODE, REPLICATE, RESHARD, REDUCE_ONCE)
 
 _FLOAT8_GATHER = f"{FLOAT8}.enable_fsdp_float8_all_gather"
-_ON_GPUS = {"training.mixed_precision_param": "bfloat16", "compile.enable": True, "training.loss_chunk_tokens": 4096}
-_ON_CPUS = {"training.mixed_precision_param": "float32", "compile.enable": False, "training.loss_chunk_tokens": 256}
 _SAVING_MEMORY = {MODE: "selective", OPTION: "2", REPLICATE: 1, REDUCE_ONCE: False}
 
 
@@ -33,9 +31,9 @@ class Machine:
 
 def for_device(job: Job, on_gpus: bool) -> Job:
     """Return the job with its device, and with that device's defaults for the keys that are unset."""
-    if on_gpus:
-        return _fill_unset(job, _ON_GPUS).with_values({"training.device": "cuda"})
-    return _fill_unset(job, _ON_CPUS).with_values({"training.device": "cpu"})
+    device = "cuda" if on_gpus else "cpu"
+    defaults = {name: key.by_device[device] for name, key in KEYS.items() if key.by_device}
+    return _fill_unset(job, defaults).with_values({"training.device": device})
 
 
 def choose(plan: Plan, machine: Machine) -> Plan:

@@ -84,6 +84,7 @@ def estimate_memory(plan: Plan) -> Memory:
     activations = _count_activations(plan, parameters.blocks, value_bytes)
     accumulates = _accumulates(plan)
     loss = _loss_bytes(plan, parameters, activations, value_bytes)
+    # Between steps a rank holds the weights and Adam's two moments, or Muon's one momentum.
     resting = FLOAT32 * (3 * parameters.own - parameters.own_under_muon)
     for whole in plan.whole_tensors:  # Their state replaces Adam's two sharded tensors.
         resting += whole.kept - 2 * FLOAT32 * parameters.own * whole.parameter_count / plan.parameters
@@ -206,8 +207,10 @@ def _micro_batches_in_flight(plan: Plan) -> int:
     micro_batches = job["training.local_batch_size"] // job["parallelism.pipeline_parallel_microbatch_size"]
     if job["parallelism.pipeline_parallel_schedule"] == "GPipe":
         return micro_batches
-    depth = plan.degrees.pipeline * (1.5 if stages_per_rank(job) > 1 else 1)
-    return min(micro_batches, math.ceil(depth))
+    in_flight = float(plan.degrees.pipeline)
+    if stages_per_rank(job) > 1:  # An interleaved schedule runs more forward passes before its first backward pass.
+        in_flight *= 1.5
+    return min(micro_batches, math.ceil(in_flight))
 
 
 def _count_activations(plan: Plan, own_blocks: int, value_bytes: int) -> _Activations:
@@ -240,8 +243,10 @@ def _count_activations(plan: Plan, own_blocks: int, value_bytes: int) -> _Activa
 
     tokens = _micro_batch_tokens(plan)
     own_tokens = tokens / plan.degrees.tensor
+    in_blocks = _micro_batches_in_flight(plan) * own_blocks * kept
+    outside_blocks = 3 * stream
     return _Activations(
-        kept=own_tokens * (_micro_batches_in_flight(plan) * own_blocks * kept + 3 * stream),
+        kept=own_tokens * (in_blocks + outside_blocks),
         working=own_tokens * working,
         residual_stream=tokens * stream,
     )

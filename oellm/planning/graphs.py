@@ -8,7 +8,7 @@ from oellm.planning.estimate import CUDA_GRAPHS, uses_fsdp
 from oellm.planning.plan import Plan
 
 DEVICES = ("cuda",)
-CHECKED_STEPS = 3  # After an allocation's first step, so many compare the graph with the plain path.
+CHECKED_STEPS = 3  # The steps after an allocation's first in which the graph is compared with the plain path.
 
 
 def obstacle_to_graphs(plan: Plan) -> str | None:

@@ -1,4 +1,4 @@
-"""Whether several blocks are compiled as one. That spares the host's time in every pass, and compiles longer once."""
+"""Whether several blocks are compiled as one. That cuts the CPU's overhead in each pass, and lengthens compiling."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ SMALL_BLOCK_FLOPS = {"cuda": 1e12, "cpu": 2e8}
 
 
 def should_group_blocks(plan: Plan) -> bool:
-    """The value of an open key. Groups round differently, so a run that began without the key goes on without them."""
+    """The default of `compile.group_blocks`. Groups round differently, so a run that has begun never gets them anew."""
     if plan.origin.checkpoint or is_replay() or _obstacle(plan):
         return False
     tokens = plan.job["training.local_batch_size"] * plan.job["training.seq_len"]

@@ -15,7 +15,7 @@ from oellm.run.device import usable_gpus
 
 
 def check_layers(plan: Plan) -> list[str]:
-    """Refuse a model that leaks, fails, or leaves a parameter without a gradient. Returns warnings."""
+    """Refuse a model that sees tokens it must not, fails, or leaves a parameter without a gradient. Return warnings."""
     plugin = plan.plugin
     if not plugin or plan.unchecked or not plugin.changes_model:
         return []
@@ -43,7 +43,7 @@ def check_layers(plan: Plan) -> list[str]:
 
 
 def _has_begun_as_it_is(plan: Plan) -> bool:
-    """Whether a refusal would strand what this very model has stored."""
+    """Whether the run has already trained this very model, so that a refusal would make its checkpoints useless."""
     if is_replay():
         return True
     saved = plan.origin.own_checkpoint

@@ -64,7 +64,7 @@ def check_optimizers(job: Job, parameters: _Parameters, degrees: Degrees, origin
     if origin.checkpoint and origin.restores_optimizer:
         _require_same_options(job, origin.checkpoint.settings)
     if job["optimizer.constraint"] in ("hyperball", "fixed_rows") and job[_MATRIX_DECAY] is None:
-        job = job.with_values({_MATRIX_DECAY: 0.0})  # The norm is fixed, so decay could only turn the step.
+        job = job.with_values({_MATRIX_DECAY: 0.0})  # The norm is fixed, so decay cannot shrink the weights.
 
     checked = CheckedOptimizers(job)
     for choice in OptimizerSettings.of(job).choices:
@@ -110,6 +110,7 @@ def _require_same_options(job: Job, stored: Mapping[str, object]) -> None:
 def _check_published(checked: CheckedOptimizers, table: str, parameters: _Parameters, degrees: Degrees) -> None:
     job = checked.job
     key = f"{table}.name"
+    # Importing the name runs code. Naming it oneself is consent, but a run folder or a checkpoint may be anybody's.
     if job.is_flag(key) or (job.wrote(key) and not job.source.lies_in_a_run):
         remember_optimizer(job[key])
     else:
@@ -129,7 +130,7 @@ def _check_published(checked: CheckedOptimizers, table: str, parameters: _Parame
     if not published.decays:
         job = _settle_no_decay(job, table, parameters)
     checked.job = job
-    published = Published(_choice(job, table))
+    published = Published(_choice(job, table))  # Again, with the keys that have just been settled.
     share = _share(job, table, parameters)
     sizes = {whole_size(parameter) for parameter in share.values()}
     try:
@@ -209,15 +210,18 @@ def _count(
     share: Sequence[ParameterInfo], state_bytes: Mapping[tuple[int, ...], int], ranks: int, is_coupled: bool
 ) -> WholeTensors:
     """Deal the tensors out as the ranks will: from the largest down, each to the rank with the fewest values."""
-    sizes = [whole_size(each) for each in share for _ in range(each.count // math.prod(whole_size(each)))]
+    sizes = []
+    for parameter in share:
+        size = whole_size(parameter)
+        sizes += [size] * (parameter.count // math.prod(size))  # A stack of experts is one tensor for each expert.
     sizes.sort(key=math.prod, reverse=True)
-    hands = [(0, 0)] * (1 if is_coupled else ranks)  # Each is a rank's values, and its bytes.
+    loads = [(0, 0)] * (1 if is_coupled else ranks)  # A heap, with each rank's number of values and of bytes.
     for size in sizes:
-        values, kept = hands[0]
+        values, kept = loads[0]
         count = math.prod(size)
-        heapq.heapreplace(hands, (values + count, kept + state_bytes[size] + _FLOAT32 * count))
-    in_flight = max(values for values, _ in hands)
+        heapq.heapreplace(loads, (values + count, kept + state_bytes[size] + _FLOAT32 * count))
+    in_flight = max(values for values, _ in loads)
     if not is_coupled:
         in_flight = min(in_flight, max(math.prod(sizes[0]), ROUND_VALUES))
     parameter_count = sum(parameter.count for parameter in share)
-    return WholeTensors(parameter_count, max(kept for _, kept in hands), _WORKING_COPIES * _FLOAT32 * in_flight)
+    return WholeTensors(parameter_count, max(kept for _, kept in loads), _WORKING_COPIES * _FLOAT32 * in_flight)

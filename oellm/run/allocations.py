@@ -14,6 +14,7 @@ def read_allocations(run: RunFolder) -> list[dict[str, Any]]:
     allocations = recorded_allocations(run.path)
     for entry in allocations:
         # Only a run's copy of a plug-in needs the user's consent, so `reproduce` would run any other file unasked.
+        # Settings are stored by dotted key. A nested table "job" could name a plug-in too.
         settings = entry.get("settings", {})
         if "job" in settings or (settings.get("job.plugin") and not entry.get("plugin")):
             raise UserError(f"{run.provenance} may name a plug-in and no copy of it, so oellm did not write it.")

@@ -53,7 +53,7 @@ def secured_parent(run: RunFolder, load_path: str) -> Saved | None:
 
 
 def release_parent(run: RunFolder) -> None:
-    """Remove the copy once the branch has saved. The small files stay, since its settings may name them."""
+    """Remove the copy once the branch has a sound checkpoint. The small files stay, as its settings may name them."""
     if (run.parent / _ORIGIN).is_file():
         shutil.rmtree(RunFolder(run.parent).checkpoints, ignore_errors=True)
 

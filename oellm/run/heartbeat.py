@@ -53,7 +53,7 @@ def watch_heartbeat(path: Path, job: Job, on_silence: Callable[[str], None]) -> 
         while True:
             time.sleep(1)
             silence += 1
-            has_started = path.with_suffix(_STARTED).exists()  # Asked first: the beat that goes with it is older.
+            has_started = path.with_suffix(_STARTED).exists()  # Read first: `end_start_up` beats before it marks.
             with contextlib.suppress(OSError):
                 newest_beat = path.read_text()
                 if newest_beat != last_beat:

@@ -15,7 +15,8 @@ def prune(
 ) -> None:
     """Remove all but the newest `keep_latest` checkpoints, and timed ones that have a successor. 0 sets no limit.
 
-    The last one up to `sound_step` stays too: a divergence may have begun in any later one.
+    A timed checkpoint is one that only `checkpoint.interval_minutes` asked for.
+    The last checkpoint up to `sound_step` stays too: a divergence may have begun in any later one.
     """
     removable = [saved for saved in map(_read_if_removable, step_folders(folder)) if saved]  # The newest first.
     milestones = _milestones(removable, last_before_cooldown)

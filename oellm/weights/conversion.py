@@ -40,7 +40,10 @@ def as_ours(pairing: Pairing, name: str, theirs: Tensor, shape: Shape) -> Tensor
 
 
 def _reordered(tensor: Tensor, shape: Shape, pairs: tuple[int, int]) -> Tensor:
-    """Swap the two axes of each head's rotated rows, which lie as `pairs` says. Their partners are the axis of 2."""
+    """Convert each head's rotated rows between RoPE's two layouts.
+
+    `pairs` is their present layout: (-1, 2) if neighbouring channels rotate together, and (2, -1) if two halves do.
+    """
     heads = tensor.unflatten(0, (-1, shape.head_dim))
     rotated = heads[:, : shape.rotated_width].unflatten(1, pairs).transpose(1, 2).flatten(1, 2)
     return torch.cat([rotated, heads[:, shape.rotated_width :]], dim=1).flatten(0, 1)

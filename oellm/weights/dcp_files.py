@@ -86,7 +86,10 @@ class DcpFiles:
             raise UserError(f"{file} cannot be read: {error}. Take another step.") from None
 
     def load(self, state: dict[str, Any], together: bool) -> None:
-        """Read only what `state` names: fill its tensors, and replace its Nones. `together`: on all ranks."""
+        """Read only what `state` names: fill its tensors, and replace its Nones.
+
+        With `together`, all ranks call this, and all raise if one of them meets an object that is not allowed.
+        """
         has_object = False
         try:
             with warnings.catch_warnings(), reading_float8_wrappers():

@@ -24,7 +24,7 @@ class Fusion:
     """Parameters of a block whose rows Transformers holds in one tensor. It is named after the first."""
 
     parts: tuple[str, ...]  # Our names, within the block.
-    # The rows lie in so many groups, such as one for each head. Each group has its share of every part in turn.
+    # The rows lie in this many groups, such as one for each head. Each group has its share of every part in turn.
     groups: Callable[[Shape], int] = lambda shape: 1
 
 

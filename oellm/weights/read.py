@@ -164,7 +164,7 @@ def fill_initial(stored: StoredModel, shape: Shape, own: Mapping[str, Tensor]) -
             f"{stored.path} is declared tied, but its embedding and its head differ. "
             "Set model.enable_weight_tying = false."
         )
-    empty_model(weights, 1)
+    empty_model(weights, 1)  # This refuses a checkpoint whose tensors are not those of its model.
     weights.fill({name: part for name, part in own.items() if name in weights.sizes})
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from oellm import console
 from oellm.config.flavors import FLAVORS, flavor_shape
 from oellm.config.job import Job
-from oellm.config.model_shape import resolve_shape
+from oellm.config.model_shape import TITAN_BIAS_RATE, resolve_shape
 from oellm.config.schema import KEYS
 from oellm.config.toml_file import read_toml
 from oellm.data.store.corpus import Corpus
@@ -37,7 +37,6 @@ _TITAN_OELLM_KEYS = (
     *("vocab_size", "dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "hidden_dim", "enable_weight_tying"),
     *("norm_eps", "qk_norm", "rope_theta", "moe_enabled", "moe_inter_dim"),
 )
-_TITAN_BIAS_RATE = 1e-3  # Its experts are always balanced by a routing bias, with TorchTitan's default step.
 
 
 @dataclass(frozen=True)
@@ -284,5 +283,5 @@ def _titan_oellm_shape(file: Path, keys: dict[str, Any]) -> Shape:
             raise UserError(f"{file}: model.{name} {error}") from None
     written = {name: value for name, value in written.items() if value is not None}
     if flavor_shape("qwen3_custom", keys["flavor"], **written).moe_enabled:
-        written["moe_bias_rate"] = _TITAN_BIAS_RATE
+        written["moe_bias_rate"] = TITAN_BIAS_RATE  # Its experts are always balanced by a routing bias.
     return flavor_shape("qwen3_custom", keys["flavor"], **written)

@@ -154,10 +154,10 @@ class Planted(agreement.Agreement):
     prepare = None
     _one_at_a_time = threading.Lock()
 
-    def _require_means(self, comparison):
+    def _require_gpu_and_packages(self, comparison):
         self._checked = {**comparison.model, **comparison.fast}
 
-    def _measured_apart(self, measure, *operands):
+    def _measure_in_own_process(self, measure, *operands):
         return measure(*operands)
 
     def _trained(self, settings, ranks):

@@ -77,7 +77,7 @@ def _is_set(draft: Draft, name: str) -> bool:
 
 
 def _rename_unless_listed(draft: Draft, theirs: str, ours: str, value: Any) -> None:
-    """For a key that means something at its default too, unless it only stands in a complete list beside ours."""
+    """Rename a key that counts at its default too. If that default contradicts our key, ours wins without an error."""
     if ours not in draft or draft[ours] == value:
         draft.read_as(theirs, {ours: value})
     elif draft.is_changed(theirs):

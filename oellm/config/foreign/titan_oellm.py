@@ -48,6 +48,7 @@ _NEVER_READ = (
     "model.qk_norm_scale_mode",
 )
 _OLDER_SCHEDULE = ("scheduler_type", "warmup_steps", "decay_ratio", "decay_type", "stable_decay_ratio", "lr_min_ratio")
+# Older keys of a dump that our first release read, and the keys of ours that it set from each.
 _ONCE_READ_AS = {
     "lr_scheduler.warmup_steps": ("lr_scheduler.warm_steps", "lr_scheduler.warm_ratio"),
     "lr_scheduler.lr_min_ratio": ("lr_scheduler.min_lr_factor", "lr_scheduler.lr_min_absolute"),
@@ -64,6 +65,7 @@ def drop_unread_keys(file: Draft, whole: Draft, source: Source) -> None:
     if source.is_dump:
         _reopen_keys_once_overridden(file)
         for name, neutral in _unread_in_the_run(whole, source).items():
+            # As `scheduler_type`, "universal" names the scheduler that did run.
             if name in file and file[name] not in (neutral, "universal"):
                 problem = "is left out: Titan-OELLM ignored it in the run that this dump records."
                 file.note(name, f"= {show(file[name])} {problem}")

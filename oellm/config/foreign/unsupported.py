@@ -23,7 +23,7 @@ _ALREADY_SO: dict[str, tuple[Any, ...]] = {
 # Why the run is still what was meant, by the start of the key's name. The first match counts.
 _HARMLESS = {
     "job.save_config_file": "every run writes config.toml",
-    "profiling.": "oellm records no profiles, and metrics.jsonl has the speed and the memory of each step",
+    "profiling.": "oellm takes no memory snapshots, and metrics.jsonl has the memory that a run uses",
     "metrics.save_for_all_ranks": "one rank writes the metrics of all",
     "model.print_after_conversion": "`oellm check` describes the model",
     "model.use_flex_attn": "model.attn_mask_type alone chooses the kernel",

@@ -102,14 +102,14 @@ class Agreement:
         return {check.name: check for check in checks}
 
     def _compare_kernel(self, measure: Callable[..., float], *operands: Any) -> list[Gap]:
-        return [Gap("result or gradient", self._measured_apart(measure, *operands), self._size.tolerance)]
+        return [Gap("result or gradient", self._measure_in_own_process(measure, *operands), self._size.tolerance)]
 
-    def _measured_apart(self, measure: Callable[..., float], *operands: Any) -> float:
+    def _measure_in_own_process(self, measure: Callable[..., float], *operands: Any) -> float:
         with self._budget.spending() as seconds:
             return in_own_process(measure, *operands, seconds=seconds)
 
     def _compare_training(self, comparison: Comparison) -> list[Gap]:
-        self._require_means(comparison)
+        self._require_gpu_and_packages(comparison)
         self._require_devices(comparison.ranks)
         settings = {**comparison.model, **comparison.fast}
         reference_settings = {**comparison.model, **comparison.reference}
@@ -121,7 +121,7 @@ class Agreement:
         gaps = [Gap(_METRICS, difference(trial, reference.result()), comparison.limit or self._size.tolerance)]
         if comparison.compares_updates and gaps[0].holds:
             reference_run = self._folder(reference_settings, ranks=1)
-            error = self._measured_apart(updates.update_error, run.checkpoints, reference_run.checkpoints)
+            error = self._measure_in_own_process(updates.update_error, run.checkpoints, reference_run.checkpoints)
             gaps.append(Gap("a matrix's update", error, self._size.update_tolerance))
         return gaps
 
@@ -136,7 +136,7 @@ class Agreement:
             raise RunError("The second run did not go on from the first one's checkpoint.")
         return [Gap(_METRICS, difference(resumed, unbroken), limit=0.0)]
 
-    def _require_means(self, comparison: Comparison) -> None:
+    def _require_gpu_and_packages(self, comparison: Comparison) -> None:
         if comparison.needs_gpu and self._size.device != "cuda":
             raise NotRun("it needs a GPU")
         if comparison.needs_package and not importlib.util.find_spec(comparison.needs_package):

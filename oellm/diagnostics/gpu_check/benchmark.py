@@ -41,6 +41,8 @@ _STOCK_CONSTANT_LEARNING_RATE = {"lr_scheduler.warmup_steps": 0, "lr_scheduler.m
 _STOCK_MODULE = "oellm.diagnostics.gpu_check.stock_torchtitan"
 OURS = "oellm"
 STOCK = "TorchTitan"
+# The trials that a result names: oellm at its best, at its defaults and at the settings of TorchTitan's best; then
+# TorchTitan at its best and at its defaults.
 ROLES = ("oellm", "oellm_shipped", "oellm_as_the_best_baseline", "baseline_best", "baseline_shipped")
 COMPARED_STEPS = 12  # Later on, two runs in bf16 drift apart by rounding alone.
 

@@ -22,7 +22,7 @@ _LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s@]+@")
 
 
 class Record:
-    """It is written anew after every result. Until a check has one, the file says that it was not run."""
+    """The file of results, written again after each one. Until a check has a result, it is listed as not run."""
 
     def __init__(self, path: Path, hardware: dict[str, Any], names: Sequence[str]) -> None:
         self._path = path

@@ -45,15 +45,19 @@ class _Tied(qwen3.Qwen3Model):
 
 
 class _Lines:
-    """TorchTitan's logger, writing the lines of our `metrics.jsonl`."""
+    """TorchTitan's logger, writing the lines of our `metrics.jsonl`.
 
-    def __init__(self, run: RunFolder, unpaid_seconds: float) -> None:
-        self._run, self._unpaid_seconds = run, unpaid_seconds
+    Its times leave out `setup_seconds`, which went into giving it our initial weights.
+    """
+
+    def __init__(self, run: RunFolder, setup_seconds: float) -> None:
+        self._run = run
+        self._setup_seconds = setup_seconds
 
     def log(self, metrics: dict[str, Any], step: int) -> None:
         line = {"step": step, "loss": metrics["loss_metrics/global_avg_loss"], "grad_norm": metrics["grad_norm"]}
         line |= {"tokens": metrics["n_tokens_seen"], "memory_gib": metrics["memory/max_reserved(GiB)"]}
-        self._run.append_metrics([{**line, "time": time.time() - self._unpaid_seconds}])
+        self._run.append_metrics([{**line, "time": time.time() - self._setup_seconds}])
 
     def close(self) -> None:
         """No file stays open."""

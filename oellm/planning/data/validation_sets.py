@@ -19,7 +19,7 @@ from oellm.planning.data.agreement import Earlier, settle_validation
 from oellm.planning.data.validation_keys import ENABLE, SEQUENCES_PER_STEP, SetKeys, set_error, set_keys
 from oellm.run.checkpoint_folder import Saved
 
-SAMPLE_DOCUMENTS = 256  # So many of a set are looked for in the training data.
+SAMPLE_DOCUMENTS = 256  # This many documents of a set are looked for in the training data.
 MOST_SHARED = 1 / 3  # Of a set's tokens. Honest splits of a corpus share some text too.
 
 

@@ -43,7 +43,7 @@ def has_only_own_mlps_changed(job: Job, stored: Sequence[str]) -> bool:
 
 
 def _listed(names: Iterable[str]) -> str:
-    """With a name that several blocks have as one entry, such as layers.{1-11}.attention.mix."""
+    """List the names. One that several blocks have is listed once, as in layers.{1-11}.attention.mix."""
     outside = []
     blocks_by_name: dict[str, list[int]] = defaultdict(list)
     for name in names:

@@ -97,8 +97,10 @@ def _outdated(job: Job, saved: Saved, kind: Kind) -> list[str]:
             names.append("optimizer.name")
 
     for table in ("optimizer", "optimizer.matrices"):  # A published optimizer's settings mean nothing to another.
-        now, before = job[f"{table}.name"], stored.get(f"{table}.name")
-        if job.wrote(f"{table}.name") and now != before and "." in f"{now}{before}":
+        now = job[f"{table}.name"] or ""
+        before = stored.get(f"{table}.name") or ""
+        either_is_published = "." in now or "." in before
+        if job.wrote(f"{table}.name") and now != before and either_is_published:
             names += [f"{table}.{name}" for name in ("options.", "beta1", "beta2", "eps", "weight_decay")]
     if job.wrote("optimizer.name") and job["optimizer.name"] in ("Muon", "plugin"):  # These take the matrices.
         names += ["optimizer.matrices.name", "optimizer.matrices.options."]
