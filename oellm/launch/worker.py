@@ -64,7 +64,7 @@ def _explain_divergence(error: DivergenceError, plan: Plan) -> str:
     if plan.job["training.device"] == "cuda" and plan.job["compile.enable"]:
         hazard = compiler_hazard(torch.__version__, torch.cuda.get_device_name())
         if hazard:
-            return f"{error} {hazard}"
+            return f"{error}\n{hazard}"  # The message may end with a command.
     return str(error)
 
 

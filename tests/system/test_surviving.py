@@ -106,7 +106,7 @@ CRASHES = """
 import os
 
 def crash(block, arguments):
-    if "RANK" in os.environ and arguments[1].step == 2:
+    if os.environ.get("RANK") == "1":
         raise ValueError("it crashes")
 
 def build_model(model, job):
