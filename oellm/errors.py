@@ -6,8 +6,9 @@ import difflib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-# These words are in every warning of a check that a login node leaves to the image, which is then asked to make it.
-NEEDS_TORCH = "needs torch, so"
+
+class LeftToImage(str):
+    """The warning about a check that needs torch, which this Python lacks. The image is then asked to make it."""
 
 
 class UserError(Exception):

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from oellm.config.job import Job
 from oellm.config.key import show
 from oellm.config.schema import OPTIONS
-from oellm.errors import NEEDS_TORCH
+from oellm.errors import LeftToImage
 from oellm.models.description import ParameterInfo
 from oellm.optim.groups import group_of, is_matrix
 from oellm.optim.settings import (
@@ -153,10 +153,10 @@ def _check_published(checked: CheckedOptimizers, table: str, parameters: _Parame
 def _leave_to_the_image(checked: CheckedOptimizers, table: str, parameters: _Parameters, degrees: Degrees) -> None:
     job = checked.job
     problem = (
-        f'= "{job[f"{table}.name"]}" {NEEDS_TORCH} only the image checks that name, its options, and whether it '
+        f'= "{job[f"{table}.name"]}" needs torch, so only the image checks that name, its options, and whether it '
         "takes the job's betas, eps and weight decay. The memory estimate assumes a state like Adam's."
     )
-    checked.warnings.append(job.about(f"{table}.name", problem))
+    checked.warnings.append(LeftToImage(job.about(f"{table}.name", problem)))
     checked.job = job.as_planned({*(job.unsettled or ()), *filter(job.is_open, SETTLED_KEYS)})
     share = list(_share(job, table, parameters).values())
     state_bytes = {whole_size(each): 2 * _FLOAT32 * math.prod(whole_size(each)) for each in share}

@@ -17,7 +17,7 @@ from oellm.config.model_shape import resolve_shape
 from oellm.data.loading.dataset import Dataset
 from oellm.data.loading.mixing import Cursor, Timeline
 from oellm.data.tokenizer.tokenizer import Tokenizer
-from oellm.errors import NEEDS_TORCH
+from oellm.errors import LeftToImage
 from oellm.evaluation.tasks import Task
 from oellm.evaluation.validation_set import ValidationSet
 from oellm.models.description import ModelDescription, Sizes
@@ -97,7 +97,7 @@ class Plan:
     @property
     def unchecked(self) -> list[str]:
         """The warnings of checks that were left out, because this Python lacks torch."""
-        return [warning for warning in self.warnings if NEEDS_TORCH in warning]
+        return [warning for warning in self.warnings if isinstance(warning, LeftToImage)]
 
     @property
     def may_add_parameters(self) -> bool:

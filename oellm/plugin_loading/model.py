@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from oellm.config.job import Job
-from oellm.errors import NEEDS_TORCH, UserError
+from oellm.errors import LeftToImage, UserError
 from oellm.models import torch_free
 from oellm.models.description import ModelDescription
 from oellm.models.kinds import LayerKinds
@@ -65,7 +65,8 @@ def check_model(job: Job, shape: Shape, plugin: Plugin | None) -> CheckedModel:
 
 def _leave_to_the_image(job: Job, shape: Shape) -> CheckedModel:
     key = "job.plugin" if job["job.plugin"] else "model.layer_types"
-    warning = job.about(key, f"{NEEDS_TORCH} it is checked only in the image. The sizes here leave it out.")
+    problem = "needs torch, so it is checked only in the image. The sizes here leave it out."
+    warning = LeftToImage(job.about(key, problem))
     unsettled = [name for name in job.inherited.keys if name.startswith(("plugin.", "layer."))]
     if job.is_open("optimizer.name"):
         unsettled.append("optimizer.name")
@@ -107,7 +108,7 @@ def _check_tensors(model: Decoder) -> None:
 def _check_reports(model: Decoder) -> None:
     from oellm.models.context import Metric
 
-    first_seen: dict[str, Metric] = {}
+    sizes: dict[str, int] = {}
     for module_name, module in model.named_modules():
         reports = getattr(module, "reports", {})
         if not isinstance(reports, dict) or not all(isinstance(kind, Metric) for kind in reports.values()):
@@ -117,8 +118,10 @@ def _check_reports(model: Decoder) -> None:
                 raise ModelError(f'"{name}" is declared outside the blocks, where no module gets a context.')
             if not isinstance(name, str) or not name.isidentifier():
                 raise ModelError(f'"{name}" in the reports of {module_name} may have only letters, digits and "_".')
-            if first_seen.setdefault(name, kind).size != kind.size:
+            if sizes.setdefault(name, kind.size) != kind.size:
                 raise ModelError(f'"{name}" is declared with two sizes. Give one of them another name.')
+            if model.declared[module_name.split(".")[1]][name] != kind:
+                raise ModelError(f'One block declares "{name}" with two weights. Give one of them another name.')
 
 
 def _check_routes(model: Decoder, job: Job) -> None:

@@ -91,6 +91,10 @@ def test_mistakes_in_the_job(tiny_job, settings, message):
         ("TokenShift.options = {'reach': 3}", r"must be Option\(default\)"),
         ("TokenShift.reports = ['shift_gate']", "must be a table such as"),
         ("TokenShift.reports = {'a/b': Metric()}", "only letters, digits"),
+        (
+            "def build_model(model, job):\n model.layers['0'].reports = {'shift_gate': Loss()}\n return model",
+            "with two weights",
+        ),
         ("TokenShift.roles = {'wo.weight': 'matrx'}", '"matrx", which is not one of'),
         ("def build_model(model, job): model.layers['1'] = Block(model.shape)", "does not know which layers"),
     ],

@@ -159,7 +159,7 @@ def _run_trial(subject: Subject, length: int, long_length: int) -> list[str]:
         cause = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
         if (place := plugin.place_of(error)) != str(plugin.path):
             cause += f" ({place})"
-        if subject.device == "cpu" and any(word in str(error).lower() for word in ("cuda", "cpu", "triton", "driver")):
+        if subject.device == "cpu":
             cause += ". If it runs on GPUs alone, set NEEDS_GPU = True in the plug-in"
         raise _Crash(f"{where} {cause}.") from None
 
