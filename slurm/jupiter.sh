@@ -40,18 +40,20 @@ ask_slurm() { view=$(scontrol show job "$SLURM_JOB_ID"); }
 # The first line holds the job's name, which may spell anything.
 fact() { tail -n +2 <<<"$view" | grep -oP "(?<!\S)$1=\K\S*" | head -n 1 | grep -vxF '(null)'; }
 ask_slurm
-# ParaStation has another name for it, and a job inherits it from one in which it was submitted.
+# Ask Slurm for the restart count: ParaStation has another variable for it, and an inherited one is another job's.
 SLURM_RESTART_COUNT=$(fact Restarts || echo "${SLURM_JOB_RESTART_COUNT:-${SLURM_RESTART_COUNT:-0}}")
 export SLURM_RESTART_COUNT
 
 # Where preemption signals every process, it would end the helper that mounts the image. So unpack it, if that works.
 slurm=$(scontrol show config)
-grep -qiE 'linuxproc|SignalChildrenProcesses *= *yes' <<<"$slurm" && ! grep -qE 'PreemptMode *= *OFF' <<<"$slurm" &&
+if grep -qiE 'linuxproc|SignalChildrenProcesses *= *yes' <<<"$slurm" && ! grep -qE 'PreemptMode *= *OFF' <<<"$slurm"; then
     "${container[@]}" --unsquash "$image" --version >/dev/null 2>&1 && unpack=--unsquash
+fi
 
-# The ranks watch for STOP, save at the same step, and leave.
+# `put FILE KEY VALUE KEY VALUE` writes a JSON record aside, and renames it into place.
 # shellcheck disable=SC2317,SC2329 # The traps call them.
 put() { printf '{"format_version": 1, "%s": "%s", "%s": "%s"}\n' "${@:2}" >"${1%/*}/.draft" && mv "${1%/*}/.draft" "$1"; }
+# The ranks watch for STOP, save at the same step, and leave.
 # shellcheck disable=SC2317,SC2329
 stop() { put "$run/STOP" allocation "$allocation" reason "$1"; }
 # oellm records each allocation and decides what follows. `decide` runs it, and it assigns to these variables.
@@ -72,7 +74,7 @@ decide begin --image="$image" "$@"
 # Train in the background, since bash runs a trap at once only during `wait`.
 "${step[@]}" "${container[@]}" ${unpack:+"$unpack"} --nv "$image" train "${arguments[@]}" &
 training=$!
-while kill -0 $training 2>/dev/null; do wait $training; done
+while kill -0 $training 2>/dev/null; do wait $training; done # Each trap ends a `wait` early.
 wait $training
 code=$?
 trap '' USR1 TERM

@@ -36,9 +36,10 @@ ask_slurm() { view=$(scontrol show job "$SLURM_JOB_ID"); }
 # The first line holds the job's name, which may spell anything.
 fact() { tail -n +2 <<<"$view" | grep -oP "(?<!\S)$1=\K\S*" | head -n 1 | grep -vxF '(null)'; }
 ask_slurm
-# ParaStation has another name for it, and a job inherits it from one in which it was submitted.
+# Ask Slurm for the restart count: ParaStation has another variable for it, and an inherited one is another job's.
 SLURM_RESTART_COUNT=$(fact Restarts || echo "${SLURM_JOB_RESTART_COUNT:-${SLURM_RESTART_COUNT:-0}}")
 export SLURM_RESTART_COUNT
+# Runs a command without this job's variables, which sbatch would take for requests.
 as_from_login() (
     for name in $(compgen -e | grep -xE "$of_a_job" | grep -vxE "$of_the_user"); do unset "$name"; done
     "$@"
@@ -46,12 +47,14 @@ as_from_login() (
 
 # Where preemption signals every process, it would end the helper that mounts the image. So unpack it, if that works.
 slurm=$(scontrol show config)
-grep -qiE 'linuxproc|SignalChildrenProcesses *= *yes' <<<"$slurm" && ! grep -qE 'PreemptMode *= *OFF' <<<"$slurm" &&
+if grep -qiE 'linuxproc|SignalChildrenProcesses *= *yes' <<<"$slurm" && ! grep -qE 'PreemptMode *= *OFF' <<<"$slurm"; then
     "${container[@]}" --unsquash "$image" --version >/dev/null 2>&1 && unpack=--unsquash
+fi
 
-# The ranks watch for STOP, save at the same step, and leave.
+# `put FILE KEY VALUE KEY VALUE` writes a JSON record aside, and renames it into place.
 # shellcheck disable=SC2317,SC2329 # The traps call them.
 put() { printf '{"format_version": 1, "%s": "%s", "%s": "%s"}\n' "${@:2}" >"${1%/*}/.draft" && mv "${1%/*}/.draft" "$1"; }
+# The ranks watch for STOP, save at the same step, and leave.
 # shellcheck disable=SC2317,SC2329
 stop() { put "$run/STOP" allocation "$allocation" reason "$1"; }
 # oellm records each allocation and decides what follows. `decide` runs it, and it assigns to these variables.
@@ -83,6 +86,7 @@ check_nodes() {
     ask_slurm
     blame_lost_nodes
     [ "$(fact JobState)" = RUNNING ] || return
+    # In the check, $0 is the submission's folder, and "$@" is the command that starts the container.
     check='say() { echo "verdict $SLURMD_NODENAME $*"; }
         say "It does not see $0."; [ -d "$0" ] || exit 0
         while read -r path; do say "It does not see $path."; [ -e "$path" ] || exit 0; done < <(cat "$0/file-systems")
@@ -95,9 +99,11 @@ check_nodes() {
         [ -z "$verdict" ] || [ -e "$submission/faults/$allocation@$node" ] || blame "$node" "$verdict"
     done
 }
-# The newest first. The job's comment names the nodes that could not record their own fault.
+# Prints each faulty node once, the newest first.
+# The job's comment names the nodes that could not record their own fault.
 # shellcheck disable=SC2012 # Nodes have plain names.
 faulty_nodes() { { tr ' ' '\n' <<<"$unfit" | tac; ls -t "$submission/faults" 2>/dev/null; } | sed -n 's/.*@//p' | awk '!seen[$0]++'; }
+# `fits_without NODE,NODE` tells whether the job could start without these nodes.
 # Slurm accepts any exclusion, and a job that has too few nodes left would wait for ever.
 fits_without() {
     left=$(sinfo -hN -p "$SLURM_JOB_PARTITION" -o %N | sort -u | grep -cvxFf <(tr , '\n' <<<"$1"))
@@ -133,6 +139,7 @@ hand_over() {
         avoid_faulty_nodes "$SLURM_JOB_ID"
     exit 1
 }
+# Split the job's comment into the user's own words and the notes of `hand_over`.
 comment=$(sed -n 's/^ *Comment=//p' <<<"$view" | sed 's/ *$//')
 unfit=$(grep -oE 'unfit:[0-9.]+@\S+' <<<"$comment" | sed 's/^/ /' | tr -d '\n')
 comment=${comment%%unfit:*} comment=${comment% }
@@ -144,11 +151,14 @@ set -- --may-requeue "$@"
 # Before training: is there anything left to do?
 decide begin --image="$image" "$@"
 [ "$action" = train ] || exit 0
+# `begin` has recorded the faults that the comment named, so they are taken out of it.
 [ -z "$unfit" ] || for job in "$SLURM_JOB_ID" "${later_jobs[@]}"; do scontrol update JobId="$job" Comment="$comment"; done
 unfit=''
-# A lost node that ran this script could not say so.
-[ -z "$last_node" ] || ! sacct -nPXD -j "${last_allocation%.*}" -o State 2>/dev/null | sed -n "$((${last_allocation#*.} + 1))p" |
-    grep -q NODE_FAIL || blame "$last_node" "Slurm lost it." "$last_allocation"
+# A lost node that ran this script could not say so. The accounting has one line for each start of its job.
+if [ -n "$last_node" ]; then
+    last_state=$(sacct -nPXD -j "${last_allocation%.*}" -o State 2>/dev/null | sed -n "$((${last_allocation#*.} + 1))p")
+    if grep -q NODE_FAIL <<<"$last_state"; then blame "$last_node" "Slurm lost it." "$last_allocation"; fi
+fi
 # The run folder may lie on this node's own disk.
 if [ "${SLURM_JOB_NUM_NODES:-1}" -gt 1 ] && stat -fc %T "$run" | grep -qxE 'ext2/ext3|xfs|btrfs|zfs|tmpfs|overlayfs' &&
     "${step[@]}" sh -c 'ls -d "$@" || echo unseen' - "$submission" | grep -qx unseen; then
@@ -159,7 +169,7 @@ fi
 # Train in the background, since bash runs a trap at once only during `wait`.
 "${step[@]}" "${container[@]}" ${unpack:+"$unpack"} --nv "$image" train "${arguments[@]}" &
 training=$!
-while kill -0 $training 2>/dev/null; do wait $training; done
+while kill -0 $training 2>/dev/null; do wait $training; done # Each trap ends a `wait` early.
 wait $training
 code=$?
 trap '' USR1 TERM
