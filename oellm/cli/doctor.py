@@ -69,5 +69,5 @@ def _examine(
             return
     from oellm.diagnostics.doctor import compute_node  # It needs torch, which a login node lacks.
 
-    job = read_job(arguments) if arguments else None
+    job = read_job(arguments, cluster) if arguments else None
     yield from compute_node.examine(job, layout, processes, cpu)

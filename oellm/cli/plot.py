@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 
-def curve(values: Sequence[float], title: str, width: int = 64, height: int = 12) -> str:
-    """Plot one value per step, from step 1. A column spans all the values that fall into it."""
+def curve(values: Sequence[float], title: str, first_step: int = 1, width: int = 64, height: int = 12) -> str:
+    """Plot one value per step, from `first_step` on. A column spans all the values that fall into it."""
     low, high = min(values), max(values)
     if low == high:
         low = high - 1
@@ -23,5 +23,8 @@ def curve(values: Sequence[float], title: str, width: int = 64, height: int = 12
     for number, cells in enumerate(rows):
         level = low + (high - low) * (1 - number / max(height - 1, 1))
         lines.append(f"{level:10.3g} |{''.join(cells).rstrip()}")
-    lines += [f"{'':10} +{'-' * width}", f"{'':10}  step 1{len(values):>{width - 6},}"]
+    left_label = f"step {first_step:,}"
+    last_step = first_step + len(values) - 1
+    lines.append(f"{'':10} +{'-' * width}")
+    lines.append(f"{'':10}  {left_label}{last_step:>{width - len(left_label)},}")
     return "\n".join(lines)

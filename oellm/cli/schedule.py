@@ -52,7 +52,7 @@ def command(arguments: tuple[str, ...], as_json: bool) -> None:
     if as_json:
         print_json({"lr": listed})
         return
-    click.echo(plot.curve(listed, "learning rate"))
+    click.echo(plot.curve(listed, "learning rate", first_step=start + 1))
     first = start + 1
     for phase in learning_rates.schedule.phases:
         steps = f"steps {first:,} to {first + phase.steps - 1:,}"

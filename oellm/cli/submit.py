@@ -37,6 +37,8 @@ def command(words: tuple[str, ...], as_json: bool, **flags: Any) -> None:
       oellm submit job.toml --nodes 4 --time 12:00:00 --optimizer.lr=1e-3
       oellm submit --shards 8 tokenize corpus/ --tokenizer tokenizer/ --output tokens
     """
+    if as_json and flags["local"]:
+        raise UserError("--local shows the command's own output, so it takes no --json. Leave one of them out.")
     arguments, passed_on = cluster_options.sort_words(words, flags, list(QUEUEABLE))
     is_training = not arguments or arguments[0] not in QUEUEABLE
     if is_training:

@@ -73,6 +73,17 @@ def test_a_queued_command_gets_the_job_that_training_would(paths_file, tiny_job,
     assert queued["data.packing"] == "best_fit" and str(tokens) in "".join(opening)
 
 
+def test_the_doctor_examines_a_node_with_the_paths_of_the_named_cluster(paths_file, tiny_job, tmp_path):
+    file = tiny_job({"job.dump_folder": "a"})
+    with (
+        mock.patch("oellm.diagnostics.doctor.login_node.examine", return_value=[]),
+        mock.patch("oellm.diagnostics.doctor.compute_node.examine", return_value=[]) as examine,
+    ):
+        in_process("doctor", file, "--cluster=juwels", "--cpu")
+    job = examine.call_args.args[0]
+    assert job["job.dump_folder"] == str(tmp_path / "scratch/out/a")
+
+
 def test_validation_and_benchmarks_are_looked_up_for_a_job_that_uses_them(paths_file, tiny_job, tmp_path):
     file, paths, folder = str(tiny_job()), read_cluster_paths("juwels"), f"{tmp_path}/scratch/benchmarks"
     job = load_launched_job([file, "--validation.enable", "--benchmarks.tasks=piqa"], paths, "slim")

@@ -141,6 +141,11 @@ def test_a_job_that_will_not_fit_draws_a_warning(dry_run):
     assert "will probably not fit" in warnings and "training.global_batch_size = 8" in warnings
 
 
+def test_a_local_job_refuses_to_promise_json(tiny_job):
+    result = in_process("submit", tiny_job(), "--local", "--dry-run", "--json", code=2)
+    assert "takes no --json" in result.stderr
+
+
 def test_a_site_refuses_a_run_on_node_local_storage(tiny_job, monkeypatch):
     def submit(folder, *options, **more):
         job = tiny_job({"training.global_batch_size": None, "job.dump_folder": folder})

@@ -74,6 +74,13 @@ def test_the_command_needs_no_data_and_shows_the_rates_that_training_uses(tiny_j
     assert "cooldown  steps 4 to 6" in oellm("schedule", bare).stdout
 
 
+def test_the_plot_of_a_run_that_starts_late_is_labelled_with_its_steps(tmp_path):
+    settings = {"training.steps": 150, "checkpoint.initial_step": 100, "checkpoint.initial_load_model_only": True}
+    job = write_job(tmp_path / "job.toml", {**settings, "checkpoint.initial_load_path": str(tmp_path / "weights")})
+    lines = [line.split() for line in oellm("schedule", job).stdout.splitlines()]
+    assert ["step", "101", "150"] in lines
+
+
 @pytest.fixture
 def job_with(tmp_path):
     def load(steps, **keys):
