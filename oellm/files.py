@@ -22,6 +22,7 @@ FORMAT_VERSION = 1
 READ_BYTES = 4 << 20
 # A writer on another machine cannot be asked whether it lives. Its draft is stale once it has not changed for so long.
 STALE_DRAFT_SECONDS = 6 * 3600
+# A name that `aside` makes. The drafts of the first release do not name their writer.
 _DRAFT = re.compile(r"\.(?P<name>.*)\.(?:(?P<writer>[0-9a-f]{10}-\d+-\d+)-)?[0-9a-f]{8}\.partial", re.DOTALL)
 _DRAFT_NAME_BYTES = 190  # With the writer's name, it stays within the 255 of a file system.
 _tidied_folders: set[Path] = set()
@@ -50,6 +51,7 @@ def remove_stale_drafts(path: Path) -> None:
         if not match:
             continue
         draft = path.parent / name
+        # Without a writer, the name might be another program's. Then only a draft of `path` itself is removed.
         is_ours = match["writer"] or match["name"] == path.name
         with contextlib.suppress(OSError):  # It is a colleague's, or another process was quicker.
             if is_ours and _is_stale(draft, match["writer"]):

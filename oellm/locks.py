@@ -162,7 +162,8 @@ def owning(path: Path, wait: bool) -> Iterator[None]:
         is_ours = True
     ended = threading.Event()
     if is_ours:
-        threading.Thread(target=_beat, args=(path, ended, wait), name="owner", daemon=True).start()
+        may_share = wait  # Work that waits for a lock writes aside and renames, so a second writer does no harm.
+        threading.Thread(target=_beat, args=(path, ended, may_share), name="owner", daemon=True).start()
     try:
         yield
     finally:
@@ -189,7 +190,8 @@ def _acquire(path: Path, wait: bool) -> None:
             continue
         # An owner on another machine may have been killed a moment ago. Only a new heartbeat proves that it lives.
         first_seen = first_seen or owner
-        if not wait and owner.process and (owner.process.is_alive() or owner.heartbeat != first_seen.heartbeat):
+        has_new_heartbeat = owner.heartbeat != first_seen.heartbeat
+        if not wait and owner.process and (owner.process.is_alive() or has_new_heartbeat):
             raise OwnedError
         time.sleep(_POLL_SECONDS)
 

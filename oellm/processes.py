@@ -50,7 +50,9 @@ def _start_of(pid: int) -> int | None:
         state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (OSError, ValueError):
         return None
-    return -1 if state in (b"Z", b"X") else int(fields[18])
+    if state in (b"Z", b"X"):
+        return -1
+    return int(fields[18])  # `starttime` in proc(5).
 
 
 def usable_cores() -> int:

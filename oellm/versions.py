@@ -19,7 +19,7 @@ from oellm.places import ASSETS, BESIDE, IS_CHECKOUT, PACKAGE
 
 IMAGE_RECORD = Path(sys.prefix).parent / "oellm-image.json"  # Beside the image's Python environment.
 DEV_VARIABLE = "OELLM_DEV"  # Names the working copy that lies over the image's package.
-FIRST_ZIP_SECOND = 315532800
+FIRST_ZIP_SECOND = 315532800  # 1 January 1980, the earliest time that a wheel can hold.
 _SOURCE_SUFFIXES = (".py", ".toml", ".json", ".in", ".css")  # Of a new file in the package, before git knows it.
 _LITTER_SUFFIXES = (".pyc", ".sif", ".out", ".err", ".log", ".orig", "~")
 # A definition says how an image is made and is no part of it, so that swapping its base changes nothing else.

@@ -50,6 +50,7 @@ COMMANDS = {
 }
 COMPLETION_VARIABLE = "_OELLM_COMPLETE"  # click's name for it. A shell sets it when it asks.
 _FOR_SCRIPTS = ("allocation", "check_in_image", "submit_job")  # The help does not list these.
+# These may load a run's plug-in, so they need the cache that records the user's consent.
 _BUILD_A_RUNS_MODEL = ("benchmarks", "export", "generate", "reproduce")
 _TRAINING_SIDE = ("torch", "torchtitan", "tokenizers", "orjson", "backports", "pyarrow", "datasets", "safetensors")
 

@@ -147,6 +147,7 @@ def _as_it_will_run(plan: Plan, machine: choices.Machine) -> Plan:
 
 
 def _estimate(written: Plan, plan: Plan, partition: Partition) -> dict[str, Any]:
+    """Estimate memory and time. `written` is the plan before the ranks' choices, and `plan` the one after them."""
     on_gpus = plan.job["training.device"] != "cpu"
     was_open = {key: written.job[key] for key in choices.CHOSEN}
     memory = estimate.estimate_memory(plan)

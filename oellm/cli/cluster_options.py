@@ -79,6 +79,7 @@ def take_sbatch_option(words: list[str]) -> tuple[str, str | None]:
     """Remove the first option from `words`. A typo in one of ours, such as `--dry-run`, must not reach sbatch."""
     ours = [name for option in click.get_current_context().command.params for name in option.opts]
     name = words[0].partition("=")[0]
+    # These real options of sbatch are spelt much like ours, as --nodelist is like --nodes.
     is_sbatchs = name.startswith(("--mail-", "--gpus", "--node", "--time-", "--clusters", "--cont", "--mem"))
     hint = suggestion(name, ours, cutoff=0.85)
     if hint and not is_sbatchs:
@@ -87,7 +88,10 @@ def take_sbatch_option(words: list[str]) -> tuple[str, str | None]:
 
 
 def sort_words(words: Sequence[str], flags: dict[str, Any], commands: Sequence[str] = ()) -> tuple[list[str], Options]:
-    """Split `words` into the arguments of the job, or of one of `commands`, and the options for sbatch."""
+    """Split `words` into the arguments of the job, or of one of `commands`, and the options for sbatch.
+
+    With --local and no cluster named, it also sets `flags["cluster"]`: this site if it has an image, else `local`.
+    """
     waiting = list(words)
     arguments: list[str] = []
     passed_on = Options()
@@ -157,7 +161,8 @@ def resources_from(
     request = placement.choose_place(profile, request, gpus != 0, flags["dry_run"], array)
     partition = profile.partition(request.partition)
     is_open = request.gpus_per_node is None and "--gres" not in passed_on
-    if is_open and is_command and gpus is not None and partition.shared and partition.gpus_per_node:
+    needs_few_gpus = is_command and gpus is not None
+    if is_open and needs_few_gpus and partition.shared and partition.gpus_per_node:
         request = replace(request, gpus_per_node=1)
     if not setup.has_cuda:
         gpus = 0

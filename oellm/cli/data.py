@@ -53,7 +53,7 @@ def verify(paths: tuple[str, ...], tokenizer_name: str | None, as_json: bool) ->
     """
     tokenizer = find_tokenizer(tokenizer_name, download=True) if tokenizer_name else None
     named = [Path(path).expanduser().absolute() for path in paths]
-    held_out = [p / VALIDATION for p in named if p / VALIDATION not in named and _holds_out_documents(p)]
+    held_out = [path / VALIDATION for path in named if path / VALIDATION not in named and _holds_out_documents(path)]
     corpus = verify_files([*paths, *map(str, held_out)])
     highest = max(corpus.files, key=lambda file: file.highest_id)
     if tokenizer:

@@ -51,7 +51,7 @@ _TAKE_A_RUN = ("benchmarks run", "export", "generate", "reproduce")
 def prepare(arguments: Sequence[str], setup: Setup, submitted: dict[str, Any]) -> tuple[list[str], list[Path]]:
     """Return the arguments to run, and the paths that the container must see. Downloads from the hub happen now.
 
-    `submitted` has the flags of `submit`. A download that no job could make is turned into a `--local` one there.
+    `submitted` has the flags of `submit`. For a download at a site whose jobs have no network, its `local` is set.
     """
     name, command, words = _find_command(arguments)
     words = _with_cluster_paths(name, command, words, setup.paths)

@@ -42,6 +42,7 @@ def command(
     if not arguments or arguments[0].startswith("-"):
         raise UserError("Give the run folder first, as in `oellm reproduce runs/first`.")
     for flag in arguments[1:]:
+        # A key may be spelt with - or _. Replacing them turns the flag's leading -- into __ too.
         if flag.replace("-", "_").startswith(("__job.dump_folder", "__training.steps", "__training.tokens")):
             raise UserError(f"A replay sets {flag.partition('=')[0][2:]} itself. Use --scratch or --steps.")
     report = reproduce(RunFolder(locate(arguments[0])), from_step, steps, nproc, scratch, arguments[1:])

@@ -39,14 +39,14 @@ def command(words: tuple[str, ...], axes: tuple[str, ...], as_json: bool, **flag
     setup = cluster_options.setup_from(flags, needs_image=not flags["local"])
     members = sweep.expand(arguments, axes, setup.paths, flags["dataset"])
     sweep.find_states(members, needs_slurm=not (flags["dry_run"] or flags["local"]))
-    if not flags["local"]:
+    if flags["local"]:
+        sweep.check_local_members(members, flags["nproc"])
+    else:
         is_for_cpus = all(member.job["training.device"] == "cpu" for member in members)
         resources = cluster_options.resources_from(flags, setup, passed_on, 0 if is_for_cpus else flags["nproc"])
         sweep.check_members(
             members, setup, resources, cluster_options.survival(flags), flags["nproc"], flags["dry_run"]
         )
-    else:
-        sweep.check_local_members(members, flags["nproc"])
     print_warnings(sweep.warnings_of(members))
     if not as_json:
         rows = [[member.run.path.name, member.state, member.action, _hours(member)] for member in members]

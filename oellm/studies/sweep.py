@@ -69,7 +69,8 @@ def expand(arguments: Sequence[str], axes: Sequence[str], paths: ClusterPaths, d
     for point in grids.points(grid):
         flags = [f"--{key}={value}" for key, value in point.items()]
         job = load_launched_job([*arguments, *flags], paths, dataset, quiet=bool(members))
-        settings = {key: job.values.get(key, text) for key, text in point.items()}  # An older name has no value.
+        # A key in another project's spelling is not among the job's values, and keeps the text that was typed.
+        settings = {key: job.values.get(key, text) for key, text in point.items()}
         name = grids.name_of(settings)
         if name in members:
             raise UserError(f"--grid gives {name} twice. Remove the repeated value.")
@@ -106,7 +107,9 @@ def _state_of_finished(member: Member) -> str:
     job = member.job
     allocations = read_allocations(member.run)
     trained = allocations[-1]["settings"] if allocations else {}
-    key = "training.tokens" if job["training.tokens"] and not job.is_flag("training.steps") else "training.steps"
+    key = "training.steps"
+    if job["training.tokens"] and not job.is_flag("training.steps"):
+        key = "training.tokens"
     if not job.wrote(key) and job["checkpoint.initial_load_path"]:  # It has its parent's length.
         return "finished"
     length = trained.get(key) or 0
@@ -122,7 +125,8 @@ def check_members(
     """Check every run that is due, before the first is queued."""
     due = due_members(members)
     if resources.max_jobs and resources.room and due:  # The chains share what is left of the site's limit.
-        resources = replace(resources, queued_jobs=resources.max_jobs - resources.room // len(due))
+        room_for_each = resources.room // len(due)
+        resources = replace(resources, queued_jobs=resources.max_jobs - room_for_each)
     for member in due:
         try:
             checked = check_job(member.job, setup, resources, survival, processes, dry_run)

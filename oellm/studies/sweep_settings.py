@@ -124,7 +124,7 @@ def _as_a_new_run(job: Job, allocation: dict[str, Any]) -> Job:
     if fresh["job.plugin"] and not fresh.wrote("optimizer.name"):  # Only the plug-in knows that default.
         fresh = fresh.with_values({"optimizer.name": settings["optimizer.name"]})
     is_published = any(choice.is_dotted for choice in OptimizerSettings.of(fresh).choices)
-    if is_published or fresh["optimizer.constraint"] != "none":
+    if is_published or fresh["optimizer.constraint"] != "none":  # Planning chose these keys for the optimizer.
         fresh = fresh.with_values(
             {key: settings[key] for key in SETTLED_KEYS if fresh.is_open(key) and key in settings}
         )

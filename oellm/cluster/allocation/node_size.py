@@ -52,7 +52,10 @@ def resolve_with_slurm(
 
 
 def share_of_cores(nodes: list[Node], gpus: int, processes: int) -> int:
-    """Give the cores with which the job fits each node that has its GPUs. Without GPUs, a process gets those of one."""
+    """Give the cores for a job, in proportion to its GPUs, on the smallest node that has enough of those.
+
+    In a job without GPUs, each process gets the cores that go with one GPU.
+    """
     fitting = [node for node in nodes if node.gpus >= gpus] or nodes
     shares = []
     for node in fitting:

@@ -87,7 +87,8 @@ def choose_place(profile: Profile, request: Request, needs_gpus: bool, dry_run: 
                 console.warn(f"The job goes to {taken}, not to {preferred.resources.partition.name}. {refusals[0]}")
             return choice.request
         refusals.append(refusal)
-    # While nodes are down Slurm foresees no start for any choice, and would still queue one with the right QOS.
+    # While nodes are down, `--test-only` refuses every choice, although sbatch would queue one that has the right QOS.
+    # So take the first that was not refused for its QOS. Only Slurm's words tell that.
     for choice, refusal in zip(choices, refusals):
         if "qos" not in refusal.lower():
             return choice.request

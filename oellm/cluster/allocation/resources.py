@@ -14,6 +14,7 @@ from oellm.errors import UserError
 
 WARNING_SECONDS = 300
 _ONE_TASK = "oellm runs one task on each node, which starts a process for each GPU"
+# Options of sbatch that a user may not pass on, each with the reason or the remedy.
 _OURS = {
     "--ntasks": _ONE_TASK,
     "--ntasks-per-node": _ONE_TASK,
@@ -170,8 +171,11 @@ def _gpus(asked: int | None, partition: Partition, place: str) -> int:
     most = partition.gpus_per_node
     if asked is None:
         return most or 0
-    if most is not None and not min(1, most) <= asked <= most:
-        raise UserError(f"--gpus-per-node is {asked}, and {place} takes {min(1, most)} to {most}.")
+    if most is None:
+        return asked
+    fewest = min(1, most)
+    if not fewest <= asked <= most:
+        raise UserError(f"--gpus-per-node is {asked}, and {place} takes {fewest} to {most}.")
     return asked
 
 

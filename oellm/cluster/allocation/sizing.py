@@ -12,7 +12,7 @@ from oellm.planning import estimate
 from oellm.planning.plan import Plan
 
 START_UP_SECONDS = 600  # The container, NCCL, reading a checkpoint, and compiling.
-MARGIN = 2
+MARGIN = 2  # The jobs get this many times the estimated work.
 RESERVE = 4  # Jobs that nothing can follow get this many times the time, margin included.
 SPARE_JOBS = 2
 CHAIN_WITHOUT_ESTIMATE = 10
@@ -118,7 +118,7 @@ def size_jobs(work: float | None, resources: Resources, continue_by: str, chain:
 
 
 def _training_time(limits: list[int], overhead: int) -> float:
-    """A user who asks for very short jobs knows that theirs start quickly."""
+    """Give the time left for training. It is at least a quarter of each job: very short jobs must start quickly."""
     return sum(max(limit - overhead, limit / 4) for limit in limits)
 
 

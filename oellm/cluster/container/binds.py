@@ -20,7 +20,7 @@ _UNSAFE = re.compile(r"[^\w./+@= -]")  # `--bind` splits at commas and colons, a
 
 
 def folders_to_bind(paths: Iterable[Path], surroundings: Iterable[Path] = ()) -> list[Path]:
-    """Covers each path, what lies directly in it, and every symbolic link on the way to either.
+    """List folders that cover each path, what lies directly in it, and every symbolic link on the way to either.
 
     `surroundings` are covered too, but the links in them may lead anywhere and are not followed.
     """
@@ -52,7 +52,7 @@ def _folders_on_the_way(path: Path) -> Iterator[Path]:
         hops += 1
         if hops > _MOST_HOPS:
             return
-        yield step if real in _IMAGE_FOLDERS else real
+        yield step if real in _IMAGE_FOLDERS else real  # A link such as /scratch is bound by itself.
         target = Path(os.readlink(step))
         if target.is_absolute():
             real = Path("/")

@@ -37,7 +37,8 @@ def finish_checks(plan: Plan, find_setup: Callable[[], Setup]) -> Plan:
     if "error" in answer:
         raise UserError(answer["error"])
 
-    # A warning starts with the key's origin, which for the image is always the job file.
+    # Both sides may give the same warning. It starts with the key's origin, which for the image is always the job
+    # file. So warnings are compared without that start, and this side's wording is kept.
     warnings = {text.partition(": ")[2] or text: text for text in [*answer["warnings"], *plan.warnings]}
     remaining = [text for text in warnings.values() if text not in plan.unchecked]
     return replace(plan, warnings=remaining, model=_description(plan, answer))
@@ -81,7 +82,13 @@ def _ask_the_image(plan: Plan, setup: Setup) -> dict[str, Any]:
         last_line = redact(result.stderr.strip().rpartition("\n")[2])
         raise RunError(f"{setup.image.path} ended with the code {result.returncode}. {last_line}")
     last_line = result.stdout.splitlines()[-1]  # A plug-in may print too.
-    return json.loads(last_line.replace(json.dumps(str(frozen))[1:-1], json.dumps(str(job.path))[1:-1]))
+    # The image's messages name the temporary copy, and should name the user's job file.
+    return json.loads(last_line.replace(_as_in_json(frozen), _as_in_json(job.path)))
+
+
+def _as_in_json(path: Path) -> str:
+    """Spell a path as it stands inside a JSON string."""
+    return json.dumps(str(path))[1:-1]
 
 
 def _description(plan: Plan, answer: dict[str, Any]) -> ModelDescription:

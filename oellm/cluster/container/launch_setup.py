@@ -52,7 +52,7 @@ class Setup:
         binds = folders_to_bind(needed, _surroundings(list(variables.values())))
         binds = [path for path in binds if not any(path.is_relative_to(root) for root in self.profile.binds)]
         if job and job["job.plugin"] and os.path.isfile(job["job.plugin"]):
-            variables[trust.VARIABLE] = Plugin.read(Path(job["job.plugin"])).digest  # Its plan has the user's consent.
+            variables[trust.VARIABLE] = Plugin.read(Path(job["job.plugin"])).digest  # Planning asked for consent.
         options = []
         if self.dev:
             copy, variables[DEV_VARIABLE] = _copy_package(scratch)

@@ -82,6 +82,7 @@ def _resolve(requirements: Path, target: Target, earlier: list[Locked], pip: Ima
     # Unless Transformers is held too, pip goes back to one so old that it says nothing of tokenizers.
     held = {pin.name: pin.version for pin in read_lock(transformers_lock(target.architecture))}
     ours["transformers"] = held["transformers"]
+    # A locked version that conflicts with the requirements is dropped from these, and pip is asked again.
     kept = {package.name: package.version for package in earlier if not package.url}
     constraints = folder / "constraints.txt"
     report = folder / "report.json"
@@ -101,7 +102,9 @@ def _resolve(requirements: Path, target: Target, earlier: list[Locked], pip: Ima
         if name in ours or name in _NOT_IN_THE_LOCK:
             raise UserError(f"{requirements} would replace the image's {name}. {_HOW_TO_KEEP}")
     by_request = {package.request(): package for package in earlier if package.sha256 or package.commit}
-    return sorted((by_request.get(package.request(), package) for package in packages), key=lambda each: each.name)
+    # A package that is asked for as before keeps its locked hash or commit.
+    packages = [by_request.get(package.request(), package) for package in packages]
+    return sorted(packages, key=lambda package: package.name)
 
 
 def _refusal(requirements: Path, error: PipError, in_the_way: dict[str, str]) -> UserError:

@@ -33,6 +33,7 @@ def image_name(cluster: str) -> str:
 
 def on_layer(text: str) -> str:
     """Rewrite a definition for `oellm build`, which has staged its files and starts from the cached stack."""
+    # Drop the lines of %setup and %files that stage the checkout.
     text = re.sub(rf"^ +(.*containers/setup\.sh.*|\S+ {_BUILD}/\S*)\n", "", text, flags=re.MULTILINE)
     text = re.sub(r"^%(setup|files)\n\s*(?=^[%#])", "", text, flags=re.MULTILINE)  # Those that this left empty.
     return re.sub(r"^Bootstrap:.*\nFrom:.*\n", _STAGED, text, count=1, flags=re.MULTILINE)

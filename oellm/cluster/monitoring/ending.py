@@ -31,18 +31,23 @@ def _latest_allocation(target: Target) -> str | None:
 
 
 def _ask_run_to_stop(target: Target, run: RunFolder, outcome: str) -> None:
-    """A STOP for an allocation that is over stops nothing."""
+    """Write STOP for the allocation that trains now. The ranks ignore one that names another allocation."""
     allocation = _latest_allocation(target)
     status = run.read_status()
     _forbid_further_jobs(target, outcome)
-    if status.get("state") == "running" and (not allocation or (target.is_by_hand(status) and _may_live(target, run))):
-        allocation = status.get("allocation")
+    if status.get("state") == "running":
+        is_training_by_hand = target.is_by_hand(status) and _may_live(target, run)
+        if is_training_by_hand or not allocation:
+            allocation = status.get("allocation")
     if allocation:
         ask_to_stop(run, allocation, "user")
 
 
 def _may_live(target: Target, run: RunFolder) -> bool:
-    """A job of somebody's own script in an older image has no owner file, and may be on another node."""
+    """Whether the run trains, or may do so unseen.
+
+    A job of the user's own script in an older image has no owner file, and its `flock` may not show on this node.
+    """
     status = run.read_status()
     is_in_own_script = target.is_by_hand(status) and not status["allocation"].startswith("local")
     is_unseen = status.get("state") == "running" and is_in_own_script and not owner_file(run.lock).exists()

@@ -102,7 +102,8 @@ def _may_train_unseen(target: Target, run: RunFolder, status: dict[str, Any], is
         return False
     if not target.is_by_hand(status):
         return not is_queue_known
-    return not status["allocation"].startswith("local") and time.time() - run.status.stat().st_mtime < _RECENT_SECONDS
+    is_under_slurm = not status["allocation"].startswith("local")
+    return is_under_slurm and time.time() - run.status.stat().st_mtime < _RECENT_SECONDS
 
 
 def _lost_checkpoint(run: RunFolder, status: dict[str, Any]) -> str | None:

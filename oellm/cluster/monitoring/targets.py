@@ -144,7 +144,7 @@ def _by_numbers(path: Path) -> list[Any]:
 
 
 def _is_run(run: RunFolder) -> bool:
-    """The `output_dir` has submissions too, of other commands."""
+    """Only a submission with a job file counts, since the `output_dir` has the submissions of other commands."""
     return os.path.exists(run.status) or any(submission.job_file.exists() for submission in submissions_of(run.path))
 
 

@@ -107,5 +107,6 @@ def _note_own_files(job: Job, tokenizers: list[str]) -> None:
     paths += plugin_paths(job)[1:]  # The files that the plug-in imports.
     if job[TOKENIZER] and job[TOKENIZER] not in tokenizers:
         paths.append(Path(job[TOKENIZER]))
-    own = [os.path.relpath(p) if p.is_relative_to(Path.cwd()) else str(p) for p in paths if "models--" not in str(p)]
+    paths = [path for path in paths if "models--" not in str(path)]  # What lies in the hub's cache is gathered.
+    own = [os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path) for path in paths]
     console.note(f"Your own files are not gathered. The cluster needs them too: {', '.join(own)}")

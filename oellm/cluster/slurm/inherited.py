@@ -14,7 +14,8 @@ _SBATCH_NAMES = {
     "--mem": "MEM_PER_NODE",
     "--switches": "REQ_SWITCH",
 }
-_MEMORY = ("--mem", "--mem-per-cpu", "--mem-per-gpu")  # Each excludes the others, as these do:
+# Within each of these two groups, one option excludes the others.
+_MEMORY = ("--mem", "--mem-per-cpu", "--mem-per-gpu")
 _CORES = ("--cpus-per-task", "--cpus-per-gpu")
 # oellm decides these for every job, whether or not the script has a line for them.
 _ALWAYS_OURS = (

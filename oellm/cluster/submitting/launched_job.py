@@ -53,14 +53,18 @@ def read_job(arguments: Sequence[str], cluster: str | None = None, dataset: str 
 
 
 def use_cluster_cache() -> None:
-    """Set the cache for a command that has a run and no job. The one in which it trained notes the trusted plug-ins."""
+    """Use the cluster's cache in a command that has a run and no job. It records which plug-ins the user trusts."""
     with contextlib.suppress(UserError):
         if folder := own_paths().job_variables().get("OELLM_CACHE_DIR"):
             os.environ.setdefault("OELLM_CACHE_DIR", folder)
 
 
 def _caches(job: Job, paths: ClusterPaths) -> dict[str, str]:
-    """A download by hand goes into the shell's Hugging Face cache, which therefore serves where only it has a name."""
+    """Return the variables that name the cluster's caches.
+
+    A download by hand goes into the shell's Hugging Face cache. If only that has the job's model or tokenizer, HF_HOME
+    is left as it is.
+    """
     variables = paths.job_variables()
     if "HF_HOME" in variables:
         shells = shell_home()
@@ -88,7 +92,7 @@ def place_run(job: Job, paths: ClusterPaths) -> Job:
 
 
 def in_output_dir(name: str, paths: ClusterPaths) -> str:
-    """A name that starts with `/`, `./` or `~` stays as it is."""
+    """Place a relative name in `output_dir`. One that starts with `/`, `./`, `../` or `~` stays as it is."""
     if name.partition("/")[0] in ("", ".", "..") or name.startswith("~"):
         return name
     output = paths.path("cluster", "output_dir")

@@ -58,7 +58,8 @@ def queue_training(checked: CheckedJob, dry_run: bool) -> dict[str, Any]:
         **resources.options,
         **resources.continuation_options(sizing.continue_by),
     }
-    hold = options.pop("--hold", "") is None  # In the script it would hold every job of a chain.
+    # --hold has no value, so it is stored as None. In the script it would hold every job of a chain.
+    hold = options.pop("--hold", "") is None
     record = {
         **new_record(checked.setup, resources, "train"),
         "job_file": str(job.path.resolve()),

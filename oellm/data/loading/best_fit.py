@@ -32,10 +32,12 @@ def plan(lengths: np.ndarray, sequence_tokens: int) -> Arrays:
     A long document gives whole sequences and then a rest, which ends in its EOS and is packed with others.
     """
     whole_sequences, rests = np.divmod(lengths, sequence_tokens)
-    small = np.uint16 if sequence_tokens < 1 << 16 else np.int32  # NumPy sorts 16-bit keys by radix.
+    key_type = np.uint16 if sequence_tokens < 1 << 16 else np.int32  # NumPy sorts 16-bit keys by radix.
     counts = np.bincount(rests, minlength=sequence_tokens + 1)  # Of the pieces of each length.
-    by_rest = np.argsort(rests.astype(small), kind="stable")[counts[0] :]
+    # The documents that have a rest, sorted by its length.
+    by_rest = np.argsort(rests.astype(key_type), kind="stable")[counts[0] :]
     long = np.flatnonzero(whole_sequences)
+    # For each whole sequence: which of the long documents it is cut from, and its number in that document.
     owner, nth = spread(whole_sequences[long])
     counts[0] = 0
     counts[sequence_tokens] = len(owner)
@@ -101,7 +103,8 @@ def _next_length(left: np.ndarray, gap: int, longest: int) -> int:
     fitting = np.flatnonzero(left[: min(gap, longest) + 1])
     if not len(fitting):
         return 0
-    leaving_room = fitting[fitting <= gap - 2 * fitting[0]]
+    shortest = fitting[0]
+    leaving_room = fitting[fitting <= gap - 2 * shortest]  # These leave room for a pair.
     return int(leaving_room[-1] if len(leaving_room) else fitting[-1])
 
 
@@ -158,7 +161,8 @@ class BestFit:
         sequence, nth = spread(self._first_slot[pattern + 1] - self._first_slot[pattern])
         length, place, first = self._slots[self._first_slot[pattern][sequence] + nth].T
         strides, shifts = self._assignment(epoch)
-        of_length = ((first + repeat[sequence]) * strides[length] + shifts[length]) % self._counts[length]
-        piece = self._first_of_length[length] + of_length
+        slot_among_equals = first + repeat[sequence]  # Among all slots of its length.
+        piece_among_equals = (slot_among_equals * strides[length] + shifts[length]) % self._counts[length]
+        piece = self._first_of_length[length] + piece_among_equals
         offset = self._sequences_before[piece].astype(np.int64) * self._sequence_tokens
         return Pieces(places[sequence] + place, self._document[piece].astype(np.int64), offset, length)

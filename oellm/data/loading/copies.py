@@ -17,7 +17,8 @@ from oellm.data.loading.documents import Documents, Pieces
 from oellm.data.store.cache import Arrays, cached_arrays, open_array
 from oellm.data.store.corpus import Corpus, TokenFile
 
-# A mark knows a document by its place and by its text, also once its file is gone. Checkpoints store marks.
+# A mark is a document's fingerprint, which serves even when its file is gone. Checkpoints store marks. The fields are
+# the file's id, the document's offset there, its length, its middle token, and a hash of its first HASHED_TOKENS.
 MARK = np.dtype([("file", "<u8"), ("start", "<i8"), ("length", "<i4"), ("middle", "<i4"), ("text", "<u8")])
 HASHED_TOKENS = 1 << 16
 # The indexes give the documents of the right length, and one token of each must then be read from the disk.
@@ -69,7 +70,8 @@ def same_documents(source: Source, other: Source) -> np.ndarray:
         return np.arange(len(documents.lengths))
     files, starts = documents.places(np.arange(len(documents.lengths)))
     other_files = _positions(_id_numbers(other.corpus), _id_numbers(source.corpus))[files]
-    return _positions(others.starts, np.where(other_files < 0, -1, others.file_starts[other_files] + starts))
+    starts_in_other = np.where(other_files < 0, -1, others.file_starts[other_files] + starts)
+    return _positions(others.starts, starts_in_other)
 
 
 def _middle_tokens(documents: Documents, numbers: np.ndarray) -> np.ndarray:
@@ -131,6 +133,7 @@ def _cached(marks: np.ndarray, source: Source, is_thorough: bool) -> Found:
 
 
 def _search(marks: np.ndarray, source: Source, is_thorough: bool) -> Arrays:
+    """Build a `Found`. The texts of a cheap sample are sought first, and all the others only if that finds a copy."""
     documents = source.documents()
     sought = _affordable(marks, documents)
     copies = _by_text(marks[sought], source, most_reads=READS_AT_ONCE)
@@ -145,7 +148,8 @@ def _search(marks: np.ndarray, source: Source, is_thorough: bool) -> Arrays:
 def _affordable(marks: np.ndarray, documents: Documents) -> np.ndarray:
     """Choose the longest marks, whose lengths few documents have: as many as `SAMPLE_READS` allows."""
     lengths, counts = np.unique(documents.lengths[np.isin(documents.lengths, marks["length"])], return_counts=True)
-    too_many = lengths[::-1][np.cumsum(counts[::-1]) > SAMPLE_READS]
+    reads = np.cumsum(counts[::-1])  # To check each length and all longer ones, from the longest down.
+    too_many = lengths[::-1][reads > SAMPLE_READS]
     least = 0
     if len(too_many):
         least = min(too_many[0] + 1, marks["length"].max())
@@ -163,23 +167,28 @@ def _by_place(marks: np.ndarray, source: Source) -> dict[int, int]:
     return {number: text_at[start] for number, start in zip(numbers.tolist(), documents.starts[numbers].tolist())}
 
 
+def _outlines(lengths: np.ndarray, middle_tokens: np.ndarray) -> np.ndarray:
+    """Put both into one number. It rules out most documents before their whole texts are read."""
+    return (lengths.astype(np.int64) << 32) | middle_tokens
+
+
 def _by_text(marks: np.ndarray, source: Source, most_reads: int | None) -> dict[int, int]:
     """Find the marked texts in other files than their own. Return the hash of each one, by its document's number."""
     documents = source.documents()
     groups = group_numbers(source.corpus)
     ids = _id_numbers(source.corpus)
-    if groups.max() == 0:
+    if groups.max() == 0:  # The source is one group of files, so a mark from these can have no copy in it.
         marks = marks[~np.isin(marks["file"], ids)]
     candidates = np.flatnonzero(np.isin(documents.lengths, marks["length"]))[:most_reads]
     if len(candidates) > READS_AT_ONCE:
         console.note(f"{source.corpus.files[0].prefix.parent} has copies of held-out text. Looking for all of them.")
-    outlines = marks["length"].astype(np.int64) << 32 | marks["middle"]  # Both in one number, for a quick sieve.
+    outlines = _outlines(marks["length"], marks["middle"])
     copies: dict[int, int] = {}
     for first in range(0, len(candidates), READS_AT_ONCE):
         numbers = candidates[first : first + READS_AT_ONCE]
         numbers = numbers[np.argsort(documents.starts[numbers])]  # The disk is read from front to back.
         middles = _middle_tokens(documents, numbers)
-        numbers = numbers[np.isin(documents.lengths[numbers].astype(np.int64) << 32 | middles, outlines)]
+        numbers = numbers[np.isin(_outlines(documents.lengths[numbers], middles), outlines)]
         texts = _text_hashes(documents, numbers)
         files, _ = documents.places(numbers)
         group_of = groups[files]

@@ -114,6 +114,7 @@ class Dataset:
         }
 
     def with_keys(self, keys: dict[str, str]) -> Dataset:
+        """Return the dataset with its mix stated by key. `keys` maps each source's name to its key."""
         mix = []
         for step, weights in self.mix:
             by_key = {keys[name]: weight for name, weight in weights.items()}

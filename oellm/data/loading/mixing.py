@@ -108,7 +108,7 @@ class Timeline:
         global_batch_size: int,
         skipped: Sequence[range] = (),
     ) -> None:
-        self._skipped = [steps for steps in skipped if steps.start > start.step]  # `start` lies beyond the others.
+        self._skipped = [steps for steps in skipped if steps.start > start.step]  # `start` has counted the others.
         self.start = start
         self.global_batch_size = global_batch_size
         self._phases = [start.phase]

@@ -55,7 +55,7 @@ def read_by(source: Source, sequences: int) -> Read:
 
 
 def _pieces(packing: Packing, sequences: range, sequence_tokens: int, earlier_tokens: int = 0) -> Iterator[Pieces]:
-    """Yield the sequences' pieces. The first may begin with `earlier_tokens` of the epoch before: not those."""
+    """Yield the sequences' pieces. The first `earlier_tokens` belong to the epoch before, and are left out."""
     at_once = max(1, min(SEQUENCES_AT_ONCE, TOKENS_AT_ONCE // sequence_tokens))
     for first in range(sequences.start, sequences.stop, at_once):
         numbers = np.arange(first, min(first + at_once, sequences.stop))
@@ -90,15 +90,17 @@ def least_read(source: Source, earlier: Sequence[tuple[Source, int]]) -> Arrays:
     offset = firsts - edges[document]
 
     # Neighbouring stretches of one document are joined.
-    starts_anew = is_least & ((offset == 0) | ~np.roll(is_least, 1))
+    follows_least = np.roll(is_least, 1)
+    starts_anew = is_least & ((offset == 0) | ~follows_least)
     length = np.add.reduceat(np.diff(cuts) * is_least, np.flatnonzero(starts_anew))
     document = document[starts_anew]
     offset = offset[starts_anew]
     # Best fit spreads a long document over the whole epoch. Its scraps would give longer sequences no long context.
-    if (
-        any(other.plan and other.sequence_tokens < source.sequence_tokens for other, _ in earlier)
-        and (offset == 0).any()
-    ):
+    # So each document whose beginning is unread is taken whole, and the other stretches are dropped.
+    follows_shorter_best_fit = any(
+        other.plan and other.sequence_tokens < source.sequence_tokens for other, _ in earlier
+    )
+    if follows_shorter_best_fit and (offset == 0).any():
         document = document[offset == 0]
         offset = np.zeros_like(document)
         length = lengths[document]
@@ -107,4 +109,5 @@ def least_read(source: Source, earlier: Sequence[tuple[Source, int]]) -> Arrays:
 
 
 def _count_up_to(places: list[np.ndarray], limits: np.ndarray) -> np.ndarray:
+    """Return for each limit how many of the places lie at or before it."""
     return np.searchsorted(np.sort(np.concatenate(places)), limits, side="right")

@@ -61,14 +61,14 @@ class Reading:
     seq_len: int
     packing: str
     seed: int
-    # Documents are counted from the end of the index of all the files, and packed.
+    # The next two list documents by their distance from the end of the whole index, as `pack_numbers` writes them.
     held_out: str = ""  # Those that validation takes, in the order in which it takes them.
     left_out: str = ""  # All that training leaves out: these, and those held out elsewhere or earlier.
     files: list[str] = field(default_factory=list)  # Empty for as long as only their digest is known.
     sample: str = ""  # Marks, which show whether other files hold the same text.
     generation: int = 0  # How many readings of the same files came before. Each has an order of its own.
     follows: dict[str, int] = field(default_factory=dict)  # It begins with what these readings' sequences left unread.
-    closed_at: int | None = None  # Its sequences, if the cursor does not count them.
+    closed_at: int | None = None  # How many sequences it gave, if the cursor no longer counts them.
 
     def with_files_of(self, source: Source) -> Reading:
         sample = copies.mark_sample(source, SAMPLE_DOCUMENTS)
@@ -86,7 +86,7 @@ class History:
         cache_dir: str | None,
         held_out: str = "",
     ) -> None:
-        """`corpora` are today's. Files that are not among them are looked for where they were."""
+        """`corpora` are the job's. Files that are not among them are looked for where they were."""
         self.readings = {key: Reading(**fields) for key, fields in record["by_key"]}  # The oldest first.
         self.keys: dict[str, str] = dict(record["keys"])  # Of the sources in use, by name.
         self.held_out = unpack(held_out)  # The marks of every document that was ever held out.
@@ -177,7 +177,7 @@ class History:
         return self._signatures[key]
 
     def _find(self, reading: Reading) -> Corpus | None:
-        """Look for a reading's files: as one of today's corpora, among their files, and where they last were."""
+        """Look for a reading's files: as one of the job's corpora, among their files, and where they last were."""
         candidates = list(self._corpora)
         files = {copies.file_id(file): file for corpus in candidates for file in corpus.files}
         if reading.files and files.keys() >= set(reading.files):

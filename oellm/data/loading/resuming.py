@@ -20,8 +20,9 @@ from oellm.data.loading.readings import (
     unpack_numbers,
 )
 
-# Unread documents may have been read as copies in other files. The search for enough others tries these multiples.
-TRIES = (1, 8, 64)
+# A candidate for holding out is dropped if its text was read in another file. So the search takes as many candidates
+# as are missing, and if too few of those are left, 8 and then 64 times as many.
+CANDIDATE_MULTIPLES = (1, 8, 64)
 
 
 def earlier_keys(wanted: Mapping[str, Reading], history: History) -> dict[str, str]:
@@ -55,7 +56,11 @@ def _can_resume(key: str, history: History) -> bool:
 
 
 def choose_held_out(whole: Source, count: int, own: np.ndarray, history: History) -> np.ndarray:
-    """Choose up to `count` documents that nothing has read. Those held out before come first, led by `own`."""
+    """Choose up to `count` documents that nothing has read. Return their numbers in `whole`.
+
+    First come `own`, which this source held out before, then copies of what other sources held out, and then new ones
+    from the end of the index.
+    """
     if not count:
         return np.empty(0, np.int64)
     elsewhere = np.setdiff1d(copies.find(history.held_out, whole).documents, own)[::-1]
@@ -68,7 +73,7 @@ def choose_held_out(whole: Source, count: int, own: np.ndarray, history: History
     is_free[own] = is_free[elsewhere] = False
     free = np.flatnonzero(is_free)[::-1]
     missing = count - len(chosen)
-    for multiple in TRIES:
+    for multiple in CANDIDATE_MULTIPLES:
         more = _without_read_copies(whole, free[: multiple * missing], history)[:missing]
         if len(more) == missing:
             break
@@ -93,6 +98,7 @@ def _suspects(whole: Source, gone: Reading) -> np.ndarray:
     """Tell which documents a reading may have had. Without all its files, nobody can tell which it has read."""
     files, _ = whole.documents().places(np.arange(hold_out.count_documents(whole)))
     is_shared = np.isin(copies.file_ids(whole.corpus), gone.files)[files]
+    # If the same text now lies in other files, any document may have been read.
     if gone.files:
         is_rewritten = not is_shared[copies.find(unpack(gone.sample), whole).documents].all()
     else:

@@ -34,7 +34,7 @@ class UnreadFirst:
     def __init__(self, unread: Unread, epochs: Concatenation | BestFit, sequence_tokens: int, seed: int) -> None:
         self.epochs = epochs
         self.sequences_per_epoch = epochs.sequences_per_epoch
-        # Where all is unread, the same seed would give the next epoch the same order.
+        # The seed differs from the epochs'. Otherwise a wholly unread source would come twice in the same order.
         self._stretches = packing_of(unread.index, unread.plan, sequence_tokens, seed + 1)
         self._document = open_array(unread.index, "document")
         self._offset = open_array(unread.index, "offset")

@@ -67,7 +67,7 @@ def read_index(prefix: Path) -> Index:
             raise UserError(
                 f"{path} has version {version} and token type {type_code}. oellm reads version 1 with integers."
             )
-        needed = HEADER.size + 12 * sequences + 8 * boundary_count
+        needed = HEADER.size + (4 + 8) * sequences + 8 * boundary_count  # Lengths, offsets and boundaries.
         size = idx_status.st_size
         if size < needed:
             raise UserError(f"{path} is truncated: it has {size:,} bytes of {needed:,}. Copy it again.")

@@ -49,7 +49,7 @@ class Maps:
         self._files = files
         self._limit = max(limit, 1)
         self._maps: dict[int, tuple[np.ndarray, int]] = {}  # The tokens and their address.
-        self._is_cold = True
+        self._is_cold = True  # Whether the last copy was slow enough to have come from the disk.
 
     def copy(self, files: np.ndarray, starts: np.ndarray, counts: np.ndarray, out: np.ndarray, at: np.ndarray) -> None:
         """Copy `counts` tokens from `starts` in `files`, to `at` in `out`. Each array has one entry for each piece."""

@@ -83,7 +83,7 @@ def _short_manifest(folder: Path) -> dict[str, Any] | None:
 
 
 def _in_folder(top: Path, manifest_in: _ManifestIn, split: str) -> list[Path]:
-    """Return a folder's prefixes. One of chunks, or of one pair, is complete. Any other is searched recursively."""
+    """Return a folder's prefixes. Its subfolders are searched too, unless it holds chunks or a single pair."""
     chunks_in = functools.cache(lambda folder: _chunks_in(folder, manifest_in(folder)))
     chunks = chunks_in(top)
     if chunks is not None:
@@ -124,6 +124,7 @@ def _chunks_in(folder: Path, manifest: dict[str, Any] | None) -> list[Path] | No
         if strangers := chunks - set(listed):
             raise UserError(f"{folder / min(strangers)} is not in {MANIFEST}. Move it to a folder of its own.")
         return [folder / name for name in listed]
+    # Numbers are padded with zeros, which puts chunk_2 before chunk_10.
     in_order = sorted(chunks, key=lambda name: (re.sub(r"[0-9]+", lambda n: n[0].zfill(20), name), name))
     return [folder / name for name in in_order] or None
 

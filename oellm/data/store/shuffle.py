@@ -253,7 +253,9 @@ class _Sort:
         return min(end, stretch.stop)
 
     def _load(self, first: int) -> _Loaded:
-        fitting = self._memory_bytes * self._documents // (self._bytes + _BYTES_PER_DOCUMENT * self._documents)
+        """Read from every pile its share of the next positions: as many average documents as fit into memory."""
+        total_cost = self._bytes + _BYTES_PER_DOCUMENT * self._documents
+        fitting = self._memory_bytes * self._documents // total_cost
         stretch = range(first, min(first + max(fitting, 1), self._documents))
         parts = []
         positions = []

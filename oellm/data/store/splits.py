@@ -13,6 +13,7 @@ from oellm.errors import UserError
 
 TRAIN = "train"
 ALL_SPLITS = "all"
+# A sure word names a split by itself. The others do so only beside a counterpart, as `dev` beside `train`.
 _SURE_WORDS = {"train": TRAIN, "validation": "validation", "valid": "validation", "val": "validation", "test": "test"}
 _WORDS = {**_SURE_WORDS, "training": TRAIN, "dev": "validation", "testing": "test", "eval": "test"}
 # These say how a split is stored, not what it holds.
@@ -25,7 +26,7 @@ _PUSHED_SHARD = re.compile(r"data/(\w+)-[0-9]{5}-of-[0-9]{5}[^/]*")  # As `push_
 
 
 class _Name(NamedTuple):
-    """A file's or folder's name, taken apart: `c4-train.0001.json` is the split `train` of the subject `c`."""
+    """A file's or folder's name, taken apart: `wiki-train.0001.json` has the word `train` and the subject `wiki`."""
 
     word: str | None
     subject: tuple[str, ...]

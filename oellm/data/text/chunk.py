@@ -30,7 +30,8 @@ from oellm.files import READ_BYTES, read_record, sha256_file, write_record
 
 BATCH_CHARACTERS = 2 << 20
 BATCH_DOCUMENTS = 16384
-# Under the rules of version 1, which left no number, plain text was not cut at end marks, and lost its broken lines.
+# The version of the rules that cut text into documents. Receipts and manifests without one are of version 1, which
+# did not cut plain text at end marks, and skipped a broken line in place of its whole document.
 READING_RULES = 2
 
 

@@ -115,7 +115,7 @@ def _next_row(scan: Scan, rows: Any) -> list[str] | None:
         return next(rows, None)
     except csv.Error as error:  # Nothing shows where the next row begins, so this one cannot be skipped.
         reason = f'the quotes do not pair up ({error}). Inside a quoted text, a quote is written as ""'
-        if "field limit" in str(error):
+        if "field limit" in str(error):  # The csv module has one type for all its errors.
             reason = scan.too_large("Raise it, or look for a quote that is never closed").reason
         raise UserError(f"{scan.source.path}, line {scan.records + 1}: {reason}.") from None
 
@@ -152,7 +152,7 @@ def _is_never_quoted(scan: Scan, header: Header) -> bool:
         fields = line.rstrip("\r\n").split("\t")
         with_quotes = [field for field in fields if '"' in field]
         if (line.strip() and len(fields) != len(header.names)) or '""' in line:
-            votes -= 1
+            votes -= 1  # A text of several lines, or a doubled quote: this is CSV's quoting.
         elif not all(map(_QUOTED.fullmatch, with_quotes)):
-            votes += 1
+            votes += 1  # A quote that does not enclose its field.
     return votes > 0

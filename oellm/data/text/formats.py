@@ -115,7 +115,8 @@ def _share_of_objects(head: str) -> float:
     *lines, last = (line.lstrip("\ufeff").rstrip() for line in re.split(r"[\r\n]+", head))
     votes = [line.startswith("{") and line.endswith("}") for line in lines if line]
     if last:
-        votes.append(last.startswith("{") and (last.endswith("}") or bool(votes and votes[0])))
+        first_is_object = bool(votes and votes[0])
+        votes.append(last.startswith("{") and (last.endswith("}") or first_is_object))
     return sum(votes) / len(votes)
 
 

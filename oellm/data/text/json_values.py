@@ -25,7 +25,7 @@ _Place = tuple[str, ...]  # The keys that lead from the top to a value.
 _DEPTH_CHANGE = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 _DEEPEST_VALUE = 1000
 _DEEPEST_WRAPPER = 4
-_NO_CHARACTER = "\U0010fffe\uffff\U0010fffe"  # Stands in for what is not one, until its record is known.
+_NO_CHARACTER = "\U0010fffe\uffff\U0010fffe"  # Replaces bad UTF-8, so that only its record is reported as broken.
 _ODDITY = re.compile(rb"NaN|-?Infinity|\\u[dD](?:[89abAB]..\\u[dD][c-fC-F]..|(?P<half>[89a-fA-F]..))")
 
 

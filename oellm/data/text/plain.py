@@ -78,6 +78,7 @@ def _lines_and_ends(scan: Scan) -> Iterator[str | BadRecord | None]:
 def _cut(line: str, marks: re.Pattern[str], start_mark: str | None) -> Iterator[str | None]:
     """Yield the pieces of a line between the marks that separate documents, without the spaces around those."""
     found = list(marks.finditer(line))
+    # Many marks, or one at the end, show a line of joined documents and not a sentence that mentions a mark.
     is_joined = len(found) > 2 or not line[found[-1].end() :].strip()
     start = 0
     for mark in found:
@@ -101,8 +102,11 @@ def _is_part_of_the_text(before: str, mark: str, after: str, is_joined: bool) ->
     """Tell whether a mark separates nothing: a text may speak of it, and `</s>` is also an HTML tag."""
     if before and after and before[-1] == after[0] and after[0] in _QUOTES:
         return True
-    if mark == "</s>" and before.rfind("<s>") > max(before.rfind("</s>"), len(before) - len(before.lstrip())):
-        return True
+    if mark == "</s>":
+        first_character = len(before) - len(before.lstrip())  # A <s> that stands there is a BOS, and no tag.
+        closes_a_tag = before.rfind("<s>") > max(before.rfind("</s>"), first_character)
+        if closes_a_tag:
+            return True
     return not is_joined and bool(_SENTENCE_SO_FAR.search(before[-2:]) and _SENTENCE_GOES_ON.match(after))
 
 

@@ -73,6 +73,7 @@ class TextBytes:
             follows_two = (second_last == first) & (last == second)
             is_mark = follows_two & (own == third)
             is_held_back = (own == first) | ((last == first) & (own == second))
+            # A whole mark is one space. Otherwise the bytes that were held back are added to this token's one byte.
             counts = np.select([is_mark, is_held_back, follows_two, last == first], [1, 0, 3, 2], counts)
             is_added_space |= is_mark & self._precedes_text[third_last]
         if self._ends_in_space:  # The last word has no space after it.

@@ -48,7 +48,9 @@ class Tokenizer:
         if len(self.leading_ids) != 1:
             return None
         (first,) = self.leading_ids
-        return first if first == self.bos_id or first != self.eos_id else None
+        if first == self.eos_id and first != self.bos_id:  # A leading EOS counts only if it is named as the BOS too.
+            return None
+        return first
 
     def spec(self) -> Spec:
         """Return the definition that the `tokenizers` library loads. The files are read again for it."""
@@ -96,6 +98,7 @@ class Tokenizer:
 
     def with_rules_of(self, record: dict[str, Any]) -> Tokenizer | None:
         """Return these files read in the way that splits text as the recorded tokenizer did, or None."""
+        # A record of the first release has no meaning_digest, only the digest of the rules' spelling.
         is_spelt_alike = "meaning_digest" not in record and record.get("rules_digest") == self.rules_digest
         if is_spelt_alike or not self.is_settled:
             return self
@@ -173,7 +176,7 @@ def _declared_id(folder: Path, role: str, named: dict[str, Any], ids: dict[str, 
 
 
 def _is_as_written(record: dict[str, Any]) -> bool:
-    return record.get("as_written", True)
+    return record.get("as_written", True)  # The first release read every tokenizer so, and did not record it.
 
 
 def _meaning_of_named(record: dict[str, Any]) -> str | None:
