@@ -181,6 +181,10 @@ def test_spikes_are_marked_and_noise_is_not():
     assert Curve(losses).verdict()[2] == [300, 800, 801]
 
 
+def test_a_steep_fall_is_no_spike():
+    assert Curve(np.interp(STEP, [10, 20, STEPS], [10.8, 3.0, 2.5])).verdict()[2] == []
+
+
 @pytest.mark.parametrize("kind", [long_spike, slow_climb, collapse_before_a_new_mix, warming_trained_weights])
 def test_resuming_changes_nothing(kind):
     curve = kind(np.random.default_rng(0))

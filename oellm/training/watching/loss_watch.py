@@ -136,7 +136,8 @@ class LossWatch:
             _update_noise(history, largest=2 * margin)
 
         is_jump = history.stretches > 0 and loss > level + small_rise + SPIKE_NOISES * history.noise
-        return is_far_above or is_jump
+        is_new_low = loss < best  # In a steep fall the level lags so much that it lies far above the best.
+        return (is_far_above and not is_new_low) or is_jump
 
     def require_no_divergence(self, step: int) -> None:
         """Raise `Diverged` if the run must end at this step, whose loss was the last to be added."""
