@@ -135,7 +135,7 @@ def _parent(run: History, runs: Sequence[History]) -> str:
         folder = other.settings.get("job.dump_folder")
         if other is not run and folder and Path(name).is_relative_to(Path(folder) / "checkpoint"):
             name = other.name
-    if run.parent["step"]:
+    if run.parent["step"] and Path(name).name != f"step-{run.parent['step']}":
         name += f" at step {run.parent['step']:,}"
     if run.parent["model_only"]:
         return f"the weights of {name}"

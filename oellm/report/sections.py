@@ -17,6 +17,7 @@ from oellm.report.scores import ScoresByStep
 
 MAX_RUNS_BY_LAYER = 24  # Each has four charts or more, with a line for every layer.
 _SMOOTHED_POINTS = 40  # Fewer points hide the noise of single batches, which is larger than most differences.
+_FEWEST_LATER_POINTS = 4
 _VALIDATION_UNITS = {
     "loss": "nats per token",
     "perplexity": "per token",
@@ -32,9 +33,9 @@ _FIGURES = {
 }
 _MEANINGS = {
     MarkKind.RESTART: "An upright dashed line or a tick marks a restart.",
-    MarkKind.SPIKE: "\N{BLACK DOWN-POINTING TRIANGLE} marks a spike.",
-    MarkKind.BRANCH: "\N{BLACK DIAMOND} marks where a run left its parent.",
-    MarkKind.DIVERGENCE: "\N{HEAVY MULTIPLICATION X} marks the onset of a divergence.",
+    MarkKind.SPIKE: "\N{BLACK DOWN-POINTING TRIANGLE}\N{NO-BREAK SPACE}marks a spike.",
+    MarkKind.BRANCH: "\N{BLACK DIAMOND}\N{NO-BREAK SPACE}marks where a run left its parent.",
+    MarkKind.DIVERGENCE: "\N{HEAVY MULTIPLICATION X}\N{NO-BREAK SPACE}marks the onset of a divergence.",
 }
 
 
@@ -42,20 +43,24 @@ def validation(runs: Sequence[History]) -> str:
     results = [run.validation for run in runs]
     charts = []
     for name in _names(results):
-        title = "Validation loss" if name == SOLE_SET else f"{name}: loss"
+        subject = "Validation" if name == SOLE_SET else f"{name}:"
+        title = f"{subject} loss"
         lines = _score_lines(runs, results, name, "loss")
         charts.append(chart(title, _VALIDATION_UNITS["loss"], lines, may_be_log=True))
         later = _later_loss(title, lines)
         if not later:
             accuracies = _score_lines(runs, results, name, "accuracy")
-            later = chart(f"{name}: accuracy", _VALIDATION_UNITS["accuracy"], accuracies)
+            later = chart(f"{subject} accuracy", _VALIDATION_UNITS["accuracy"], accuracies)
         charts.append(later)
     if not charts:
         return ""
+    key = _key(runs)
+    if len(runs) <= FEW_LINES and any(run.start_step in run.first_validation_set for run in runs):
+        key += paragraph("A level dotted line is the score before the run's first step.")
     scores = _score_table(runs, results, "Set", _VALIDATION_UNITS)
     if len(runs) > 1:  # The summary has their losses already.
         scores = folded("All scores", scores)
-    return grid(charts) + _key(runs) + scores
+    return grid(charts) + key + scores
 
 
 def benchmarks(runs: Sequence[History]) -> str:
@@ -165,14 +170,15 @@ def _later_loss(title: str, lines: Sequence[Line]) -> str:
     lines = [line for line in lines if line.points]
     sound = [line for line in lines if all(mark.kind is not MarkKind.DIVERGENCE for mark in line.marks)]
     shown = sound or lines
-    cut = int(min((line.points[-1].step for line in shown), default=0)) // 2
+    middle = min((line.points[-1].step for line in shown), default=0) / 2
+    cut = int(float(f"{middle:.2g}"))
     later = []
     for line in shown:
         points = [point for point in line.points if point.step > cut]
         marks = [mark for mark in line.marks if mark.step > cut]
         later.append(replace(line, points=points, marks=marks, before=None))
     is_all_there_is = sum(len(line.points) for line in later) == sum(len(line.points) for line in lines)
-    if cut < 25 or is_all_there_is or all(len(line.points) < 2 for line in later):
+    if cut < 25 or is_all_there_is or all(len(line.points) < _FEWEST_LATER_POINTS for line in later):
         return ""
     title = f"{title} after step {cut:,}"
     if len(shown) < len(lines):
@@ -225,4 +231,6 @@ def _score_table(
                 counted = "items" if "items" in scores else "tokens"
                 values = [with_error(scores, metric) if metric in scores else UNKNOWN for metric in metrics]
                 rows.append(Row([run.name, name, when, f"{scores[counted]:,} {counted}", *values], number))
+    if len(runs) == 1:
+        return table([noun, "Step", "Size", *metrics], [Row(row.cells[1:]) for row in rows])
     return table(["Run", noun, "Step", "Size", *metrics], rows)
