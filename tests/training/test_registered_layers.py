@@ -92,7 +92,7 @@ def test_mistakes_in_the_job(tiny_job, settings, message):
         ("TokenShift.reports = ['shift_gate']", "must be a table such as"),
         ("TokenShift.reports = {'a/b': Metric()}", "only letters, digits"),
         (
-            "def build_model(model, job):\n model.layers['0'].reports = {'shift_gate': Loss()}\n return model",
+            "def build_model(m, job):\n m.layers['0'].reports = {'shift_gate': Loss()}\n return m",
             "with two weights",
         ),
         ("TokenShift.roles = {'wo.weight': 'matrx'}", '"matrx", which is not one of'),
