@@ -15,6 +15,7 @@ from unittest import mock
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore  # Importing it registers the backend.
 
 from oellm.config.job import Job
 from oellm.errors import UserError, first_line
@@ -217,6 +218,6 @@ def _as_the_only_rank() -> Iterator[None]:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         if not dist.is_initialized():
-            dist.init_process_group(dist.Backend.FAKE, store=dist.HashStore(), rank=0, world_size=1)
+            dist.init_process_group(dist.Backend.FAKE, store=FakeStore(), rank=0, world_size=1)
             stack.callback(dist.destroy_process_group)
         yield
