@@ -90,6 +90,12 @@ def test_a_fault_of_build_model_is_refused(tiny_job, tmp_path, statement, messag
         check_layers(plan_for(tiny_job(with_source(tmp_path, changing_model(statement)))))
 
 
+def test_a_leak_is_not_excused_by_sequences_too_short_to_show_it(mixing, monkeypatch):
+    monkeypatch.setattr("oellm.plugin_loading.probing.sizes._USUAL_FLOPS", 2e7)  # The real width gets 16 tokens.
+    with pytest.raises(UserError, match=FUTURE):
+        check_layers(plan_for(mixing("F.pad(x, (0, 0, 0, 20))[:, 20:]", WIDE)))
+
+
 def test_a_layer_that_claims_the_cache_must_be_right_with_it(mixing):
     with pytest.raises(UserError, match=r"\(Mine\) gives another result with the sampling cache"):
         check_layers(plan_for(mixing("x.cumsum(dim=1)", after="Mine.uses_cache = True")))

@@ -31,7 +31,7 @@ from oellm.plugin_loading.probing.trial import Trial, TrialSettings
 SHORT_LENGTH = 64
 _SHORTEST_LENGTH = 8
 # The FLOPs of one forward pass. A core does a few times 1e10 in a second.
-_USUAL_FLOPS = 5e10
+_USUAL_FLOPS = 1e11
 _MOST_FLOPS = 2e12  # For a model that runs at no other size than the job's.
 _NARROW = {
     "dim": 64,
@@ -96,9 +96,11 @@ def _leaks_only_when_narrow(narrow: Subject, real: Subject) -> bool:
     """A size that is written into the plug-in may fold the tokens of a narrow model into each other."""
     if narrow.shape == real.shape:
         return False
-    if _passes(narrow, SHORT_LENGTH):  # Then the leak came with the length, and not with the width.
+    # Both are tried at the length that the real one affords, since a leak over a longer distance shows in neither.
+    length = _affordable_length(_build(real).describe(), real.job["training.seq_len"], SHORT_LENGTH)
+    if _passes(narrow, length):  # Then the leak came with the length, and not with the width.
         return False
-    return _passes(real, SHORT_LENGTH)
+    return _passes(real, length)
 
 
 def _try_lengths(subject: Subject) -> list[str]:
@@ -120,7 +122,6 @@ def _try_lengths(subject: Subject) -> list[str]:
 
 def _passes(subject: Subject, length: int) -> bool:
     try:
-        length = _affordable_length(_build(subject).describe(), subject.job["training.seq_len"], length)
         _run_trial(subject, length, length)
     except Fault:
         return False
