@@ -74,7 +74,7 @@ def _as_trained(job: Job, tokenizer: Tokenizer, saved: Saved) -> Tokenizer:
         return trained
     raise job.error(
         TOKENIZER,
-        f"has another normaliser or pre-tokenizer than {saved.path} was trained with. "
+        f"has another normalizer or pre-tokenizer than {saved.path} was trained with. "
         "Name that run's copy, its folder tokenizer/.",
     )
 

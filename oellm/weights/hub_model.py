@@ -130,7 +130,7 @@ def _require_exactly(folder: Path, needed: Sizes, found: Mapping[str, Entry]) ->
             there = f"the size {list(found[name].size)}" if name in found else "no such tensor"
             raise UserError(f"{folder}: config.json implies {name} of size {list(size)}, and the files have {there}.")
         if found[name].dtype not in FLOATS:
-            raise UserError(f"{folder}: {name} is stored as {found[name].dtype}. Use a model that is not quantised.")
+            raise UserError(f"{folder}: {name} is stored as {found[name].dtype}. Use a model that is not quantized.")
     for name in sorted(found.keys() - needed.keys()):
         # Rotary tables are derived. Another head, such as one for rewards, plays no part in the next token.
         if name.startswith(("model.", "lm_head.")) and ".rotary_emb." not in name:

@@ -143,7 +143,7 @@ def shape_of(config: Config) -> Shape:
     if not isinstance(name, str) or name not in MODEL_TYPES:
         raise ValueError(f"model_type is {show(name)}, and oellm reads {', '.join(sorted(MODEL_TYPES))}.")
     if config.get("quantization_config"):
-        raise ValueError("it has a quantization_config, and oellm reads only weights that are not quantised.")
+        raise ValueError("it has a quantization_config, and oellm reads only weights that are not quantized.")
     model_type = MODEL_TYPES[name]
     config = _completed(config, model_type)
     if problem := model_type.import_problem(config):

@@ -108,7 +108,7 @@ def test_other_rules_or_unknown_ids_are_refused_unless_the_run_began_so(job, war
     maker = find_tokenizer(str(byte_level(tmp_path / "maker")))
     other = find_tokenizer(str(byte_level(tmp_path / "other", spec=LOWER_CASE)))
     mistakes = {
-        f"which was {maker.name}: it has another normaliser": files("ours", last=[EOS], made_by=maker.record()),
+        f"which was {maker.name}: it has another normalizer": files("ours", last=[EOS], made_by=maker.record()),
         "has 257 ids, but .* holds the token id 280": files("high", [280]),
     }
     for message, corpus in mistakes.items():

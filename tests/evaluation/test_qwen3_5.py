@@ -119,7 +119,7 @@ def test_transformers_reads_the_exports_of_trained_hybrids(theirs, tiny_job, tmp
     [
         ({**TEXT, "hidden_act": "gelu"}, "has only silu"),
         ({**TEXT, "layer_types": [LINEAR]}, "for each of the 4 layers"),
-        ({**CONFIGS["multimodal"], "quantization_config": {"bits": 4}}, "not quantised"),
+        ({**CONFIGS["multimodal"], "quantization_config": {"bits": 4}}, "not quantized"),
     ],
 )
 def test_a_refusal_names_its_cause(config, message):

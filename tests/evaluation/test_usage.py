@@ -174,7 +174,7 @@ def test_a_run_is_found_through_links_to_its_checkpoints(small_run, tmp_path):
 def test_a_tokenizer_with_other_rules_is_not_the_runs(small_run, tmp_path):
     other = byte_level(tmp_path / "other", spec={"normalizer": {"type": "Lowercase"}})
     assert "is not the tokenizer of" in refused("generate", small_run, "--tokenizer", other)
-    with pytest.raises(UserError, match="has another normaliser or pre-tokenizer than"):
+    with pytest.raises(UserError, match="has another normalizer or pre-tokenizer than"):
         plan_for(small_run.with_suffix(".toml"), f"--model.tokenizer_path={other}", "--training.steps=2")
 
 

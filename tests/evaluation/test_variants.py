@@ -169,7 +169,7 @@ def test_padding_does_not_stretch_dynamic_rope(theirs):
         ({**SMOLLM3, "no_rope_layer_interval": 0}, "no_rope_layer_interval must be at least 1"),
         ({**OLMO3, "rope_parameters": YARN}, "one object for full_attention and one for sliding_attention"),
         ({**OLMO3, "rope_parameters": {SLIDING: YARN}}, "scales only full_attention"),
-        ({**QWEN3, "quantization_config": {"bits": 4}}, "not quantised"),
+        ({**QWEN3, "quantization_config": {"bits": 4}}, "not quantized"),
     ],
 )
 def test_a_refusal_names_its_cause(config, message):

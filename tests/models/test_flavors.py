@@ -145,12 +145,12 @@ def test_the_loss_trains_the_router_of_a_single_expert(tmp_path):
     assert resolved(tmp_path, flavor="debugmodel_moe", moe_top_k=2)[0].moe_route_norm
 
 
-@pytest.mark.parametrize(("stored_top_k", "is_normalised"), [(1, True), (8, False)])
-def test_a_single_expert_stays_normalised_only_if_it_was_trained_so(tmp_path, stored_top_k, is_normalised):
+@pytest.mark.parametrize(("stored_top_k", "is_normalized"), [(1, True), (8, False)])
+def test_a_single_expert_stays_normalized_only_if_it_was_trained_so(tmp_path, stored_top_k, is_normalized):
     job = load_job(write_job(tmp_path / "job.toml", {"model.flavor": "debugmodel_moe", "model.moe_top_k": 1}))
     job = job.with_checkpoint(tmp_path, {"model.moe_top_k": stored_top_k, "model.moe_route_norm": True}, False)
     job = job.with_inherited({"model.moe_route_norm": True})
-    assert resolve_shape(job, 1000).shape.moe_route_norm == is_normalised
+    assert resolve_shape(job, 1000).shape.moe_route_norm == is_normalized
 
 
 @pytest.mark.parametrize(("name", "tied"), [("qwen3_custom", False), ("qwen3_custom", True), ("gpt_plus", True)])

@@ -144,7 +144,7 @@ def _has_consecutive_ids(spec: Spec) -> bool:
 
 
 def _stages(name: str, spec: Spec, settings: dict[str, Any]) -> Spec:
-    """Return the normaliser, pre-tokenizer, decoder and model that a class puts in place of the file's."""
+    """Return the normalizer, pre-tokenizer, decoder and model that a class puts in place of the file's."""
     model = {"type": "BPE", "vocab": base_vocabulary(spec), "merges": spec["model"]["merges"]}
     if name == LLAMA:
         return _llama_stages(model, settings)

@@ -1,4 +1,4 @@
-"""The rules by which a tokenizer normalises and splits text, in one spelling, so that they can be compared."""
+"""The rules by which a tokenizer normalizes and splits text, in one spelling, so that they can be compared."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def rules_of(spec: Spec) -> dict[str, Any]:
 
 
 def steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    """Yield the steps of a normaliser, pre-tokenizer, post-processor or decoder, however deeply they are nested."""
+    """Yield the steps of a normalizer, pre-tokenizer, post-processor or decoder, however deeply they are nested."""
     if not stage:
         return
     if stage.get("type") != "Sequence":

@@ -55,7 +55,7 @@ class TextBytes:
         self._ends_in_space = "end_of_word_suffix" in rules["model"]
         self._precedes_text = np.zeros(size, bool)
         self._precedes_text[markers] = True
-        if prepends:  # The text after such a token is normalised by itself, and gets its own space.
+        if prepends:  # The text after such a token is normalized by itself, and gets its own space.
             self._precedes_text[[token["id"] for token in added if _cuts_text(token)]] = True
         mark_ids = [pieces.get(f"<0x{byte:02X}>") for byte in mark.encode()]
         is_spelt_in_bytes = len(mark_ids) == 3 and None not in mark_ids and mark not in pieces

@@ -32,7 +32,7 @@ class Tokenizer:
     file: Path  # The one that holds the vocabulary.
     vocab_size: int  # The highest id plus one.
     digest: str  # Of the vocabulary and the merges: what the ids mean, however the file is laid out.
-    rules_digest: str  # Of the normaliser and the pre-tokenizer, as they are spelt.
+    rules_digest: str  # Of the normalizer and the pre-tokenizer, as they are spelt.
     meaning_digest: str  # Of the rules, however they are spelt.
     eos_id: int | None
     bos_id: int | None

@@ -115,7 +115,7 @@ def _check_tokenizer(
         if not tokenizer.has_vocabulary_of(used):
             raise job.error(_TOKENIZER, f"{other}. Use that one, or tokenize again.")
         if not tokenizer.with_rules_of(used):
-            refuse(f"{other}: it has another normaliser or pre-tokenizer. Use that one, or tokenize again.")
+            refuse(f"{other}: it has another normalizer or pre-tokenizer. Use that one, or tokenize again.")
 
     file = max(corpus.files, key=lambda file: file.highest_id)
     holds = f"{bin_path(file.prefix)} holds the token id {file.highest_id}"
