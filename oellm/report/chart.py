@@ -24,7 +24,7 @@ Pattern = Literal["solid", "dashed", "dotted"]  # In the words of both matplotli
 # After Okabe and Ito, so that they stay apart for colour-blind readers. Brown stands for black, for dark pages.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c564b", "#999999")
 _PATTERNS: tuple[Pattern, ...] = ("solid", "dashed", "dotted")
-FEW_LINES = 4  # More would hide behind the lines that mark their restarts.
+FEW_LINES = 5  # More would hide behind their legend, and behind the lines that mark their restarts.
 MAX_MARKERS = 40  # A longer line has no markers, and a band in place of error bars.
 LARGEST_VALUE = 1e100  # A diverged run's perplexity is drawn here, since matplotlib's ticks overflow near 1e300.
 GREY = "#6e7781"  # Readable on a light page and on a dark one.
@@ -204,7 +204,7 @@ def chart(title: str, unit: str, lines: Sequence[Line], may_be_log: bool = False
                 _draw_mark(picture, line, mark, is_crowded)
         points = [point for line in lines for point in line.points]
         picture.scale(points, unit, log_from_ratio=10 if may_be_log else None, from_zero=from_zero)
-        if 1 < len(lines) <= len(COLOURS):
+        if len(lines) > 1 and not is_crowded:
             _add_legend(picture.axes, lines)
         return picture.svg()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from oellm.evaluation.metrics import UNITS, with_error
 from oellm.planning.data.validation_keys import SOLE_SET
-from oellm.report.chart import COLOURS, FEW_LINES, Line, Mark, MarkKind, chart
+from oellm.report.chart import FEW_LINES, Line, Mark, MarkKind, chart
 from oellm.report.curve import Point, is_number, smoothed
 from oellm.report.history import History
 from oellm.report.layer_chart import FigureKind, layer_chart
@@ -102,7 +102,9 @@ def own_metrics(runs: Sequence[History]) -> str:
             if name in run.own_metrics:
                 lines.append(Line(number, run.name, run.own_metrics[name].points, _marks(run)))
         charts.append(chart(name, "mean over the blocks", lines))
-    return grid(charts)
+    if not charts:
+        return ""
+    return grid(charts) + _key(runs)
 
 
 def by_layer(runs: Sequence[History]) -> str:
@@ -154,7 +156,7 @@ def _marks(run: History) -> list[Mark]:
 def _key(runs: Sequence[History]) -> str:
     """What the marks mean, and the runs' names where the charts have no room for a legend."""
     key = ""
-    if len(runs) > len(COLOURS):
+    if len(runs) > FEW_LINES:
         key += f'<p class="key">{" ".join(run_name(number, run.name) for number, run in enumerate(runs))}</p>'
     kinds = {mark.kind for run in runs for mark in _marks(run)}
     sentences = [meaning for kind, meaning in _MEANINGS.items() if kind in kinds]
