@@ -29,10 +29,14 @@ def causal_mask(shape: Shape, context: Context, window: int | None = None) -> Ma
         reach = reach.clamp(max=window - 1)
     if context.cache is not None:
         return dense_mask(reach, context.cache.length)
-    # FlexAttention has no backward pass on CPUs.
-    if reach.is_cuda and shape.head_dim >= NARROWEST_FLEX_HEAD:
+    if _has_flex_attention(shape, reach.device):
         return block_mask(reach.expand(context.is_target.shape).contiguous())
     return dense_mask(reach)
+
+
+def _has_flex_attention(shape: Shape, device: torch.device) -> bool:
+    """FlexAttention has no backward pass on CPUs, and no kernel for narrow heads."""
+    return device.type == "cuda" and shape.head_dim >= NARROWEST_FLEX_HEAD
 
 
 def dense_mask(reach: Tensor, cached: int = 0) -> Tensor:

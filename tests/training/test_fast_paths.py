@@ -53,7 +53,8 @@ def count_collectives(plan):
     ],
 )
 def test_micro_batches_share_their_collectives(tiny_job, one_process, model, settings, ranks, each_step):
-    plan = plan_for(tiny_job({**SHORT, **model, **settings, "training.local_batch_size": 1}), ranks=ranks)
+    only_steps = {"training.local_batch_size": 1, "metrics.layer_freq": 0}  # Figures by layer take another pass.
+    plan = plan_for(tiny_job({**SHORT, **model, **settings, **only_steps}), ranks=ranks)
     assert on_ranks(ranks, count_collectives, plan)[0] == each_step
     assert_same_training(plan.run.path, one_process({**SHORT, **model, **PLAIN}))
 
@@ -232,15 +233,16 @@ def test_compiled_code_survives_a_restart_on_another_node(tiny_job, tmp_path):
     assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "eager"), abs=1e-5)
 
 
-def test_initial_weights_do_not_depend_on_how_many_blocks_are_drawn_at_once(monkeypatch):
+def test_initial_weights_do_not_depend_on_how_many_chunks_are_drawn_at_once(monkeypatch):
     import torch
 
     from oellm.models import initial_weights as weights
 
     size, rule, whole = (1000, 512), weights.Normal(1.0, 3), torch.empty(1000, 512)
     weights.fill(whole, rule, 1, "w")
-    monkeypatch.setattr(weights, "BLOCKS_AT_ONCE", 2)
-    weights._fill_normal(part := torch.empty(700, 12), (slice(150, 850), slice(500, 512)), size, rule, "1/w")
+    monkeypatch.setattr(weights, "CHUNKS_AT_ONCE", 2)
+    part = torch.empty(700, 12)
+    weights.fill(part, rule, 1, "w", weights.Region(size, (slice(150, 850), slice(500, 512))))
     assert torch.equal(part, whole[150:850, 500:])
     assert torch.equal(whole[128:256], torch.from_numpy(weights._draw(rule, (128, 512), "1/w/128")))
 

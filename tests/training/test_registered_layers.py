@@ -66,7 +66,7 @@ def test_a_login_node_passes_the_options_on(tiny_job):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"job.plugin": None}, 'may hold full_attention, sliding_attention, not "token_shift"'),
+        ({"job.plugin": None}, 'may hold full_attention, sliding_attention, .*not "token_shift"'),
         ({"model.layer_types": ["token_shif"]}, "Did you mean token_shift"),
         ({"model.mlp_layer_types": ["token_shift"]}, 'may hold dense, sparse, not "token_shift"'),
         ({"model.layer_types": None}, r'no block has one of its layers. Set model.layer_types = \["token_shift"\]'),
