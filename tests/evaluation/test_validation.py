@@ -116,8 +116,8 @@ def test_the_same_weights_give_the_same_scores_in_every_evaluation_and_split(
     source = trained({**evaluated, **model})
     run = train(tiny_job({**evaluated, **model, **STILL, **split, "checkpoint.initial_load_path": source}), ranks=ranks)
     for kind in ("validation", "benchmarks"):
-        (_, first), (_, second) = results(run, kind)
-        assert first == second
+        (_, before), (_, first), (_, second) = results(run, kind)
+        assert before == first == second
         assert_same(first, results(source, kind)[-1][1], 1e-6)
 
 

@@ -18,8 +18,10 @@ def test_check_describes_the_job_and_writes_no_run(tiny_job, tmp_path):
 
 def test_check_prints_the_split_that_will_run(tiny_job):
     words = ["check", tiny_job({"training.global_batch_size": None}), "--cluster=juwels", "--nodes=8"]
+    assert "32: replicas 32\n" in in_process(*words).stdout
+    assert json.loads(in_process(*words, "--json").stdout)["degrees"]["copies"] == 32
+    words += ["--model.dim=4096", "--model.hidden_dim=131072"]  # It fits on a node, and on no single GPU.
     assert "32: replicas 8, shards 4\n" in in_process(*words).stdout
-    assert json.loads(in_process(*words, "--json").stdout)["degrees"]["shards"] == 4
 
 
 def test_the_advice_on_memory_keeps_an_unset_global_batch(tiny_job):

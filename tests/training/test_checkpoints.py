@@ -105,11 +105,11 @@ def kill_command(job, run, generator, last_step):
 
 
 @pytest.mark.parametrize(
-    ("kill", "kills"), [(kill_forked, 4), pytest.param(kill_command, 20, marks=pytest.mark.thorough)]
+    ("kill", "kills", "replicas"), [(kill_forked, 4, 1), pytest.param(kill_command, 20, 2, marks=pytest.mark.thorough)]
 )
-def test_a_run_killed_at_random_moments_ends_bit_for_bit_as_an_unbroken_one(tiny_job, tmp_path, kill, kills):
+def test_a_run_killed_at_random_moments_ends_bit_for_bit_as_an_unbroken_one(tiny_job, tmp_path, kill, kills, replicas):
     steps, generator, run, inside_saves = 4 * kills + 4, random.Random(3), tmp_path / "run", 0
-    settings = {**STATEFUL, "training.steps": steps}
+    settings = {**STATEFUL, "training.steps": steps, "parallelism.data_parallel_replicate_degree": replicas}
     unbroken = train(tiny_job(settings, "unbroken"), ranks=2)
     for number in range(kills):
         job = tiny_job({**settings, **EVERY_STEP, "checkpoint.async_mode": "async" if number % 2 else "disabled"})

@@ -74,7 +74,7 @@ def ruin_at_step_100():
 
     def ruining(self, step, *arguments):
         if step >= 100:
-            Optimizers.step = lambda *_: None
+            Optimizers.step = lambda *_, **__: None
         result = run(self, step, *arguments)
         if step == 100:
             self._optimizers.parameters["output.weight"].data.neg_()

@@ -129,6 +129,7 @@ def test_neither_a_step_nor_a_block_is_compiled_by_itself(tiny_job, tmp_path):
 def test_the_step_is_right_on_resume_in_validation_and_in_a_checkpoint(tiny_job, tmp_path):
     records = "if not self.training: open(__file__ + '.steps', 'a').write(f'{int(context.step)} ')\n        return att"
     settings = {**with_source(tmp_path, COUNTS.replace("return att", records)), "model.layer_types": ["counts"]}
+    settings["metrics.layer_freq"] = 0  # Figures by layer would add a pass in evaluation mode.
     job = tiny_job({**settings, "validation.data_source": "split", "validation.split_samples": 4})
     train(job, "--training.steps=2")
     run = train(job, "--training.steps=4")
