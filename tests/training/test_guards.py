@@ -1,4 +1,5 @@
 import functools
+import itertools
 import os
 import platform
 
@@ -60,11 +61,16 @@ def test_a_non_finite_gradient_on_one_rank_reaches_no_weight_and_no_checkpoint(t
 def overflow_at_step_3():
     from oellm.optim.optimizers import Optimizers
 
-    step, calls = Optimizers.step, []
-    Optimizers.step = lambda self, rate, *rest: step(self, 1e39 if len(calls.append(1) or calls) == 3 else rate, *rest)
+    step = Optimizers.step
+    numbers = itertools.count(1)
+
+    def overflowing(self, learning_rate, **others):
+        step(self, 1e39 if next(numbers) == 3 else learning_rate, **others)
+
+    Optimizers.step = overflowing
 
 
-def test_weights_that_the_optimiser_overflowed_are_not_saved(tiny_job, tmp_path):
+def test_weights_that_the_optimizer_overflowed_are_not_saved(tiny_job, tmp_path):
     with pytest.raises(RankError, match="is not finite after step 3, so that step was not saved"):
         train(tiny_job({"checkpoint.interval": 1}), prepare=overflow_at_step_3)
     assert saved_steps(tmp_path / "run") == [1, 2]
