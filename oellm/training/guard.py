@@ -103,7 +103,7 @@ class Guard:
         if not targets:
             cause = "The batches hold no token to predict."
         elif self._settings.has_plugin:
-            cause = "Check the plug-in. A forward hook on model.output gets the summed loss, not the logits."
+            cause = "Check the plug-in for a factor of zero, or a function that saturates."
         else:
             cause = "The weights may have collapsed: try a lower optimizer.lr."
         raise RunError(f"Every gradient was zero in the {in_a_row} step(s) up to {step}, so nothing is learnt. {cause}")

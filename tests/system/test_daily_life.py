@@ -115,7 +115,7 @@ def test_tune_measures_on_two_nodes_and_leaves_nothing(slurm, login, tiny_job, t
     login("submit", "--nodes=2", "tune", tiny_job({"training.global_batch_size": 2, "training.local_batch_size": 1}))
     wait_for(lambda: not slurm.queued(), "the trials", seconds=600)
     log = login("logs", "--lines=1000").stdout
-    assert "1 copies" in log and "2 copies" in log and log.count("global_batch_size = 2") == 1
+    assert "1 replica(s)" in log and "2 replica(s)" in log and log.count("global_batch_size = 2") == 1
     assert "error" not in log and not [*tmp_path.glob(".tune-*"), *tmp_path.glob("run")]
 
 

@@ -138,8 +138,8 @@ def test_running_out_of_memory_names_the_remedies(tiny_job):
 
 @pytest.mark.parametrize(("steps", "last"), [(3, 3), (30, 11)])
 def test_a_run_without_gradients_fails(tiny_job, tmp_path, steps, last):
-    hook = "model.output.register_forward_hook(lambda module, inputs, output: output.tanh())"
+    hook = "model.norm.register_forward_hook(lambda module, inputs, output: 0 * output)"
     (tmp_path / "caps.py").write_text(f"def build_model(model, job):\n    {hook}\n    return model\n")
-    with pytest.raises(RankError, match=rf"Every gradient was zero .* up to {last}, .* hook on model\.output"):
+    with pytest.raises(RankError, match=rf"Every gradient was zero .* up to {last}, .* Check the plug-in"):
         train(tiny_job({"job.plugin": tmp_path / "caps.py", "training.steps": steps}))
     assert not saved_steps(tmp_path / "run")
