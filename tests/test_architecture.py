@@ -123,7 +123,7 @@ def test_only_three_places_unpickle():
         for name in (*imported_names(tree), *(ast.unparse(n) for n in ast.walk(tree) if isinstance(n, ast.Attribute)))
         if loading.search(name)
     }
-    assert found == {"weights.dcp_files", "weights.hub_tensors", "launch.worker"}
+    assert found == {"weights.dcp_files", "weights.hub_tensors", "training.worker"}
 
 
 def test_the_public_names_are_those_of_the_manual():

@@ -19,7 +19,6 @@ from oellm.files import is_full
 from oellm.launch.failures import Failure, first_failure, record_failure, report_gpu_faults
 from oellm.launch.rendezvous import remove_stale_files
 from oellm.launch.torchrun import torchrun
-from oellm.launch.worker import HANDOVER, no_room
 from oellm.locks import locked
 from oellm.planning.choices import for_device
 from oellm.planning.epochs import check_epochs
@@ -34,6 +33,7 @@ from oellm.run.heartbeat import watch_heartbeat
 from oellm.run.layout import Layout, read_layout
 from oellm.run.node_faults import report_fault, this_node
 from oellm.training.stopping import ask_to_stop, on_stop_signal
+from oellm.training.worker import HANDOVER, no_room
 
 # One Ctrl-C reaches us from the terminal and again through Apptainer. A person takes longer to insist.
 SECOND_INTERRUPT_SECONDS = 1.0
@@ -77,7 +77,7 @@ def _run_ranks(plan: Plan, layout: Layout, processes: int, private: Path) -> Non
         watch_gpus(plan.run, layout.node_rank)
     wait_seconds = plan.job["comm.init_timeout_seconds"]
     try:
-        torchrun("oellm.launch.worker", private, plan.run.path, layout, processes, on_gpus, wait_seconds)
+        torchrun("oellm.training.worker", private, plan.run.path, layout, processes, on_gpus, wait_seconds)
     except BaseException as error:
         report_gpu_faults(layout.allocation, private)
         failure = first_failure(error, private)

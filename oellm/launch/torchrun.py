@@ -12,10 +12,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from oellm.launch.numa import plan_binding
 from oellm.launch.rendezvous import Endpoint, interface_towards, rendezvous
 from oellm.processes import shut_out_working_folder, usable_cores
 from oellm.run.layout import Layout
+from oellm.run.numa import plan_binding
 
 if TYPE_CHECKING:
     from torch.distributed import TCPStore

@@ -28,4 +28,7 @@ def test_examples_load_and_keys_that_are_named_exist(page, tmp_path):
         assert set(tomli.loads(example)) <= set(load_job(tmp_path / "job.toml").tables())
     sections = "|".join({name.split(".")[0] for name in KEYS})
     named = set(re.findall(rf"(?:`|--)((?:{sections})\.\w+)(?=[`= ])", text))
-    assert named and named - {*KEYS, *FOREIGN_KEYS, "checkpoint.json", "metrics.jsonl", "model.layers"} == set()
+    assert (
+        named
+        and named - {*KEYS, *FOREIGN_KEYS, "checkpoint.json", "metrics.jsonl", "model.layers", "model.output"} == set()
+    )

@@ -9,11 +9,11 @@ from torch.nn.attention import SDPBackend
 from oellm.config.load import load_job
 from oellm.config.schema import FLOAT8
 from oellm.errors import DivergenceError, UserError
-from oellm.launch.worker import explain
 from oellm.models.attention import _preferred_kernels
 from oellm.planning.choices import for_device
 from oellm.planning.plan import make_plan
 from oellm.training.parts import uses_grouped_matmul
+from oellm.training.worker import explain
 from tests.support.jobs import losses
 from tests.support.ranks import train
 from tests.training.cases import MOE, SHORT, assert_same_training, degrees

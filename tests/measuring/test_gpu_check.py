@@ -11,8 +11,8 @@ from oellm.diagnostics.gpu_check.budget import Budget, NotRun
 from oellm.diagnostics.gpu_check.record import Record
 from oellm.diagnostics.hardware import in_own_process
 from oellm.diagnostics.trial import OutOfMemory, Trial
-from oellm.launch.shared_gpus import take_shared_gpu
 from oellm.run.device import SHARED_GPUS_VARIABLE, ranks_on_node
+from oellm.run.shared_gpus import take_shared_gpu
 from tests.support.commands import oellm, refusal
 
 NEED_A_GPU = {comparison.name for comparison in comparisons.COMPARISONS if comparison.needs_gpu}

@@ -6,7 +6,7 @@ import importlib
 for name in (
     "pytest",
     "oellm.training.loop",
-    "oellm.launch.worker",
+    "oellm.training.worker",
     "torch._dynamo",
     "torch.distributed.pipelining",
     "torch.testing._internal.distributed.fake_pg",

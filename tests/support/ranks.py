@@ -12,11 +12,11 @@ from pathlib import Path
 
 from oellm.config.load import load_job
 from oellm.files import read_record
-from oellm.launch import worker
 from oellm.planning.choices import for_device
 from oellm.planning.degrees import REPLICATE
 from oellm.planning.plan import make_plan
 from oellm.run.layout import Layout
+from oellm.training import worker
 from tests.support.commands import ROOT
 
 _CONTEXT = multiprocessing.get_context("forkserver")

@@ -36,7 +36,7 @@ def record(submitted, name):
 
 def is_rank(pid):
     with contextlib.suppress(OSError):  # It may have ended since it was listed.
-        return b"launch.worker" in Path(f"/proc/{pid}/cmdline").read_bytes()
+        return b"training.worker" in Path(f"/proc/{pid}/cmdline").read_bytes()
     return False
 
 

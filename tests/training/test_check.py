@@ -3,7 +3,7 @@ import json
 import pytest
 
 from oellm.errors import UserError
-from oellm.launch.worker import memory_advice
+from oellm.training.worker import memory_advice
 from tests.cluster.in_process import in_process
 from tests.support.commands import oellm, oellm_json, refusal
 from tests.support.ranks import plan_for

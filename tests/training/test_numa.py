@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from oellm.launch import numa
+from oellm.run import numa
 
 DRIVER = """
 #include <cstdio>
@@ -74,7 +74,7 @@ def test_no_rank_is_bound_without_a_driver(monkeypatch):
 
 
 def cores_of_a_rank(rank):
-    code = "import os; from oellm.launch.numa import bind_rank; bind_rank(); print(sorted(os.sched_getaffinity(0)))"
+    code = "import os; from oellm.run.numa import bind_rank; bind_rank(); print(sorted(os.sched_getaffinity(0)))"
     return json.loads(
         subprocess.check_output([sys.executable, "-c", code], env={**os.environ, "LOCAL_RANK": str(rank)})
     )

@@ -143,15 +143,17 @@ def test_muon_needs_the_role_of_a_plugins_matrix_unless_the_run_has_begun(tiny_j
 
 def skew_the_router():
     """Every token shares a large direction, which the first two experts' scores favour."""
-    initialise = Decoder.init_weights
+    from oellm.training import parts
+
+    fill = parts.fill_shards
 
     @torch.no_grad()
-    def skewed(model, buffer_device=None):
-        initialise(model)
-        model.tok_embeddings.weight.to_local()[:, 0] = 3
-        model.layers["0"].moe.router.gate.weight.to_local()[:2, 0] = 0.15
+    def skewed(model, *arguments):
+        fill(model, *arguments)
+        model.tok_embeddings.weight[:, 0] = 3
+        model.layers["0"].get_submodule("_reporting_block.moe.router.gate").weight[:2, 0] = 0.15
 
-    Decoder.init_weights = skewed
+    parts.fill_shards = skewed
 
 
 def test_balancing_evens_out_a_skewed_router(tiny_job):

@@ -16,10 +16,9 @@ from oellm.config.job_paths import paths_of
 from oellm.diagnostics.finding import FAILED, NOTE, OK, Finding
 from oellm.errors import RunError
 from oellm.files import read_record, write_record
-from oellm.launch import numa
 from oellm.launch.torchrun import torchrun
 from oellm.places import profile_files
-from oellm.run import device
+from oellm.run import device, numa
 from oellm.run.layout import Layout
 from oellm.versions import image_record
 

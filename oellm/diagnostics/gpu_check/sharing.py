@@ -10,9 +10,9 @@ import subprocess
 import sys
 
 from oellm.diagnostics.trial import TORCHRUN
-from oellm.launch.shared_gpus import take_shared_gpu
 from oellm.processes import end_with_parent, shut_out_working_folder
 from oellm.run.device import SHARED_GPUS_VARIABLE
+from oellm.run.shared_gpus import take_shared_gpu
 
 PATIENCE_SECONDS = 90
 

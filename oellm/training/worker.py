@@ -12,17 +12,17 @@ from pathlib import Path
 
 from oellm.errors import DivergenceError, RunError, UserError
 from oellm.files import is_full, write_record
-from oellm.launch.numa import bind_rank
-from oellm.launch.shared_gpus import take_shared_gpu
 from oellm.planning.plan import Plan
 from oellm.processes import end_with_parent
 from oellm.run.device import compiler_hazard
 from oellm.run.layout import Layout
 from oellm.run.node_faults import is_gpu_fault, is_out_of_memory
+from oellm.run.numa import bind_rank
+from oellm.run.shared_gpus import take_shared_gpu
 from oellm.training.stopping import StopWatch
 
 HANDOVER = "plan.pickle"
-log = logging.getLogger("oellm.launch.worker")
+log = logging.getLogger("oellm.training.worker")
 
 
 def no_room(error: OSError, folder: Path) -> str:
