@@ -50,7 +50,14 @@ def test_a_lack_of_memory_is_told_from_other_errors():
 @pytest.mark.parametrize(("exit_code", "rank", "out_of_memory"), [(1, 1, True), (-9, 2, True), (-11, 2, False)])
 def test_the_status_has_the_first_cause(tmp_path, exit_code, rank, out_of_memory):
     for number, time in enumerate([20.0, 10.0]):
-        report = {"time": time, "rank": number, "message": "", "by_user": False, "out_of_memory": number == 1}
+        report = {
+            "time": time,
+            "rank": number,
+            "message": "",
+            "by_user": False,
+            "out_of_memory": number == 1,
+            "divergence": None,
+        }
         write_record(tmp_path / f"failure-{number}.json", report)
     error = SimpleNamespace(failures={2: SimpleNamespace(exitcode=exit_code)})
     run = RunFolder(tmp_path)
