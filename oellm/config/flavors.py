@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Collection
 from dataclasses import fields
 from typing import Any
 
 from oellm.config.key import spelt_as
 from oellm.config.schema import KEYS
+from oellm.errors import UserError, suggestion
 from oellm.models.shape import DENSE, FULL, LINEAR, SLIDING, SPARSE, Shape
 
 SHAPE_KEYS = tuple(field.name for field in fields(Shape))
@@ -89,6 +91,15 @@ FLAVORS = {
         "405B": _gpt_plus(16384, 126, 128, 8, multiple=4096),
     },
 }
+
+
+def known_flavor(written: str, model: str, flavors: Collection[str], error: Callable[[str, str], UserError]) -> str:
+    """The one of `flavors` that a job means, in any letter case. `error` makes the refusal from a key and a problem."""
+    flavor = spelt_as(written, flavors)
+    if flavor not in flavors:
+        hint = suggestion(flavor, flavors)
+        raise error("model.flavor", f'must be one of {", ".join(flavors)} for {model}, not "{flavor}".{hint}')
+    return flavor
 
 
 def flavor_shape(name: str, flavor: str, **overrides: Any) -> Shape:

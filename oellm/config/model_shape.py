@@ -5,13 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from oellm.config.flavors import FLAVORS, SHAPE_KEYS, flavor_shape
+from oellm.config.flavors import FLAVORS, SHAPE_KEYS, flavor_shape, known_flavor
 from oellm.config.foreign.titan_oellm import QWEN3_DEFAULTS
 from oellm.config.job import Job
-from oellm.config.key import Key, Switch, show, spelt_as
+from oellm.config.key import Key, Switch, show
 from oellm.config.schema import KEYS
 from oellm.config.unused_keys import check_unused_key
-from oellm.errors import suggestion
 from oellm.models.shape import LINEAR, SLIDING, SPARSE, Shape
 
 TITAN_BIAS_RATE = 1e-3  # How both TorchTitan and Titan-OELLM balance experts.
@@ -95,12 +94,7 @@ def _switched_off(shape: Shape, key: Key) -> Switch | None:
 
 def _flavor(job: Job) -> str:
     model = job["model.name"]
-    flavors = FLAVORS[model]
-    flavor = spelt_as(job["model.flavor"], flavors)
-    if flavor not in flavors:
-        hint = suggestion(flavor, flavors)
-        raise job.error("model.flavor", f'must be one of {", ".join(flavors)} for {model}, not "{flavor}".{hint}')
-    return flavor
+    return known_flavor(job["model.flavor"], model, FLAVORS[model], job.error)
 
 
 def _check_key_of_other_model(job: Job, key: Key) -> list[str]:

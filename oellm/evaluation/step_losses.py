@@ -10,20 +10,20 @@ import numpy as np
 
 from oellm import console
 from oellm.evaluation.metrics import finite
-from oellm.run.checkpoint_folder import step_folders
+from oellm.run.checkpoint_folder import step_folders, step_of
 from oellm.run.folder import RunFolder
 from oellm.weights.stored import StoredModel, describe
 
 
 def weights_for_step(run: RunFolder, parent: Path | None, step: int) -> StoredModel | None:
     """The newest weights from before the step, which have not seen its batch. Failing that, the oldest later ones."""
-    own = [describe(path) for path in step_folders(run.checkpoints)]  # The newest first.
-    for stored in own:
-        if stored.step is not None and stored.step < step:
-            return stored
+    own = step_folders(run.checkpoints)  # The newest first.
+    for path in own:
+        if step_of(path) < step:
+            return describe(path)
     if parent and parent.is_dir():
         return describe(parent)
-    return own[-1] if own else None
+    return describe(own[-1]) if own else None
 
 
 def sequence_losses(stored: StoredModel, sequences: Sequence[dict[str, Any]]) -> list[float | None]:

@@ -52,7 +52,7 @@ def open_token_folder(
     corpus = open_corpus([str(folder)], None, split="validation")
     for manifest in corpus.manifests.values():
         maker = manifest["tokenizer"]
-        if maker and not (tokenizer.has_vocabulary_of(maker) and tokenizer.with_rules_of(maker)):
+        if maker and not tokenizer.could_have_made(maker):
             raise UserError(
                 f"{folder} was tokenized with {maker['name']}, which is not the model's tokenizer. "
                 f"Tokenize the text again with --tokenizer {tokenizer.name}."

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from oellm.config.flavors import known_flavor
 from oellm.config.foreign.draft import Draft
-from oellm.config.key import spelt_as
-from oellm.errors import suggestion
 
 ARCHITECTURES = {"qwen3": "qwen3_custom", "llama3": "gpt_plus"}
 _VOCABULARIES = {"qwen3": 151936, "llama3": 128256}
@@ -43,10 +42,7 @@ def read_model(draft: Draft) -> None:
     """Replace TorchTitan's model and flavor by ours, and give the open keys its defaults."""
     name = draft["model.name"]
     flavors = FLAVORS[name]
-    flavor = spelt_as(draft["model.flavor"], flavors)
-    if flavor not in flavors:
-        hint = suggestion(flavor, flavors)
-        raise draft.error("model.flavor", f'must be one of {", ".join(flavors)} for {name}, not "{flavor}".{hint}')
+    flavor = known_flavor(draft["model.flavor"], name, flavors, draft.error)
 
     shape = {f"model.{key}": value for key, value in flavors[flavor].items()}
     if name == "llama3":

@@ -114,9 +114,13 @@ class Tokenizer:
             is_same = record.get("rules_digest") == written.rules_digest
         return written if is_same else None
 
+    def could_have_made(self, record: dict[str, Any]) -> bool:
+        """Whether token files whose manifest has this record of their tokenizer suit this one."""
+        return self.has_vocabulary_of(record) and bool(self.with_rules_of(record))
+
     def require_to_be(self, records: list[dict[str, Any]]) -> None:
         for record in records:
-            if not self.has_vocabulary_of(record) or not self.with_rules_of(record):
+            if not self.could_have_made(record):
                 raise UserError(f"{self.name} is not the tokenizer that made these files, which was {record['name']}.")
 
 
